@@ -1,0 +1,91 @@
+"""Fast, exact generation loops on plain onnxruntime."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from genloop.errors import ContextLengthError, DeviceError, GenloopError, InputError, ModelError, NumericsError
+
+__version__ = "0.1.0"
+
+# onnxruntime reads this once, when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+if TYPE_CHECKING:
+    from genloop.chat import Chat
+    from genloop.core.content import Inputs
+    from genloop.decoding.results import Generation, Stats, Step
+    from genloop.decoding.stream import Stream
+    from genloop.loading.sources import convert
+    from genloop.model import Model, load
+    from genloop.runtime.stage import Stage
+    from genloop.sampling.processors import (
+        BanSequences,
+        FrequencyPenalty,
+        LogitBias,
+        NoRepeatNgram,
+        PresencePenalty,
+        RepetitionPenalty,
+    )
+    from genloop.sampling.sampler import Sampler
+    from genloop.sequence import Sequence
+
+# Imported on first use, so that `import genloop` loads neither NumPy nor onnxruntime.
+_LAZY = {
+    "chat": ["Chat"],
+    "core.content": ["Inputs"],
+    "decoding.results": ["Generation", "Stats", "Step"],
+    "decoding.stream": ["Stream"],
+    "loading.sources": ["convert"],
+    "model": ["Model", "load"],
+    "runtime.stage": ["Stage"],
+    "sampling.processors": [
+        "BanSequences",
+        "FrequencyPenalty",
+        "LogitBias",
+        "NoRepeatNgram",
+        "PresencePenalty",
+        "RepetitionPenalty",
+    ],
+    "sampling.sampler": ["Sampler"],
+    "sequence": ["Sequence"],
+}
+
+__all__ = [
+    "BanSequences",
+    "Chat",
+    "ContextLengthError",
+    "DeviceError",
+    "FrequencyPenalty",
+    "Generation",
+    "GenloopError",
+    "InputError",
+    "Inputs",
+    "LogitBias",
+    "Model",
+    "ModelError",
+    "NoRepeatNgram",
+    "NumericsError",
+    "PresencePenalty",
+    "RepetitionPenalty",
+    "Sampler",
+    "Sequence",
+    "Stage",
+    "Stats",
+    "Step",
+    "Stream",
+    "convert",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _LAZY.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"genloop.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'genloop' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,74 @@
+"""Checks of public arguments."""
+
+import functools
+import math
+import numbers
+import reprlib
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from genloop.errors import InputError, UnknownOptionError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "processors")
+
+
+def integer(name: str, value: Any, *, least: int | None = None) -> int:
+    """`value` as an int. Floats and bools are refused."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise InputError(f"{name} must be an integer, not {reprlib.repr(value)}.")
+    if least is not None and int(value) < least:
+        raise InputError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def number(
+    name: str, value: Any, rule: str = "a finite number", holds: Callable[[float], bool] = math.isfinite
+) -> float:
+    """`value` as a float for which `holds` is true; `rule` says the same in words."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
+        raise InputError(f"{name} must be {rule}, not {reprlib.repr(value)}.")
+    return float(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise InputError(f"{name} must be one of {', '.join(allowed)}, not {reprlib.repr(value)}.")
+    return value
+
+
+def items(name: str, value: Any, what: str) -> list[Any]:
+    """The members of a list-like argument."""
+    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+        raise InputError(f"{name} must be a list of {what}, not {reprlib.repr(value)}.")
+    return list(value)
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name in known:
+            continue
+        import difflib
+
+        if name in _SAMPLER_OPTIONS and "sampler" in known:
+            remedy = f"Pass sampler=genloop.Sampler({name}=...)."
+        elif close := difflib.get_close_matches(name, known, n=1):
+            remedy = f"Did you mean {close[0]!r}?"
+        else:
+            remedy = f"The options are {', '.join(known)}."
+        raise UnknownOptionError(f"There is no option {name!r}. {remedy}")
+
+
+def explains_options(function: Callable[P, R]) -> Callable[P, R]:
+    """Makes a misspelt keyword an `InputError` that suggests the right one."""
+    code = function.__code__
+    known = [name for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if name != "self"]
+
+    @functools.wraps(function)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> R:
+        refuse_unknown(kwargs, known)
+        return function(*args, **kwargs)
+
+    return checked

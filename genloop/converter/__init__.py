@@ -1,0 +1,1 @@
+"""Safetensors checkpoints to ONNX folders. Nothing here runs a model."""

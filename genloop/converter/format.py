@@ -1,0 +1,38 @@
+"""What the writer and the readers of a converted folder agree on. Importing this loads no ONNX library."""
+
+from pathlib import Path
+from typing import Any
+
+from genloop.errors import ModelError
+from genloop.files import damaged, read_json
+
+FORMAT_FILE = "genloop.json"
+FORMAT_VERSION = 1
+TEXT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+)
+
+
+def check_format(folder: Path) -> None:
+    version = read_json(folder / FORMAT_FILE, optional=True).get("format", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ModelError(
+            f"{folder} is in format {version!r}, and this release reads {FORMAT_VERSION}. Upgrade genloop."
+        )
+
+
+def end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
+    """Every id that `config` or the folder's generation_config.json names as an end of text."""
+    ends: list[int] = []
+    for settings in (config, read_json(folder / "generation_config.json", optional=True)):
+        value = settings.get("eos_token_id")
+        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if not all(type(token) is int for token in ids):
+            raise damaged(folder, f"eos_token_id must be an id or a list of ids, not {value!r}")
+        ends += ids
+    return list(dict.fromkeys(ends))

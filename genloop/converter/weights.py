@@ -1,0 +1,39 @@
+"""An ONNX external data file that is written as tensors arrive, so that none has to stay in memory."""
+
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+INLINE_BYTES = 1024  # smaller tensors stay in the graph, where shape inference can read them
+_ALIGNMENT = 4096
+
+
+class WeightFile:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._path = Path(file.name)
+
+    def add(self, name: str, array: NDArray[Any]) -> ir.TensorProtocol:
+        tensor = ir.Tensor(np.asarray(array, order="C"), name=name)
+        return self.copy(tensor)
+
+    def copy(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        """The same tensor, stored in this file or, if it is small, in memory."""
+        if tensor.nbytes < INLINE_BYTES:
+            return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        offset = self._file.tell()
+        packed = tensor.dtype.bitwidth < 8
+        self._file.write(tensor.tobytes() if packed else np.ascontiguousarray(tensor.numpy()).view(np.uint8).data)
+        return ir.ExternalTensor(
+            self._path.name,
+            offset,
+            tensor.nbytes,
+            tensor.dtype,
+            shape=ir.Shape(tensor.shape.numpy()),
+            name=tensor.name or "",
+            base_dir=self._path.parent,
+        )

@@ -1,0 +1,88 @@
+"""Reading the files that people have, and writing ours atomically."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from genloop.errors import ModelError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a BOM, as text with LF line ends."""
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_file(path: Path) -> None:
+    """Raises unless `path` is a readable file that holds real content."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(len(_LFS_POINTER))
+    except FileNotFoundError as error:
+        raise ModelError(f"{path} is missing. Download or export the model again.") from error
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
+    if head == _LFS_POINTER:
+        raise ModelError(f"{path} is a git-LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
+
+
+def damaged(path: Path, cause: object) -> ModelError:
+    return ModelError(f"{path} is damaged: {str(cause).rstrip('.')}. Download or export the model again.")
+
+
+def read_text(path: Path) -> str:
+    """A text file of a model."""
+    require_file(path)
+    try:
+        return decode_text(path.read_bytes())
+    except UnicodeDecodeError as error:
+        raise damaged(path, f"it is not UTF-8 or UTF-16 text (byte {error.start})") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
+    """A JSON object from a model's folder. An optional file that is absent reads as empty."""
+    if optional and not os.path.lexists(path):
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not valid JSON ({error})") from error
+    if not isinstance(value, dict):
+        raise damaged(path, "it does not hold a JSON object")
+    return value
+
+
+def positive_setting(config: dict[str, Any], key: str, path: Path, default: int | None = None) -> int:
+    """A size from the config that was read from `path`."""
+    value = default if config.get(key) is None else config[key]
+    if type(value) is not int or value <= 0:
+        raise damaged(path, f"{key} must be a positive integer, not {value!r}")
+    return value
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def building(target: Path) -> Iterator[Path]:
+    """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not."""
+    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        if target.is_dir():
+            target.rmdir()
+        partial.rename(target)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another folder "
+            "(GENLOOP_CACHE moves the cache)."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
