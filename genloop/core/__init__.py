@@ -1,0 +1,1 @@
+"""Sequences, their cache, and the one caller of the decoder."""

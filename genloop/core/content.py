@@ -1,0 +1,62 @@
+"""What can be appended to a sequence, and its checks."""
+
+import reprlib
+from collections import UserDict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.errors import InputError
+
+
+class Inputs(UserDict[str, NDArray[Any]]):
+    """Named arrays for a model, to be inspected or edited before they are appended."""
+
+    def __repr__(self) -> str:
+        arrays = {name: np.asarray(value) for name, value in self.items()}
+        rows = [("name", "shape", "dtype"), *((n, str(list(a.shape)), str(a.dtype)) for n, a in arrays.items())]
+        names, shapes = (max(len(row[column]) for row in rows) for column in (0, 1))
+        return "\n".join(f"{name:<{names}}  {shape:<{shapes}}  {dtype}" for name, shape, dtype in rows)
+
+
+Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any]
+
+
+def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
+    """An id or a flat run of ids, in a new array. Each is checked before any narrowing could wrap it."""
+    if isinstance(value, str | bytes | bytearray | set | frozenset | Mapping):
+        raise InputError(f"Token ids must be integers in order, not {type(value).__name__} {reprlib.repr(value)}.")
+    if isinstance(value, Iterable) and not hasattr(value, "__array__"):
+        value = list(value)
+    try:
+        ids = np.atleast_1d(np.asarray(value))
+    except ValueError as error:
+        raise InputError(f"Token ids must be a flat list, not {reprlib.repr(value)}.") from error
+    if ids.ndim != 1:
+        raise InputError(f"Token ids must be 1-D, not of shape {list(ids.shape)}. Use a sequence for each row.")
+    if isinstance(value, list | int) and all(type(n) is int for n in (value if isinstance(value, list) else [value])):
+        ids = ids if ids.dtype.kind in "iu" else np.atleast_1d(np.array(value, object))  # too large for 64 bits
+    elif ids.size and (ids.dtype.kind not in "iu" or (isinstance(value, list) and bool in map(type, value))):
+        raise InputError(f"Token ids must be integers, not {reprlib.repr(value)}.")
+    outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
+    if outside.size:
+        raise InputError(
+            f"The token id {ids[outside[0]]} (at index {outside[0]}) is outside the vocabulary. "
+            f"Ids run from 0 to {vocab_size - 1}."
+        )
+    return ids.astype(np.int64)
+
+
+def ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> NDArray[np.int64]:
+    """The tokens in `Inputs`, or in what a transformers tokenizer returns for one text."""
+    if unknown := [name for name in inputs if name not in ("input_ids", "attention_mask")]:
+        raise InputError(f"This model takes no input {unknown[0]!r}. Remove it from the inputs.")
+    if "input_ids" not in inputs:
+        raise InputError("The inputs have no 'input_ids'.")
+    if not np.all(np.asarray(inputs.get("attention_mask", 1)) == 1):
+        raise InputError("The attention_mask has zeros. Sequences need no padding: leave those tokens out.")
+    ids = inputs["input_ids"]
+    is_batch_of_one = hasattr(ids, "__len__") and len(ids) == 1 and np.ndim(ids[0]) == 1
+    return token_ids(ids[0] if is_batch_of_one else ids, vocab_size)

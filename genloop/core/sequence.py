@@ -1,0 +1,211 @@
+"""Tokens, and how many of them the cache holds. Append records, rewind lowers a length, fork copies a prefix."""
+
+from collections.abc import Mapping, Sized
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop import arguments
+from genloop.core.cache import Slot
+from genloop.core.content import Content, ids_of_inputs, token_ids
+from genloop.core.context import Context, Read
+from genloop.core.feed import PASS_TOKENS
+from genloop.core.logprobs import logprob
+from genloop.errors import ContextLengthError, InputError
+from genloop.text.tokenizer import Tokenizer
+
+Logits = NDArray[np.float32]
+
+
+class CachedSequence:
+    """One thread uses a sequence at a time. Any number of threads may use a model's different sequences."""
+
+    def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
+        self._context, self._tokenizer = context, tokenizer
+        self._slot = Slot()
+        self._ids = np.empty(64, np.int64)
+        self._length = 0
+        self._known: tuple[int, Logits] | None = None  # a length, and the row after that many tokens; never written
+        self._version = 0  # counts changes, so that a stream can tell that it was overtaken
+        self._closed = False
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Sequence of {self._length} tokens, {'closed' if self._closed else f'{self._slot.cached} cached'}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.fork()
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        return tuple(self._ids[: self._length].tolist())
+
+    @property
+    def text(self) -> str:
+        return self._tokenizer.decode(self.tokens)
+
+    def append(self, content: Content) -> None:
+        """Adds an id, ids, a str or `Inputs`. It is checked now, and computed when logits are needed."""
+        self._require_open()
+        is_plain_id = type(content) is int and 0 <= content < self._context.vocab_size
+        self._extend([content] if is_plain_id else self._encode(content))
+        self._version += 1
+
+    @arguments.explains_options
+    def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:
+        """Drops the last `steps` tokens, or all but the first `to`."""
+        self._require_open()
+        if (steps is None) == (to is None):
+            raise InputError("Pass either a number of steps, or a length as to=.")
+        length = self._length - arguments.integer("steps", steps) if to is None else arguments.integer("to", to)
+        if not 0 <= length <= self._length:
+            asked = f"by {steps} steps" if to is None else f"to length {to}"
+            raise InputError(
+                f"Cannot rewind {asked}: the sequence has {self._length} tokens, so pass 0 to {self._length}."
+            )
+        self._version += length != self._length
+        self._truncate(length)
+
+    def fork(self) -> Self:
+        """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
+        self._require_open()
+        twin = type(self)(self._context, self._tokenizer)
+        twin._slot = self._context.fork(self._slot)
+        twin._ids, twin._length, twin._known = self._ids.copy(), self._length, self._known
+        return twin
+
+    def close(self) -> None:
+        """Gives the cache row back. The tokens stay readable."""
+        self._closed, self._known = True, None
+        self._context.release(self._slot)
+
+    @arguments.explains_options
+    def logits(self, last: int | None = None) -> Logits:
+        """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
+        if last is None:
+            return self.device_logits().copy()
+        self._require_tokens()
+        if not 1 <= arguments.integer("last", last) <= self._length:
+            raise InputError(f"last must be from 1 to the sequence's {self._length} tokens, not {last}.")
+        return read_logits([self], [int(last)])[0]
+
+    def device_logits(self) -> Logits:
+        """The next token's logits without a copy: read-only, and valid until the model's next pass."""
+        self._require_tokens()
+        if self._known is None or self._known[0] != self._length:
+            row = self._read(self._length, 1)[0]
+            row.flags.writeable = False
+            self._known = self._length, row
+        return self._known[1]
+
+    def logits_at(self, n: int) -> Logits:
+        """The row after `tokens[: n + 1]`. A negative `n` counts from the end."""
+        self._require_tokens()
+        if not -self._length <= arguments.integer("n", n) < self._length:
+            raise InputError(f"There is no position {n}: the sequence has {self._length} tokens.")
+        end = int(n) % self._length + 1
+        return self.logits() if end == self._length else self._read(end, 1)[0].copy()
+
+    def score(self, content: Content) -> NDArray[np.float32]:
+        """The log-probability of each token of a continuation. The sequence is left as it was."""
+        self._require_tokens()
+        ids, start = self._encode(content), self._length
+        self._require_room(len(ids))
+        if not len(ids):
+            return np.empty(0, np.float32)
+        scores = [logprob(self.device_logits(), ids[0])]
+        try:
+            for offset in range(1, len(ids), PASS_TOKENS):  # piecewise, since all the rows at once can be gigabytes
+                targets = ids[offset : offset + PASS_TOKENS]
+                self._extend(ids[offset - 1 : offset - 1 + len(targets)])
+                scores += map(logprob, self._read(self._length, len(targets)), targets)
+        finally:
+            self._truncate(start)
+        return np.array(scores, np.float32)
+
+    def _history(self) -> NDArray[np.int64]:
+        view = self._ids[: self._length]
+        view.flags.writeable = False
+        return view
+
+    def _read(self, end: int, count: int) -> Logits:
+        logits = np.empty((count, self._context.vocab_size), np.float32)
+        self._context.evaluate([Read(self._slot, self._ids[:end], logits)])
+        return logits
+
+    def _encode(self, content: Content) -> NDArray[np.int64]:
+        if isinstance(content, Mapping):
+            return ids_of_inputs(content, self._context.vocab_size)
+        if isinstance(content, str):
+            tokenizer = self._tokenizer
+            tokenizer.refuse_oversize(content, self._context.length)
+            begun = self._length > len(tokenizer.bos) or list(self.tokens) not in ([], tokenizer.bos)
+            ids = tokenizer.encode(content, continuation=begun)
+            content = ids if self._length or ids[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + ids
+        elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1:
+            self._require_room(len(content))
+        return token_ids(content, self._context.vocab_size)
+
+    def _extend(self, ids: Any) -> None:
+        self._require_room(len(ids))
+        end = self._length + len(ids)
+        if end > len(self._ids):
+            self._ids = np.resize(self._ids, 2 * end)
+        self._ids[self._length : end] = ids
+        self._length = end
+
+    def _truncate(self, length: int) -> None:
+        # In this order, an interrupt between the lines loses only work.
+        self._slot.cached = min(self._slot.cached, length)
+        if self._known is not None and self._known[0] > length:
+            self._known = None
+        self._length = length
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise InputError("This sequence is closed. Make a new one with model.sequence(seq.tokens).")
+
+    def _require_tokens(self) -> None:
+        self._require_open()
+        if not self._length:
+            raise InputError("This sequence is empty, so it has no logits. Append a prompt first.")
+
+    def _require_room(self, count: int) -> None:
+        if self._length + count > self._context.length:
+            raise ContextLengthError(
+                f"{self._length} tokens and {count} more exceed the context length of {self._context.length}. "
+                "Shorten the content, or rewind first."
+            )
+
+
+def read_logits(sequences: list[CachedSequence], counts: list[int]) -> list[Logits]:
+    """The rows after the last `count` tokens of each of a model's distinct sequences, computed together."""
+    results, reads, readers = [], [], []
+    for sequence, count in zip(sequences, counts, strict=True):
+        rows = missing = np.empty((count, sequence._context.vocab_size), np.float32)
+        if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
+            rows[0], missing = sequence._known[1], rows[1:]
+        results.append(rows)
+        if len(missing):
+            reads.append(Read(sequence._slot, sequence._history(), missing))
+            readers.append(sequence)
+    if reads:
+        sequences[0]._context.evaluate(reads)
+    for sequence, read in zip(readers, reads, strict=True):
+        if sequence._known is None or sequence._known[0] != len(sequence):
+            row = read.logits[-1].copy()
+            row.flags.writeable = False
+            sequence._known = len(sequence), row
+    return results

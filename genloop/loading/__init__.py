@@ -1,0 +1,1 @@
+"""From a folder, a file or a hub id to a graph that is ready to run."""

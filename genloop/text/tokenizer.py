@@ -1,0 +1,155 @@
+"""A folder's tokenizer, and the ways in which text is encoded with it."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from genloop.errors import ContextLengthError, InputError, ModelError
+from genloop.files import damaged, read_json, read_text
+
+_MIDDLE = "a"  # put before a character to see what it encodes to in the middle of a text
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise ModelError(f"{folder} has no tokenizer.json. Copy it there from the original model.")
+        self._source = read_text(path)
+        try:
+            self.backend = _parse(self._source)
+        except Exception as error:  # tokenizers raises plain Exception
+            raise damaged(path, error) from error
+        self.config = {
+            **read_json(folder / "special_tokens_map.json", optional=True),
+            **read_json(folder / "tokenizer_config.json", optional=True),
+        }
+        added = self.backend.get_added_tokens_decoder()
+        self.control: dict[int, str] = {token: entry.content for token, entry in added.items() if entry.special}
+        spellings = sorted(self.control.values(), key=len, reverse=True)
+        self.control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
+        self._variants = {(True, False): self.backend}
+        self._encodable: set[str] = set()
+        self.bos = self._leading_tokens()
+
+    def named_token(self, name: str) -> str | None:
+        """The spelling of `bos_token`, `eos_token` and the like."""
+        value = self.config.get(name)
+        value = value.get("content") if isinstance(value, dict) else value
+        return value if isinstance(value, str) else None
+
+    @property
+    def eos_ids(self) -> tuple[int, ...]:
+        token = self.backend.token_to_id(self.named_token("eos_token") or "")
+        return () if token is None else (token,)
+
+    def encode(self, text: str, *, special: bool = True, continuation: bool = False) -> list[int]:
+        """Adds no BOS. A continuation also gets no leading space from a SentencePiece-style tokenizer."""
+        if not isinstance(text, str):
+            raise InputError(f"Text must be a str, not {type(text).__name__}.")
+        self._refuse_unencodable(text)
+        continuation = continuation and self._adds_space
+        if continuation and special and (control := self.control_pattern.search(text)):
+            cut = control.start()  # from a control token on, the usual rules hold
+            return self.encode(text[:cut], continuation=True) + self.encode(text[cut:])
+        ids = self._run(text, True, continuation)
+        return ids if special or self.control.keys().isdisjoint(ids) else self._run(text, False, continuation)
+
+    def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        text: str = self.backend.decode(tokens, skip_special_tokens=not special)
+        return text
+
+    def refuse_oversize(self, text: str, context_length: int) -> None:
+        """Refuses text that cannot fit however it is split, without the cost of encoding it."""
+        if len(text) > 8 * context_length and len(text) > self._longest_token * context_length:
+            raise ContextLengthError(
+                f"A text of {len(text):,} characters exceeds the context length of {context_length} tokens. Shorten it."
+            )
+
+    @functools.cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
+
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        parts = (self.backend.normalizer, self.backend.pre_tokenizer)
+        settings = [json.loads(part.__getstate__()) for part in parts if part is not None]
+        return bool(_without_leading_space(settings) != settings)
+
+    def _run(self, text: str, special: bool, continuation: bool) -> list[int]:
+        variant = self._variants.get((special, continuation))
+        if variant is None:  # a copy, because changing the user-visible tokenizer would race with other threads
+            source = self._source
+            if continuation:
+                spec = json.loads(source)
+                for part in ("normalizer", "pre_tokenizer"):
+                    spec[part] = _without_leading_space(spec.get(part))
+                source = json.dumps(spec)
+            variant = _parse(source)
+            variant.encode_special_tokens = not special
+            self._variants[special, continuation] = variant
+        ids: list[int] = variant.encode(text, add_special_tokens=False).ids
+        return ids
+
+    def _refuse_unencodable(self, text: str) -> None:
+        """A vocabulary may lack some bytes and have no unknown token, and `tokenizers` then drops them in silence."""
+        for character in set(text) - self._encodable:
+            if "\ud800" <= character <= "\udfff":
+                cause = "half of a surrogate pair, as wrongly decoded bytes give"
+            elif self._is_dropped(character):
+                cause = "a character that this model's vocabulary cannot spell"
+            else:
+                self._encodable.add(character)
+                continue
+            raise InputError(
+                f"The text holds U+{ord(character):04X} at index {text.index(character)}: {cause}. "
+                "Remove or replace it."
+            )
+
+    def _is_dropped(self, character: str) -> bool:
+        model, text = self.backend.model, _MIDDLE + character
+        if not isinstance(model, tokenizers.models.BPE) or model.unk_token or model.byte_fallback:
+            return False
+        if self.backend.normalizer is not None:
+            text = self.backend.normalizer.normalize_str(text)
+        if self.backend.pre_tokenizer is not None:
+            text = "".join(piece for piece, _ in self.backend.pre_tokenizer.pre_tokenize_str(text))
+        return any(model.token_to_id(symbol) is None for symbol in text.replace(_MIDDLE, "", 1))
+
+    def _leading_tokens(self) -> list[int]:
+        """What starts a text: the config's word on BOS, or else whatever the tokenizer's post-processor puts first."""
+        wanted, spelling = self.config.get("add_bos_token"), self.named_token("bos_token")
+        if wanted is False:
+            return []
+        if wanted and spelling and (token := self.backend.token_to_id(spelling)) is not None:
+            return [token]
+        encoding = self.backend.encode(_MIDDLE)
+        mask = encoding.special_tokens_mask
+        return list(encoding.ids[: mask.index(0)]) if 0 in mask else []
+
+
+def _parse(source: str) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer.from_str(source)
+    backend.no_truncation()  # a file saved after training may ask for both
+    backend.no_padding()
+    return backend
+
+
+def _without_leading_space(setting: Any) -> Any:
+    """A normalizer's or pre-tokenizer's JSON, less whatever puts a space before the text."""
+    if isinstance(setting, list):
+        return [_without_leading_space(member) for member in setting]
+    if not isinstance(setting, dict):
+        return setting
+    if setting.get("type") == "Prepend":
+        return {"type": "Sequence", "normalizers": []}
+    if setting.get("type") == "Metaspace":
+        return {key: value for key, value in setting.items() if key != "add_prefix_space"} | {"prepend_scheme": "never"}
+    if setting.get("type") == "ByteLevel" and "add_prefix_space" in setting:
+        return setting | {"add_prefix_space": False}
+    return {key: _without_leading_space(value) for key, value in setting.items()}
