@@ -1,0 +1,48 @@
+"""What `run` and `chat` share."""
+
+import argparse
+import sys
+from typing import Any
+
+from genloop.cli.main import load_options
+from genloop.decoding.options import Options
+from genloop.decoding.results import Generation
+from genloop.decoding.stream import Stream
+from genloop.model import Model, load
+from genloop.sampling.processors import RepetitionPenalty
+from genloop.sampling.sampler import Sampler
+
+
+def load_model(args: argparse.Namespace) -> Model:
+    options: dict[str, Any] = load_options(args)
+    return load(args.model, **options)
+
+
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Checked here, so that a mistake is reported before a model is loaded."""
+    filters = {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p, "seed": args.seed}
+    temperature = args.temperature
+    if temperature is None:
+        temperature = float(any(value is not None for value in filters.values()))
+    processors = [] if args.repetition_penalty is None else [RepetitionPenalty(args.repetition_penalty)]
+    sampler = Sampler(temperature=temperature, processors=processors, **filters)
+    options = {"max_tokens": args.max_tokens, "min_tokens": args.min_tokens, "stop": args.stop, "sampler": sampler}
+    Options(**options)
+    return options
+
+
+def print_stream(stream: Stream) -> None:
+    try:
+        for step in stream:
+            print(step.text, end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def print_figures(result: Generation) -> None:
+    stats = result.stats
+    print(
+        f"[{stats.prompt_tokens} prompt tokens in {stats.first_token_seconds:.2f} s; {stats.new_tokens} new tokens at "
+        f"{stats.tokens_per_second:.0f} a second; finished by {result.finish_reason}]",
+        file=sys.stderr,
+    )

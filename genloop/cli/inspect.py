@@ -1,0 +1,40 @@
+"""`genloop inspect`"""
+
+import argparse
+import re
+from collections.abc import Iterable, Iterator
+
+from genloop.cli.generating import load_model
+from genloop.runtime.stage import TensorSpec
+
+
+def execute(args: argparse.Namespace) -> None:
+    model = load_model(args)
+    facts = {
+        "folder": model._manifest.folder,
+        "layout": model._manifest.layout,
+        "precision": model.precision,
+        "device": model.device,
+        "vocabulary": f"{model.vocab_size} tokens",
+        "context length": f"{model.context_length} tokens",
+        "end tokens": ", ".join(f"{token} {model.decode([token], special=True)!r}" for token in model.eos_ids),
+        "chat template": "yes" if model.has_chat_template else "no",
+        "cache": f"{model._context.cache.bytes_per_token} bytes per token, past and present in one buffer",
+        "rewrites": ", ".join(model._prepared.rewrites),
+    }
+    for name, value in facts.items():
+        print(f"{name:<15} {value or 'none'}")
+    for stage in model.stages.values():
+        print(f"\nstage {stage.name}")
+        for side, specs in (("input", stage.inputs), ("output", stage.outputs)):
+            for name, description in _folded(specs.values()):
+                print(f"  {side:<7} {name:<36} {description}")
+
+
+def _folded(specs: Iterable[TensorSpec]) -> Iterator[tuple[str, str]]:
+    """Tensors that differ only in their layer's number share a line."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for spec in specs:
+        groups.setdefault((re.sub(r"\d+", "*", spec.name, count=1), str(spec)), []).append(spec.name)
+    for (pattern, description), names in groups.items():
+        yield (names[0] if len(names) == 1 else f"{pattern} (x{len(names)})"), description

@@ -1,0 +1,113 @@
+"""Parses the command line. A command's module is imported only when it runs, so that `--help` is instant."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from genloop import GenloopError, __version__
+
+_MODEL_HELP = "a folder, an .onnx file or a hub id"
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def add_load_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("loading")
+    group.add_argument("--device", default="auto", help="where to run (default: auto)")
+    group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4 or fp32")
+    group.add_argument("--threads", type=int, help="default: one for each physical core")
+
+
+def load_options(args: argparse.Namespace) -> dict[str, object]:
+    return {"device": args.device, "precision": args.precision, "threads": args.threads}
+
+
+def _add_generation_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("generating")
+    group.add_argument("--system", help="the system message")
+    group.add_argument("--max-tokens", type=int, default=256, help="default: 256")
+    group.add_argument("--min-tokens", type=int, default=0)
+    group.add_argument("--stop", action="append", default=[], help="a stop string; may be repeated")
+    group.add_argument("--temperature", type=float, help="default: 0 (greedy), or 1 with any of the next four")
+    group.add_argument("--top-k", type=int)
+    group.add_argument("--top-p", type=float)
+    group.add_argument("--min-p", type=float)
+    group.add_argument("--seed", type=int)
+    group.add_argument("--repetition-penalty", type=float)
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="genloop", description="Fast, exact generation loops on plain onnxruntime.")
+    parser.add_argument("--version", action="version", version=f"genloop {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary)
+
+    run = command("run", "stream the answer to one prompt")
+    run.add_argument("model", help=_MODEL_HELP)
+    run.add_argument("prompt", nargs="?", help="the prompt, or - to read it from stdin")
+    run.add_argument("-f", "--prompt-file", metavar="FILE", help="read the prompt from a UTF-8 or UTF-16 file")
+    run.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
+    run.add_argument(
+        "--alternatives", type=int, default=0, metavar="N", help="list the N likeliest tokens at each step"
+    )
+    chat = command("chat", "talk to a model; /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
+    chat.add_argument("model", help=_MODEL_HELP)
+    for generating in (run, chat):
+        _add_generation_options(generating)
+
+    convert = command("convert", "convert a safetensors checkpoint to an ONNX folder")
+    convert.add_argument("source", help="a folder or a hub id")
+    convert.add_argument("output", help="the folder to make")
+    convert.add_argument("--precision", default="int8", help="int8 (the default), int4 or fp32")
+    convert.add_argument("--device", default="cpu", help="the device that the graph is for (default: cpu)")
+
+    inspect = command("inspect", "show a model's stages, tensors, cache and rewrites")
+    inspect.add_argument("model", help=_MODEL_HELP)
+    for loading in (run, chat, inspect):
+        add_load_options(loading)
+    return parser
+
+
+def guarded(command: Callable[[], None]) -> int:
+    """Runs a command. A failure becomes one line on stderr and an exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get the ANSI code page
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        command()
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader has gone, as with `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (GenloopError, OSError) as error:
+        print("genloop:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)
+    rest = [word for word in rest if word != "--"]
+    if args.command == "run" and args.prompt is None and len(rest) == 1 and not _is_flag(rest[0]):
+        args.prompt = rest.pop()  # argparse does not fill an optional positional that follows a flag
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return guarded(lambda: importlib.import_module(f"genloop.cli.{args.command}").execute(args))
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and word != "-" and " " not in word

@@ -1,0 +1,69 @@
+"""`genloop run`"""
+
+import argparse
+import math
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from genloop import arguments
+from genloop.cli.generating import generation_options, load_model, print_figures, print_stream
+from genloop.core.logprobs import log_normalizer
+from genloop.decoding.stream import Stream
+from genloop.errors import InputError
+from genloop.files import decode_text
+from genloop.model import Model
+from genloop.sequence import Sequence
+
+MAX_PROMPT_BYTES = 64 << 20
+
+
+def execute(args: argparse.Namespace) -> None:
+    prompt, options = _prompt(args), generation_options(args)
+    arguments.integer("--alternatives", args.alternatives, least=0)
+    model = load_model(args)
+    if args.system is not None and (args.raw or not model.has_chat_template):
+        raise InputError("--system needs a chat template, and none is applied here. Put the text in the prompt.")
+    if args.raw or not model.has_chat_template:
+        sequence = model.sequence(prompt)
+    else:
+        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        sequence = model.sequence(model.prepare([*system, {"role": "user", "content": prompt}]))
+    stream = sequence.stream(**options)
+    if args.alternatives:
+        _print_alternatives(model, sequence, stream, args.alternatives)
+    else:
+        print_stream(stream)
+        print_figures(stream.finish())
+
+
+def _prompt(args: argparse.Namespace) -> str:
+    if (args.prompt is None) == (args.prompt_file is None):
+        raise InputError("Give either a prompt or --prompt-file.")
+    if args.prompt not in (None, "-"):
+        return str(args.prompt)
+    name = "stdin" if args.prompt else args.prompt_file
+    with sys.stdin.buffer if args.prompt else Path(name).open("rb") as file:
+        data = file.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise InputError(f"{name} is larger than {MAX_PROMPT_BYTES >> 20} MiB, the limit for a prompt.")
+    try:
+        return decode_text(data).rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8.") from error
+
+
+def _print_alternatives(model: Model, sequence: Sequence, stream: Stream, count: int) -> None:
+    """A line for each token: the choice, then the likeliest tokens, with the model's own probabilities."""
+
+    def cell(token: Any, logprob: float) -> str:
+        return f"{math.exp(logprob):6.1%} {model.decode([token], special=True)!r:<16}"
+
+    while stream.result is None:
+        logits = sequence.logits()
+        step, normalizer = next(stream), log_normalizer(logits)
+        likeliest = np.argsort(-logits, kind="stable")[:count]
+        others = " ".join(cell(token, logits[token] - normalizer) for token in likeliest)
+        print(f"{cell(step.token, step.logprob)} | {others}".rstrip(), flush=True)

@@ -1,0 +1,52 @@
+"""The decode loop, as an iterator."""
+
+import time
+from typing import Self
+
+from genloop.decoding.results import Generation, Step
+from genloop.decoding.run import Run
+
+
+class Stream:
+    """Yields a `Step` for each token. The sequence always ends with the last token that was yielded."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        run = self._run
+        if run.finish_reason or self._closed:
+            raise StopIteration
+        run.require_unchanged()
+        started = time.perf_counter()
+        try:
+            step = run.advance(run.sequence.device_logits())
+        except StopIteration as error:  # from a user's callback: it must not pass for the end of the stream
+            raise RuntimeError("The sampler raised StopIteration.") from error
+        run.stats.passes += 1
+        if len(run.steps) == 1:
+            run.stats.first_token_seconds = time.perf_counter() - started
+        else:
+            run.stats.decode_seconds += time.perf_counter() - started
+        return step
+
+    def close(self) -> None:
+        """Ends the stream early, as a generator's `close` does."""
+        self._closed = True
+
+    @property
+    def result(self) -> Generation | None:
+        """The whole generation, or None until the last step has been yielded."""
+        return self._run.result
+
+    def finish(self) -> Generation:
+        """Runs to the end."""
+        self._closed = False
+        for _ in self:
+            pass
+        assert self.result is not None
+        return self.result

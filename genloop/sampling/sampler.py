@@ -1,0 +1,132 @@
+"""The built-in sampler: processors, temperature, top-k, top-p, min-p, one draw."""
+
+import math
+import random
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop import arguments
+from genloop.errors import InputError, NumericsError
+
+Tokens = NDArray[np.int64]
+Logits = NDArray[np.float32]
+Processor = Callable[[Tokens, Logits], Any]
+Chooser = Callable[[Tokens, Logits], Any]
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class Sampler:
+    """Temperature 0 is greedy. A seed starts one stream of random numbers, and each call draws one of them."""
+
+    @arguments.explains_options
+    def __init__(
+        self,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        processors: Iterable[Processor] = (),
+    ) -> None:
+        number = arguments.number
+        self.temperature = number("temperature", temperature, "0 or a positive number", lambda t: 0 <= t < math.inf)
+        self.top_k = None if top_k is None else arguments.integer("top_k", top_k, least=1)
+        self.top_p = None if top_p is None else number("top_p", top_p, "above 0 and at most 1", lambda p: 0 < p <= 1)
+        self.min_p = None if min_p is None else number("min_p", min_p, "from 0 to 1", lambda p: 0 <= p <= 1)
+        self.seed = None if seed is None else arguments.integer("seed", seed, least=0)
+        self.processors = checked_processors(processors)
+        # Without a seed, the system's generator: forked processes would all inherit the same state of any other.
+        self._random = random.SystemRandom() if self.seed is None else random.Random(self.seed)
+
+    def __repr__(self) -> str:
+        settings = (
+            f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and value not in (None, ())
+        )
+        return f"Sampler({', '.join(settings)})"
+
+    def __call__(self, tokens: Tokens, logits: Logits) -> int:
+        logits = process(self.processors, tokens, logits)
+        best = greedy(tokens, logits)
+        if self.temperature == 0:
+            return best
+        ids, weights = self._candidates(logits, logits[best])
+        totals = np.cumsum(weights, dtype=np.float64)
+        index = int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))
+        return index if ids is None else int(ids[index])
+
+    def _candidates(self, logits: Logits, peak: np.float32) -> tuple[NDArray[np.intp] | None, NDArray[Any]]:
+        """The ids that pass the filters (None for all), in order of id, and weights of which the largest is 1."""
+        ids = None
+        if peak == math.inf:
+            logits, peak = np.where(logits == peak, 0, -math.inf).astype(np.float32), np.float32(0)
+        if self.top_k is not None and self.top_k < len(logits):
+            ids = _largest(logits, self.top_k, np.partition(logits, -self.top_k)[-self.top_k])
+            logits = logits[ids]
+        with np.errstate(over="ignore", under="ignore"):
+            weights = logits - peak
+            weights *= np.float32(min(max(1 / self.temperature, 1e-30), _LARGEST))
+            np.exp(weights, out=weights)
+        kept = None if self.top_p is None or self.top_p == 1 else _nucleus(weights, self.top_p)
+        if self.min_p:
+            kept = np.flatnonzero(weights >= self.min_p) if kept is None else kept[weights[kept] >= self.min_p]
+        if kept is None:
+            return ids, weights
+        return kept if ids is None else ids[kept], weights[kept]
+
+
+def greedy(tokens: Tokens, logits: Logits) -> int:
+    best = int(logits.argmax())  # the first NaN, if there is one
+    if math.isnan(logits[best]):
+        raise NumericsError(f"The logit of token {best} is NaN after {len(tokens)} tokens. Check the processors.")
+    if logits[best] == -math.inf:
+        raise NumericsError(
+            f"No token is left to choose after {len(tokens)} tokens: every logit is -inf. Ban fewer tokens."
+        )
+    return best
+
+
+def checked_processors(processors: Iterable[Processor]) -> tuple[Processor, ...]:
+    members = [processors] if callable(processors) else arguments.items("processors", processors, "callables")
+    for member in members:
+        if not callable(member) or isinstance(member, type):
+            raise InputError(f"A processor must be a callable (tokens, logits) -> logits, not {member!r}.")
+    return tuple(members)
+
+
+def process(processors: tuple[Processor, ...], tokens: Tokens, logits: Logits) -> Logits:
+    logits = np.asarray(logits, np.float32)
+    if logits.ndim != 1 or not logits.size:
+        raise InputError(f"Logits must be one row, not of shape {list(logits.shape)}.")
+    for processor in processors:
+        shape = logits.shape
+        result = processor(np.asarray(tokens, np.int64), logits if logits.flags.writeable else logits.copy())
+        if np.shape(result) != shape:
+            found = "None" if result is None else f"shape {list(np.shape(result))}"
+            raise InputError(f"The processor {processor!r} must return logits of shape {list(shape)}, not {found}.")
+        logits = np.asarray(result, np.float32)
+    return logits
+
+
+def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
+    """The indices of the `count` largest values, of which `least` is the smallest. Among equals, low indices win."""
+    indices = np.flatnonzero(values >= least)
+    if surplus := len(indices) - count:
+        indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
+    return indices
+
+
+def _nucleus(weights: NDArray[Any], share: float) -> NDArray[np.intp]:
+    """The fewest indices that hold `share` of the weight, without sorting the long tail."""
+    total = float(weights.sum())
+    # All the weights below this floor together hold less than the part that is cut.
+    likely = np.flatnonzero(weights >= (1 - share) * total / len(weights))
+    if not likely.size:  # rounding, when all are equal
+        likely = np.arange(len(weights))
+    candidates = weights[likely]
+    ranked = np.sort(candidates)[::-1]
+    count = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), share * total)) + 1, len(ranked))
+    return likely[_largest(candidates, count, ranked[count - 1])]

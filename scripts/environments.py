@@ -1,0 +1,55 @@
+"""Makes the virtual environments that the scripts use. Needs only Python itself.
+
+References and peers live outside the checkout, each apart from genloop: onnxruntime-genai installs the CPU build of
+onnxruntime over the GPU one, and the product must work without torch.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+OUTSIDE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "genloop-dev"
+REFERENCE = [["torch==2.13.0"], ["transformers", "onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "psutil"]]
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def ensure(folder: Path, installs: list[list[str]], stamp: str = "") -> Path:
+    """The environment's Python, after running each `pip install` unless that was done before."""
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    record, wanted = folder / "installed.txt", f"{installs}\n{stamp}"
+    if python.exists() and record.exists() and wanted in record.read_text(encoding="utf-8").split("\0"):
+        return python
+    print(f"Setting up {folder} ...", file=sys.stderr)
+    if not python.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        venv.create(folder, with_pip=True)
+    for install in installs:
+        if subprocess.call([python, "-m", "pip", "install", "--quiet", *install], stdout=sys.stderr):
+            sys.exit(f"Could not install {' '.join(install)} into {folder}.")
+    with record.open("a", encoding="utf-8") as file:
+        file.write(wanted + "\0")
+    return python
+
+
+def product(extras: str = "") -> Path:
+    """genloop itself, editable, in .venv."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("genloop needs Python 3.11 or later.")
+    return ensure(ROOT / ".venv", [["--editable", f"{ROOT}{extras}"]], (ROOT / "pyproject.toml").read_text("utf-8"))
+
+
+def reference() -> Path:
+    """transformers, torch and onnxruntime-genai."""
+    return ensure(OUTSIDE / "reference", REFERENCE)
+
+
+def hand_over(*command: str | Path) -> None:
+    """Becomes that command, so that Ctrl-C and the exit status are its own."""
+    if os.name == "nt":
+        sys.exit(subprocess.call(command))
+    os.execv(command[0], list(map(str, command)))

@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import genloop
+from tests.support.plain import PlainModel
+from tests.support.tiny import write_checkpoint
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny transformers folder. Copy it before changing it."""
+    return write_checkpoint(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture(scope="session")
+def folder(checkpoint, tmp_path_factory):
+    """The tiny checkpoint, converted to fp32. Copy it before changing it."""
+    return genloop.convert(checkpoint, tmp_path_factory.mktemp("fp32"), precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return genloop.load(folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def plain(folder):
+    return PlainModel(folder)
+
+
+@pytest.fixture(scope="session")
+def smol_folder(tmp_path_factory):
+    """SmolLM2-135M-Instruct in fp32, for tests marked `real`."""
+    return genloop.convert(SMOL, tmp_path_factory.mktemp("smol"), precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def smol(smol_folder):
+    return genloop.load(smol_folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    path = Path(__file__).parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("needs the data in ../shared")
+    return path

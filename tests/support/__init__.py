@@ -1,0 +1,1 @@
+"""Tiny models and independent references for the tests."""

@@ -1,0 +1,152 @@
+"""The one rule as a state machine: after any operations, the logits equal a fresh run over the same tokens."""
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+import genloop
+from tests.support.plain import log_softmax
+
+picks = st.integers(0, 1000)
+# Short runs, and runs that cross a chunk and a growth of the cache.
+counts = st.sampled_from([1, 1, 1, 2, 3, 7, 16, 17, 40, 130, 255, 270])
+
+
+class Sequences(RuleBasedStateMachine):
+    """`fresh(tokens)` gives the right logits for every position. A tolerance of 0 asks for the same bits."""
+
+    def __init__(self, model, fresh, tolerance):
+        super().__init__()
+        self.model, self.fresh, self.tolerance = model, fresh, tolerance
+        self.live = []  # (sequence, the tokens that it should hold)
+        self.kept = []  # (logits handed out, a copy of them)
+
+    def pick(self, index):
+        return self.live[index % len(self.live)]
+
+    def random_tokens(self, seed, count, held=()):
+        count = min(count, self.model.context_length - len(held))
+        return np.random.default_rng(seed).integers(0, self.model.vocab_size, count).tolist()
+
+    def check(self, got, want):
+        assert got.dtype == np.float32
+        assert got.shape == want.shape
+        np.testing.assert_allclose(got, want, rtol=0, atol=self.tolerance, equal_nan=False)
+        self.kept = [*self.kept[-3:], (got, got.copy())]
+
+    @initialize(seed=picks, count=counts)
+    def begin(self, seed, count):
+        self.open(seed, count)
+
+    @precondition(lambda self: len(self.live) < 6)
+    @rule(seed=picks, count=counts)
+    def open(self, seed, count):
+        tokens = self.random_tokens(seed, count)
+        self.live.append((self.model.sequence(tokens), tokens))
+
+    @rule(index=picks, seed=picks, count=counts)
+    def append(self, index, seed, count):
+        sequence, tokens = self.pick(index)
+        more = self.random_tokens(seed, count, tokens)
+        sequence.append(more)
+        tokens += more
+
+    @rule(index=picks, steps=counts, seed=picks)
+    def rewind(self, index, steps, seed):
+        sequence, tokens = self.pick(index)
+        steps = min(steps, len(tokens))
+        sequence.rewind(steps)
+        del tokens[len(tokens) - steps :]
+        if not tokens:
+            self.append(index, seed, 2)
+
+    @precondition(lambda self: len(self.live) < 6)
+    @rule(index=picks)
+    def fork(self, index):
+        sequence, tokens = self.pick(index)
+        self.live.append((sequence.fork(), list(tokens)))
+
+    @precondition(lambda self: len(self.live) > 1)
+    @rule(index=picks, politely=st.booleans())
+    def drop(self, index, politely):
+        sequence, _ = self.live.pop(index % len(self.live))
+        if politely:
+            sequence.close()
+
+    @rule(index=picks)
+    def logits(self, index):
+        sequence, tokens = self.pick(index)
+        self.check(sequence.logits(), self.fresh(tokens)[-1])
+
+    @rule(index=picks, count=counts)
+    def last_logits(self, index, count):
+        sequence, tokens = self.pick(index)
+        count = min(count, len(tokens))
+        self.check(sequence.logits(last=count), self.fresh(tokens)[-count:])
+
+    @rule(index=picks, position=picks)
+    def logits_at(self, index, position):
+        sequence, tokens = self.pick(index)
+        position %= len(tokens)
+        self.check(sequence.logits_at(position), self.fresh(tokens)[position])
+
+    @rule(index=picks, seed=picks, count=counts)
+    def score(self, index, seed, count):
+        sequence, tokens = self.pick(index)
+        more = self.random_tokens(seed, count, tokens)
+        want = log_softmax(self.fresh(tokens + more))[len(tokens) - 1 : -1][np.arange(len(more)), more]
+        np.testing.assert_allclose(sequence.score(more), want, rtol=0, atol=2 * self.tolerance + 1e-5)
+
+    @rule(
+        growth=st.lists(st.tuples(picks, st.sampled_from([0, 1, 1, 1, 2, 5, 33, 270])), min_size=1, max_size=6),
+        seed=picks,
+    )
+    def batch(self, growth, seed):
+        for index, count in growth:
+            self.append(index, seed + index, count)
+        members = [self.pick(index) for index, _ in growth]
+        want = np.stack([self.fresh(tokens)[-1] for _, tokens in members])
+        self.check(self.model.logits([sequence for sequence, _ in members]), want)
+
+    @rule(index=picks, seed=picks, count=st.integers(1, 6))
+    def generate(self, index, seed, count):
+        sequence, tokens = self.pick(index)
+        sampler, seen = genloop.Sampler(seed=seed), []
+
+        def watch(history, logits):
+            seen.append(logits.copy())
+            return sampler(history, logits)
+
+        start = len(tokens)
+        tokens += sequence.generate(max_tokens=count, sampler=watch).tokens
+        assert len(seen) == len(tokens) - start
+        if seen:
+            self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
+
+    @invariant()
+    def nothing_changes_by_itself(self):
+        for sequence, tokens in self.live:
+            assert sequence.tokens == tuple(tokens)
+        for logits, copy in self.kept:
+            np.testing.assert_array_equal(logits, copy)
+
+    def teardown(self):
+        # Reading from the last token alone shows whether the cache before it is right.
+        for sequence, tokens in self.live:
+            sequence.rewind(1)
+            sequence.append(tokens[-1])
+            self.check(sequence.logits(), self.fresh(tokens)[-1])
+
+
+def run_machine(load, fresh, tolerance, *, examples=40, steps=30):
+    """`load` makes a new model for each example, so that each starts from a small cache."""
+    options = settings(max_examples=examples, stateful_step_count=steps)
+    run_state_machine_as_test(lambda: Sequences(load(), fresh, tolerance), settings=options)
