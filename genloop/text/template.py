@@ -61,10 +61,11 @@ class ChatTemplate:
             if sum(token in tokenizer.control for token in ids) <= len(spelled):  # a normalizer made none of its own
                 return ids
             ids = []
-        for piece, control in zip(tokenizer.control_pattern.split(text), [*spelled, None], strict=True):
+        pieces = tokenizer.control_pattern.split(text)
+        for before, piece, after in zip([None, *spelled], pieces, [*spelled, None], strict=True):
             plain = self._placeholder.sub(lambda match: bytes.fromhex(match[1]).decode(), piece)
-            ids += tokenizer.encode(plain, special=False, continuation=continuation or bool(ids))
-            ids += [] if control is None else tokenizer.encode(control)
+            ids += tokenizer.encode_between(before, plain, after, continuation=continuation)
+            ids += [] if after is None else tokenizer.encode(after)
         return ids
 
     def _shielded(self, value: Any) -> Any:

@@ -1,6 +1,7 @@
 """A folder's tokenizer, and the ways in which text is encoded with it."""
 
 import functools
+import itertools
 import json
 import re
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Tokenizer:
         }
         added = self.backend.get_added_tokens_decoder()
         self.control: dict[int, str] = {token: entry.content for token, entry in added.items() if entry.special}
+        self._control_entries = {entry.content: entry for entry in added.values() if entry.special}
         spellings = sorted(self.control.values(), key=len, reverse=True)
         self.control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
         self._variants = {(True, False): self.backend}
@@ -61,8 +63,19 @@ class Tokenizer:
         return ids if special or self.control.keys().isdisjoint(ids) else self._run(text, False, continuation)
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
+        if self._byte_values:
+            tokens = self._mend_bytes([token for token in tokens if special or token not in self.control])
         text: str = self.backend.decode(tokens, skip_special_tokens=not special)
         return text
+
+    def encode_between(self, before: str | None, text: str, after: str | None, *, continuation: bool) -> list[int]:
+        """Plain text, encoded as it would be between these control tokens. None stands for an end of the text."""
+        if after is not None and self._control_entries[after].lstrip:
+            text = text.rstrip()
+        if before is not None:
+            text = text.lstrip() if self._control_entries[before].rstrip else text
+            continuation = self.encode(before + _MIDDLE)[1:] != self.encode(_MIDDLE)  # some add a space again here
+        return self.encode(text, special=False, continuation=continuation)
 
     def refuse_oversize(self, text: str, context_length: int) -> None:
         """Refuses text that cannot fit however it is split, without the cost of encoding it."""
@@ -74,6 +87,28 @@ class Tokenizer:
     @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """The token for each byte, if the vocabulary spells unknown characters that way."""
+        found = {byte: self.backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)}
+        tokens = {byte: token for byte, token in found.items() if token is not None}
+        return tokens if tokens.keys() >= set("\ufffd".encode()) else {}
+
+    @functools.cached_property
+    def _byte_values(self) -> dict[int, int]:
+        return {token: byte for byte, token in self._byte_tokens.items()}
+
+    def _mend_bytes(self, tokens: list[int]) -> list[int]:
+        """Puts U+FFFD for broken bytes alone. `tokenizers` would also blot out the whole characters around them."""
+        mended = list[int]()
+        for are_bytes, run in itertools.groupby(tokens, self._byte_values.__contains__):
+            if are_bytes:
+                text = bytes(self._byte_values[token] for token in run).decode(errors="replace")
+                mended += (self._byte_tokens[byte] for byte in text.encode())
+            else:
+                mended += run
+        return mended
 
     @functools.cached_property
     def _adds_space(self) -> bool:
