@@ -27,9 +27,10 @@ class _Piece:
 class _Turn(Stream):
     """A reply's stream, which keeps the reply's message up to date."""
 
-    def __init__(self, run: Run, prompt: list[_Piece]) -> None:
+    def __init__(self, run: Run, prompt: list[_Piece], position: int) -> None:
         super().__init__(run)
         self.prompt = prompt
+        self.position = position  # of its message
         self.message: Message = {"role": "assistant", "content": ""}
 
     def __next__(self) -> Step:
@@ -81,7 +82,7 @@ class Chat:
 
     def stream(self, text: str, **options: Any) -> Stream:
         """Like `send`, a step at a time. If the stream is left early, the reply is what was yielded."""
-        return self._reply([*self.messages, {"role": "user", "content": text}], self._turns, options)
+        return self._reply([*self.messages, {"role": "user", "content": text}], options)
 
     def regenerate(self, **options: Any) -> Generation:
         """Replaces the last reply."""
@@ -89,13 +90,17 @@ class Chat:
 
     def restream(self, **options: Any) -> Stream:
         """Like `regenerate`, a step at a time."""
-        return self._reply(self.messages[: self._last_question("regenerate") + 1], self._turns[:-1], options)
+        return self._reply(self.messages[: self._last_question("regenerate") + 1], options)
 
     def undo(self) -> None:
         """Removes the last user message and its reply."""
         question = self._last_question("undo")
-        self._hold(self._turns[-2].tokens if len(self._turns) > 1 else [])
-        del self.messages[question:], self._turns[-1:]
+        earlier = self._turns_before(question)
+        self._hold(earlier[-1].tokens if earlier else [])
+        self.messages[question:], self._turns = [], earlier
+
+    def _turns_before(self, position: int) -> list[_Turn]:
+        return [turn for turn in self._turns if turn.position < position]
 
     def _last_question(self, action: str) -> int:
         for index in reversed(range(len(self.messages))):
@@ -103,9 +108,9 @@ class Chat:
                 return index
         raise InputError(f"There is nothing to {action}: the chat has no user message yet.")
 
-    def _reply(self, messages: list[Message], earlier: list[_Turn], options: dict[str, Any]) -> Stream:
+    def _reply(self, messages: list[Message], options: dict[str, Any]) -> Stream:
         checked, template = Options(**options), self.model._template
-        rendered = template.render(messages)
+        rendered, earlier = template.render(messages), self._turns_before(len(messages))
         # A reply's text need not encode back to its tokens, so the tokens that the model chose are kept.
         prompt, offset = [], 0
         for piece in earlier[-1].pieces() if earlier else ():
@@ -121,7 +126,7 @@ class Chat:
                 f"{self.model.context_length}. Shorten it, undo earlier turns, or start a new chat."
             )
         self._hold(tokens)
-        turn = _Turn(Run(self.sequence, checked), prompt)
+        turn = _Turn(Run(self.sequence, checked), prompt, len(messages))
         self.messages[:], self._turns = [*messages, turn.message], [*earlier, turn]
         return turn
 
