@@ -1,5 +1,6 @@
 """Checks of public arguments."""
 
+import contextlib
 import functools
 import math
 import numbers
@@ -28,9 +29,10 @@ def number(
     name: str, value: Any, rule: str = "a finite number", holds: Callable[[float], bool] = math.isfinite
 ) -> float:
     """`value` as a float for which `holds` is true; `rule` says the same in words."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not holds(float(value)):
-        raise InputError(f"{name} must be {rule}, not {reprlib.repr(value)}.")
-    return float(value)
+    with contextlib.suppress(OverflowError):  # an int that no float holds
+        if not isinstance(value, bool) and isinstance(value, numbers.Real) and holds(float(value)):
+            return float(value)
+    raise InputError(f"{name} must be {rule}, not {reprlib.repr(value)}.")
 
 
 def choice(name: str, value: Any, allowed: Collection[str]) -> str:

@@ -1,5 +1,6 @@
 """A transformers checkpoint on disk, read one tensor at a time."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,12 @@ class Checkpoint:
 
     def size(self, key: str, default: int | None = None) -> int:
         return positive_setting(self.config, key, self.config_path, default)
+
+    def positive(self, key: str, value: Any) -> float:
+        """`value`, which the config gave for `key`."""
+        if not 0 < float(value) < math.inf:
+            raise damaged(self.config_path, f"{key} must be a positive number, not {value!r}")
+        return float(value)
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """A tensor in its stored float type, which must have the shape that the config implies."""

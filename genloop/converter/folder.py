@@ -35,6 +35,8 @@ def write_folder(source: Path, output: Path, precision: str) -> None:
         raise ModelError(f"{source} has no tokenizer.json. Save the model's fast tokenizer there.")
     for name in TEXT_FILES:
         if (source / name).exists():
+            if name.endswith(".json"):
+                read_json(source / name)  # so that damage is reported in the user's file, not in our copy
             (output / name).write_bytes(read_text(source / name).encode())
     checkpoint = Checkpoint(source)
     with (output / "model.onnx.data").open("wb") as file:

@@ -34,7 +34,8 @@ def _dimensions(checkpoint: Checkpoint) -> Dimensions:
 
 def build(checkpoint: Checkpoint, weights: WeightFile, precision: str) -> tuple[ir.Model, Dimensions]:
     config, dims = checkpoint.config, _dimensions(checkpoint)
-    inner, epsilon = checkpoint.size("intermediate_size"), float(config.get("rms_norm_eps", 1e-6))
+    inner = checkpoint.size("intermediate_size")
+    epsilon = checkpoint.positive("rms_norm_eps", config.get("rms_norm_eps", 1e-6))
     queries, keys = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
     builder = DecoderBuilder(weights, dims, precision)
     rotary = builder.rotary_tables(rope.frequencies(checkpoint, dims.head_dim))

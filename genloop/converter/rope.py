@@ -15,6 +15,8 @@ def frequencies(checkpoint: Checkpoint, head_dim: int) -> NDArray[np.float32]:
     rope.update(config.get("rope_scaling") or config.get("rope_parameters") or {})
     if rope.get("partial_rotary_factor", 1) != 1:
         raise unsupported(checkpoint.folder, f"partial_rotary_factor {rope['partial_rotary_factor']}")
+    for key in rope.keys() & {"rope_theta", "factor"}:
+        rope[key] = checkpoint.positive(key if key == "rope_theta" else "the rope's factor", rope[key])
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
     base: NDArray[np.float32] = 1 / (float(rope.get("rope_theta", 10000)) ** exponents.astype(float)).astype(np.float32)
     kind = rope.get("rope_type", rope.get("type", "default"))

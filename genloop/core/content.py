@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from genloop.errors import InputError
 
+_BOOLS = {bool, np.bool_}
+
 
 class Inputs(UserDict[str, NDArray[Any]]):
     """Named arrays for a model, to be inspected or edited before they are appended."""
@@ -38,7 +40,9 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
         raise InputError(f"Token ids must be 1-D, not of shape {list(ids.shape)}. Use a sequence for each row.")
     if isinstance(value, list | int) and all(type(n) is int for n in (value if isinstance(value, list) else [value])):
         ids = ids if ids.dtype.kind in "iu" else np.atleast_1d(np.array(value, object))  # too large for 64 bits
-    elif ids.size and (ids.dtype.kind not in "iu" or (isinstance(value, list) and bool in map(type, value))):
+    elif ids.size and (ids.dtype.kind not in "iu" or (isinstance(value, list) and _BOOLS & set(map(type, value)))):
+        if isinstance(ids[0], Mapping):
+            raise InputError("Messages are not token ids. Apply the chat template with model.prepare(messages).")
         raise InputError(f"Token ids must be integers, not {reprlib.repr(value)}.")
     outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
     if outside.size:
@@ -55,8 +59,12 @@ def ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> NDArray[np.int6
         raise InputError(f"This model takes no input {unknown[0]!r}. Remove it from the inputs.")
     if "input_ids" not in inputs:
         raise InputError("The inputs have no 'input_ids'.")
-    if not np.all(np.asarray(inputs.get("attention_mask", 1)) == 1):
-        raise InputError("The attention_mask has zeros. Sequences need no padding: leave those tokens out.")
     ids = inputs["input_ids"]
-    is_batch_of_one = hasattr(ids, "__len__") and len(ids) == 1 and np.ndim(ids[0]) == 1
+    try:
+        shape, mask = np.shape(ids), np.asarray(inputs.get("attention_mask", 1))
+    except ValueError as error:
+        raise InputError("The inputs must hold one flat run of tokens. Use a sequence for each row.") from error
+    if not np.all(mask == 1):
+        raise InputError("The attention_mask has zeros. Sequences need no padding: leave those tokens out.")
+    is_batch_of_one = len(shape) == 2 and shape[0] == 1
     return token_ids(ids[0] if is_batch_of_one else ids, vocab_size)

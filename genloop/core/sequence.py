@@ -60,8 +60,9 @@ class CachedSequence:
         """Adds an id, ids, a str or `Inputs`. It is checked now, and computed when logits are needed."""
         self._require_open()
         is_plain_id = type(content) is int and 0 <= content < self._context.vocab_size
-        self._extend([content] if is_plain_id else self._encode(content))
-        self._version += 1
+        ids = [content] if is_plain_id else self._encode(content)
+        self._extend(ids)
+        self._version += len(ids)
 
     @arguments.explains_options
     def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:

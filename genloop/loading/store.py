@@ -45,7 +45,7 @@ def intact(entry: Path) -> bool:
         contents = json.loads((entry / _CONTENTS).read_bytes())
         whole = all((entry / name).stat().st_size == size for name, size in contents["sizes"].items())
         return whole and contents["stamps"] == stamps(map(Path, contents["sources"]))
-    except (OSError, ValueError, KeyError):
+    except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
