@@ -72,13 +72,16 @@ def write_json(path: Path, value: Any) -> None:
 @contextlib.contextmanager
 def building(target: Path) -> Iterator[Path]:
     """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not."""
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
+    in_place = target.is_dir()  # an existing folder is filled, not replaced: it may be the working folder, or a mount
+    partial = (target if in_place else target.parent) / f".{target.name}.{os.urandom(4).hex()}.partial"
     try:
         partial.mkdir(parents=True)
         yield partial
-        if target.is_dir():
-            target.rmdir()
-        partial.rename(target)
+        if in_place:
+            for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):  # the configs come last
+                path.replace(target / path.name)
+        else:
+            partial.rename(target)
     except OSError as error:
         raise ModelError(
             f"Cannot write {target}: {error.strerror or error}. Free some space or choose another folder "
