@@ -101,8 +101,9 @@ def guarded(command: Callable[[], None]) -> int:
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    rest = [word for word in rest if word != "--"]
-    if args.command == "run" and args.prompt is None and len(rest) == 1 and not _is_flag(rest[0]):
+    escaped = rest[:1] == ["--"]
+    rest = rest[escaped:]
+    if args.command == "run" and args.prompt is None and len(rest) == 1 and (escaped or not _is_flag(rest[0])):
         args.prompt = rest.pop()  # argparse does not fill an optional positional that follows a flag
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
