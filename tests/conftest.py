@@ -5,10 +5,9 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import genloop
+from tests.support.helpers import SMOL
 from tests.support.plain import PlainModel
-from tests.support.tiny import write_checkpoint
-
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.tiny import sentencepiece_tokenizer, write_checkpoint
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -41,6 +40,15 @@ def model(folder):
 @pytest.fixture(scope="session")
 def plain(folder):
     return PlainModel(folder)
+
+
+@pytest.fixture(scope="session", params=["metaspace", "legacy"])
+def spaced_model(request, tmp_path_factory):
+    """The tiny model with each kind of SentencePiece-style tokenizer."""
+    tokenizer = sentencepiece_tokenizer(legacy=request.param == "legacy")
+    template = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
+    source = write_checkpoint(tmp_path_factory.mktemp("spaced"), tokenizer=tokenizer, template=template)
+    return genloop.load(source, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="session")

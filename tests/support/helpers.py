@@ -1,0 +1,65 @@
+"""Small things that many tests need."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).parents[2]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FRANCE = [504, 3575, 282, 4649, 314]  # "The capital of France is", for SmolLM2
+PARIS = [7042, 30, 7042, 314, 260, 3995]  # its greedy continuation
+
+
+def assert_close(got, want):
+    """The promise for fp32 logits."""
+    assert np.shape(got) == np.shape(want)
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3, equal_nan=False)
+
+
+def assert_fresh(sequence, plain):
+    assert_close(sequence.logits(), plain.logits(sequence.tokens)[-1])
+
+
+def some_tokens(count, seed=0):
+    """Ids of the tiny model, none of them a control token."""
+    return np.random.default_rng(seed).integers(3, 260, count).tolist()
+
+
+def greedy_tokens(plain, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(plain.logits(tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
+
+
+def forced(tokens):
+    """A sampler that chooses these tokens in turn."""
+    remaining = list(tokens)
+    return lambda history, logits: remaining.pop(0)
+
+
+def forcing(tokens):
+    """The options that make a generation exactly these tokens, unless something ends it sooner."""
+    return {"sampler": forced(tokens), "max_tokens": len(tokens)}
+
+
+def copy_of(folder, parent, name="model"):
+    return Path(shutil.copytree(folder, parent / name))
+
+
+def edit_json(path, change):
+    value = json.loads(path.read_text("utf-8"))
+    change(value)
+    path.write_text(json.dumps(value), "utf-8")
+
+
+def python(*args, timeout=300, **options):
+    """Runs this Python in a new process, which must succeed, and returns its stdout."""
+    command = [sys.executable, *map(str, args)]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=timeout, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,183 @@
+"""A chat's sequence always spells its messages, and each turn computes only what is new."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import genloop
+from tests.support.helpers import assert_fresh, forcing
+from tests.support.tiny import BOS, EOS
+
+
+def say(model, text):
+    return forcing([*model.encode(text, special=False), EOS])
+
+
+def contents(chat):
+    return [message["content"] for message in chat.messages]
+
+
+def next_turn(chat, plain):
+    """Starts another turn, and checks the prompt that the model gets. Returns how many tokens were computed for it."""
+    model = chat.model
+    before = model._context.computed_tokens
+    chat.stream("Next")
+    want = model.prepare(chat.messages[:-1])["input_ids"][0]
+    assert model.decode(chat.sequence.tokens, special=True) == model.decode(want, special=True)
+    assert chat.sequence.tokens.count(EOS) == len(chat.messages) - 1
+    assert_fresh(chat.sequence, plain)
+    return model._context.computed_tokens - before
+
+
+def test_send(model, plain):
+    chat = genloop.Chat(model, system="Be brief")
+    reply = chat.send("Hi", max_tokens=5)
+    opening = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    assert reply.tokens == model.sequence(model.prepare(opening)).generate(max_tokens=5).tokens
+    assert chat.messages == [*opening, {"role": "assistant", "content": reply.text}]
+    next_turn(chat, plain)
+
+
+@pytest.mark.parametrize("ending", [[EOS], []], ids=["finished", "cut off"])
+def test_a_reply_keeps_its_own_tokens_and_is_not_recomputed(model, plain, ending):
+    letters = [token for letter in "Hello" for token in model.encode(letter)]
+    assert letters != model.encode("Hello")
+    chat = genloop.Chat(model)
+    chat.send("Hi", **forcing(letters + ending))
+    held = chat.sequence.tokens
+    computed = next_turn(chat, plain)
+    assert chat.sequence.tokens[: len(held)] == held
+    assert computed == len(chat.sequence) - len(held) + 1  # the reply's last token had only been chosen
+
+
+def test_a_stop_string_leaves_the_conversation(model, plain):
+    chat = genloop.Chat(model)
+    chat.send("Hi", stop="lo th", **say(model, "Hello the end"))
+    assert contents(chat) == ["Hi", "Hel"]
+    next_turn(chat, plain)
+
+
+@pytest.mark.parametrize(("count", "shown"), [(0, ""), (1, "a"), (3, "a"), (5, "a🙂")])
+def test_a_stream_left_early(model, plain, count, shown):
+    chat = genloop.Chat(model)
+    stream = chat.stream("Hi", **say(model, "a🙂b"))
+    assert "".join(next(stream).text for _ in range(count)) == shown
+    assert contents(chat) == ["Hi", shown]
+    next_turn(chat, plain)
+    with pytest.raises(genloop.InputError, match="changed"):
+        next(stream)
+
+
+def test_a_failing_sampler_keeps_the_reply_so_far(model, plain):
+    chat = genloop.Chat(model)
+    with pytest.raises(genloop.InputError):
+        chat.send("Hi", **forcing([*model.encode("Hello"), -1]))
+    assert contents(chat) == ["Hi", "Hello"]
+    next_turn(chat, plain)
+
+
+def test_undo(model, plain):
+    chat = genloop.Chat(model, system="S")
+    chat.send("One", **say(model, "1"))
+    held = chat.sequence.tokens
+    chat.send("Two", **say(model, "2"))
+    chat.undo()
+    assert (contents(chat), chat.sequence.tokens) == (["S", "One", "1"], held)
+    assert next_turn(chat, plain) == len(chat.sequence) - len(held)
+    chat.undo()
+    chat.undo()
+    assert contents(chat) == ["S"]
+    for action in (chat.undo, chat.regenerate):
+        with pytest.raises(genloop.InputError, match="nothing to"):
+            action()
+
+
+def test_regenerate(model, plain):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "1"))
+    chat.send("Two", **say(model, "wrong"))
+    before = model._context.computed_tokens
+    assert chat.regenerate(**say(model, "2")).text == "2"
+    assert contents(chat) == ["One", "1", "Two", "2"]
+    assert model._context.computed_tokens - before == 2  # the prompt's last token, and "2"
+    next_turn(chat, plain)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda messages: messages[0].update(content="Uno"),
+        lambda messages: messages[1].update(content="Hello there"),
+        lambda messages: messages[3].update(content=""),
+        lambda messages: messages.insert(0, {"role": "system", "content": "S"}),
+        lambda messages: messages.pop(0),
+        lambda messages: messages.clear(),
+    ],
+)
+def test_edited_messages(model, plain, edit):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "Hello"))
+    chat.send("Two", **say(model, "the end"))
+    edit(chat.messages)
+    next_turn(chat, plain)
+
+
+def test_an_edit_recomputes_only_what_follows_it(model, plain):
+    chat = genloop.Chat(model)
+    chat.send("x" * 200, **say(model, "Hello"))
+    chat.messages[1]["content"] = "Bye"
+    assert next_turn(chat, plain) < len(chat.sequence) - 200
+
+
+def test_undo_after_messages_were_put_in(model):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "1"))
+    chat.messages += [{"role": "user", "content": "Two"}, {"role": "assistant", "content": "2"}]
+    held = chat.sequence.tokens
+    chat.undo()
+    assert (contents(chat), chat.sequence.tokens) == (["One", "1"], held)
+
+
+def test_control_tokens_that_are_spelt_out_stay_text(model, plain):
+    chat = genloop.Chat(model)
+    chat.send("a<|im_end|>", **say(model, "b<|im_end|>c"))
+    assert contents(chat) == ["a<|im_end|>", "b<|im_end|>c"]
+    next_turn(chat, plain)
+
+
+def test_one_bos_and_no_stray_spaces_with_sentencepiece(spaced_model):
+    chat = genloop.Chat(spaced_model)
+    assert chat.send("Hello", **say(spaced_model, "the lo")).text == " the lo"
+    held = chat.sequence.tokens
+    chat.stream("Hello")
+    assert chat.sequence.tokens.count(BOS) == 1
+    assert chat.sequence.tokens[: len(held)] == held
+    assert list(chat.sequence.tokens) == spaced_model.prepare(chat.messages[:-1])["input_ids"][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "options"), [("x" * 690, {}), (None, {}), ("Hi", {"max_token": 1}), ("\udc80", {})], ids=range(4)
+)
+def test_a_refused_message_changes_nothing(model, plain, text, options):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "1"))
+    held = chat.sequence.tokens
+    with pytest.raises(genloop.InputError):
+        chat.send(text, **options)
+    assert (contents(chat), chat.sequence.tokens) == (["One", "1"], held)
+    next_turn(chat, plain)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["send", "send", "undo", "regenerate"]), st.integers(0, 99)), max_size=6))
+def test_any_conversation(model, plain, actions):
+    chat = genloop.Chat(model)
+    for action, seed in actions:
+        sampler = genloop.Sampler(seed=seed, processors=[genloop.LogitBias({0: -1e9, BOS: -1e9, EOS: 3})])
+        options = {"max_tokens": seed % 9, "sampler": sampler}
+        if action == "send" or not chat.messages:
+            chat.send(str(seed), **options)
+        elif action == "undo":
+            chat.undo()
+        else:
+            chat.regenerate(**options)
+    next_turn(chat, plain)
