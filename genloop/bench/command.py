@@ -1,0 +1,112 @@
+"""The benchmark's command line, which the comparison with other runtimes shares."""
+
+import argparse
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import genloop
+from genloop import arguments
+from genloop.bench.contender import Contender
+from genloop.bench.report import render
+from genloop.bench.suite import STEPS, TEXT, Plan, Suite
+from genloop.cli.main import Parser, add_load_options, load_options
+from genloop.files import write_json
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_OURS, _LOOPS = "genloop.bench.runner:GenloopRunner", "genloop.bench.loops"
+
+
+def make_parser(prog: str, description: str) -> Parser:
+    parser = Parser(prog=prog, description=description)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
+    parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
+    parser.add_argument("--profile", action="store_true", help="add the time of each operator")
+    parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 2048], metavar="N", help="for prefill")
+    add_load_options(parser)
+    return parser
+
+
+def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
+    arguments.integer("--rounds", args.rounds, least=1)
+    arguments.integer("A length", min(args.contexts + args.prompts), least=1)
+    if args.json:
+        args.json.open("a").close()  # fails now, not after minutes of measuring
+    options: dict[str, Any] = load_options(args)
+    options["threads"] = default_threads() if args.threads is None else args.threads
+    model = genloop.load(args.model, **options)
+    room = max(model.context_length - STEPS, 1)
+    contexts, prompts = (sorted({min(n, room) for n in lengths}) for lengths in (args.contexts, args.prompts))
+    plan = Plan(model.encode(TEXT), contexts, prompts, args.rounds)
+
+    suite = Suite(_contenders(args, model, options) + (peers or []), plan)
+    suite.speed(details=not args.explain)
+    if not args.explain:
+        suite.start_and_memory()
+    results = _results(suite, model, args.model, options["threads"])
+    if args.profile:
+        from genloop.bench.operators import profile
+
+        results["operators"] = profile(args.model, plan.tokens(prompts[0]), options)
+    print(render(results))
+    if args.json:
+        write_json(args.json, results)
+
+
+def default_threads() -> int:
+    return psutil.cpu_count(logical=False) or 1
+
+
+def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[str, Any]) -> list[Contender]:
+    same_file = {"source": str(model._manifest.decoder), "threads": options["threads"]}
+    ours = Contender("genloop", _OURS, {"source": args.model, **options})
+    plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
+    if not args.explain:
+        return [ours, plain]
+    ladder = [
+        plain,
+        Contender("+ bound outputs", f"{_LOOPS}:BoundOutputs", same_file),
+        Contender("+ shared cache", f"{_LOOPS}:SharedCache", same_file),
+        Contender("+ last-row logits", _OURS, ours.settings | {"kernels": "stock"}),
+    ]
+    return ladder + ([Contender("+ native kernels", _OURS, ours.settings)] if model.kernels == "native" else [])
+
+
+def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
+    import onnxruntime as ort
+
+    from genloop.bench.limits import read_bandwidth
+
+    names = [contender.name for contender in suite.contenders]
+    bandwidth, graph = read_bandwidth(threads), model._manifest.decoder
+    packed = model._prepared.graph.with_name("packed.bin")
+    weight_bytes = packed.stat().st_size if packed.exists() else 0
+    weight_bytes = weight_bytes or sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}*"))
+    setup = {
+        "model": Path(source).name,
+        "precision": model.precision,
+        "device": model.device,
+        "kernels": model.instruction_set or model.kernels,
+        "threads": threads,
+        "machine": platform.machine(),
+        "onnxruntime": ort.__version__,
+        "genloop": genloop.__version__,
+    }
+    measures = [
+        {"name": m.name, "unit": m.unit, "values": {name: m.value(name) for name in m.samples}, "samples": m.samples}
+        for m in suite.measures.values()
+    ]
+    limit = {"bytes_per_second": bandwidth, "weight_bytes": weight_bytes, "step_ms": 1e3 * weight_bytes / bandwidth}
+    return {
+        "format": 1,
+        "setup": setup,
+        "contenders": names,
+        "baseline": names[0],
+        "measures": measures,
+        "limit": limit,
+    }

@@ -1,0 +1,38 @@
+"""Results as Markdown tables, which read well in a terminal too."""
+
+from typing import Any
+
+
+def table(rows: list[list[str]]) -> str:
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
+    lines = [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
+
+
+def render(results: dict[str, Any]) -> str:
+    """In brackets, each figure as a multiple of the baseline's."""
+    names, baseline = results["contenders"], results["baseline"]
+    rows = [["measure", *names]]
+    for measure in results["measures"]:
+        values, cells = measure["values"], []
+        for name in names:
+            compared = name != baseline and name in values and values.get(baseline, 0) > 0
+            ratio = f" ({values[name] / values[baseline]:.2f}x)" if compared else ""
+            cells.append(_figure(values[name]) + ratio if name in values else "")
+        rows.append([f"{measure['name']}, {measure['unit']}", *cells])
+    parts = [", ".join(f"{name}: {value}" for name, value in results["setup"].items()), table(rows)]
+    if limit := results.get("limit"):
+        parts.append(
+            f"Memory reads at {limit['bytes_per_second'] / 1e9:.1f} GB/s, so reading the weights once takes "
+            f"{limit['step_ms']:.2f} ms: the limit for a decode step, unless they fit in the processor's cache."
+        )
+    for title, times in results.get("operators", {}).items():
+        total = sum(times.values()) or 1
+        shares = [[name, _figure(time), f"{time / total:.0%}"] for name, time in times.items() if time >= total / 200]
+        parts.append(table([[title, "ms", "share"], *shares]))
+    return "\n\n".join(parts)

@@ -1,0 +1,68 @@
+"""genloop as a contender, through its public interface, with the measures that only it has."""
+
+import statistics
+import time
+from typing import Any
+
+from numpy.typing import NDArray
+
+import genloop
+from genloop.bench.workloads import timed
+
+
+class GenloopRunner:
+    def __init__(self, source: str, **options: Any) -> None:
+        self.model = genloop.load(source, **options)
+        self.sequence = self.model.sequence()
+
+    def start(self, tokens: list[int]) -> NDArray[Any]:
+        self.sequence.close()
+        self.sequence = self.model.sequence(tokens)
+        return self.sequence.logits()
+
+    def extend(self, tokens: list[int]) -> NDArray[Any]:
+        if len(tokens) == 1:
+            self.sequence.append(tokens[0])
+            return self.sequence.logits()
+        self.sequence.append(tokens)
+        last: NDArray[Any] = self.sequence.logits(last=len(tokens))[-1]  # all the rows, as checking a draft needs
+        return last
+
+    def rewind(self, length: int) -> None:
+        self.sequence.rewind(to=length)
+
+    def python_per_step(self, tokens: list[int]) -> float:
+        """The median seconds of an `append` and `logits` step that are spent outside onnxruntime's run."""
+        session, inside = self.model.stages["decoder"].session, []
+        run = session.run_with_iobinding
+
+        def timed_run(*arguments: Any) -> None:
+            started = time.perf_counter()
+            run(*arguments)
+            inside.append(time.perf_counter() - started)
+
+        session.run_with_iobinding = timed_run
+        try:
+            whole = [timed(self.extend, [token]) for token in tokens]
+        finally:
+            del session.run_with_iobinding
+        self.sequence.rewind(len(tokens))
+        return statistics.median(a - b for a, b in zip(whole, inside, strict=True))
+
+    def top_p_draw(self, tokens: list[int]) -> float:
+        """The median seconds of a draw with top-p 0.9 and no top-k, on the logits after each of these tokens."""
+        sampler = genloop.Sampler(top_p=0.9, seed=0)
+        with self.model.sequence(tokens) as sequence:
+            history, rows = sequence._history(), sequence.logits(last=len(tokens))
+        return statistics.median(timed(sampler, history, row.copy()) for row in rows)
+
+    def batch_steps(self, count: int, tokens: list[int]) -> float:
+        """The median seconds of a step of `count` forks of the sequence together."""
+        forks = [self.sequence.fork() for _ in range(count)]
+
+        def step(index: int) -> None:
+            for offset, fork in enumerate(forks):
+                fork.append(tokens[index - offset])
+            self.model.logits(forks).argmax(axis=1)
+
+        return statistics.median(timed(step, index) for index in range(len(tokens)))
