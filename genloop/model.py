@@ -16,7 +16,8 @@ from genloop.core.context import Context
 from genloop.core.sequence import read_logits
 from genloop.errors import InputError, ModelError
 from genloop.loading.genai import read_manifest
-from genloop.loading.manifest import Manifest
+from genloop.loading.manifest import Manifest, Recipe
+from genloop.loading.native.library import Library, choose_library
 from genloop.loading.prepare import Prepared, prepare
 from genloop.loading.session import checked_threads, open_decoder
 from genloop.loading.sources import Source, resolve
@@ -34,12 +35,20 @@ class Model:
     """Made by `genloop.load`. Threads may share it."""
 
     def __init__(
-        self, manifest: Manifest, prepared: Prepared, tokenizer: Tokenizer, decoder: Stage, device: Device
+        self,
+        manifest: Manifest,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+        decoder: Stage,
+        device: Device,
+        library: Library | None,
     ) -> None:
         self.vocab_size = manifest.vocab_size
         self.context_length = manifest.context_length
         self.eos_ids = manifest.eos_ids
         self.device = device.name
+        self.kernels = "native" if library else "stock"
+        self.instruction_set = library.instruction_set if library else None
         self.precision = prepared.precision
         self.stages = {"decoder": decoder}
         self._manifest, self._prepared, self._tokenizer = manifest, prepared, tokenizer
@@ -104,6 +113,7 @@ def load(
     device: str = "auto",
     precision: str | None = None,
     threads: int | None = None,
+    kernels: str = "auto",
     session_options: ort.SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
 ) -> Model:
@@ -112,13 +122,23 @@ def load(
         arguments.choice("precision", precision, PRECISIONS)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
+    arguments.choice("kernels", kernels, ("auto", "native", "stock"))
     threads = checked_threads(threads, session_options)
     target = open_device(device, provider_options)
 
     manifest = read_manifest(resolve(source, target.name, precision))
     tokenizer = Tokenizer(manifest.folder)
-    # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
-    prepared = prepare(manifest, own_weights=session_options is not None)
+    library = choose_library(kernels)
+    recipe = Recipe(
+        lanes=library.lanes if library else 0,
+        steps_apart=session_options is not None and session_options.enable_profiling,
+        # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
+        own_weights=session_options is not None,
+    )
+    prepared = prepare(manifest, recipe)
+    if kernels == "native" and not prepared.native:
+        raise ModelError(f"The native kernels cover no operator of {manifest.decoder}. Use kernels='stock'.")
+    library = library if prepared.native else None
     if precision not in (None, prepared.precision):
         raise ModelError(
             f"{manifest.folder} holds an {prepared.precision} export, not {precision}. "
@@ -129,4 +149,5 @@ def load(
     manifest = dataclasses.replace(
         manifest, context_length=prepared.context_length, eos_ids=manifest.eos_ids or tokenizer.eos_ids
     )
-    return Model(manifest, prepared, tokenizer, open_decoder(prepared, target, threads, session_options), target)
+    decoder = open_decoder(prepared, target, library, threads, session_options)
+    return Model(manifest, prepared, tokenizer, decoder, target, library)

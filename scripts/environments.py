@@ -4,6 +4,7 @@ References and peers live outside the checkout, each apart from genloop: onnxrun
 onnxruntime over the GPU one, and the product must work without torch.
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -40,7 +41,9 @@ def product(extras: str = "") -> Path:
     """genloop itself, editable, in .venv."""
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("genloop needs Python 3.11 or later.")
-    return ensure(ROOT / ".venv", [["--editable", f"{ROOT}{extras}"]], (ROOT / "pyproject.toml").read_text("utf-8"))
+    built_from = [ROOT / "pyproject.toml", ROOT / "genloop/runtime/compiler.py", *sorted(ROOT.glob("kernels/cpu/*"))]
+    stamp = hashlib.sha256(b"".join(path.read_bytes() for path in built_from)).hexdigest()
+    return ensure(ROOT / ".venv", [["--editable", f"{ROOT}{extras}"]], stamp)
 
 
 def reference() -> Path:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.cache import Cache, Slot
+from genloop.core.cache import Slot
 from genloop.core.feed import PASS_TOKENS, Chunk
+from genloop.core.packed import PackedFeed
 from genloop.core.padded import PaddedFeed
 from genloop.errors import NumericsError
-from genloop.loading.manifest import Manifest
+from genloop.loading.manifest import PLACES, Manifest
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
 
@@ -37,9 +38,8 @@ class Read:
 class Context:
     def __init__(self, stage: Stage, manifest: Manifest, device: Device) -> None:
         self.vocab_size, self.length, self.eos_ids = manifest.vocab_size, manifest.context_length, manifest.eos_ids
-        dtypes = [stage.inputs[past].dtype for past, _ in manifest.names.cache]
-        self.cache = Cache(device, dtypes, manifest.kv_heads, manifest.head_dim, manifest.context_length)
-        self._feed = PaddedFeed(stage, manifest, self.cache, device)
+        self._feed = (PackedFeed if PLACES in stage.inputs else PaddedFeed)(stage, manifest, device)
+        self.cache = self._feed.cache
         self._lock = threading.RLock()
         self.passes = 0
         self.computed_tokens = 0

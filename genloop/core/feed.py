@@ -1,7 +1,7 @@
 """What every way of feeding the decoder shares: chunks, and bindings that last until the cache grows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.cache import Cache, Slot
-from genloop.loading.manifest import Manifest
+from genloop.loading.manifest import CACHE, LOGIT_ROWS, Manifest
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 
@@ -26,22 +26,21 @@ class Chunk:
     logits: NDArray[np.float32]  # [k, vocab], to be filled for the last k tokens; k may be 0
 
 
-def deliver(logits: Buffer, chunks: list[Chunk]) -> None:
-    """Copies a pass's rows, which are in the chunks' order, to where each chunk wants them."""
-    start = 0
-    for chunk in chunks:
-        chunk.logits[:] = logits[start : start + len(chunk.logits)]
-        start += len(chunk.logits)
-
-
 class Feed(ABC):
     """Turns chunks into the inputs of one kind of graph."""
 
-    def __init__(self, stage: Stage, manifest: Manifest, cache: Cache, device: Device) -> None:
-        self._stage, self._manifest, self._cache, self._device = stage, manifest, cache, device
-        self._bound = cache.buffers
+    def __init__(self, stage: Stage, manifest: Manifest, device: Device) -> None:
+        self._stage, self._manifest, self._device = stage, manifest, device
+        # (input, output) for each of the cache's buffers. The native kernels have one, and write it with no output.
+        self._tensors: Sequence[tuple[str, str | None]] = manifest.names.cache
+        heads = manifest.kv_heads
+        if CACHE in stage.inputs:
+            self._tensors, heads = [(CACHE, None)], heads * len(self._tensors)
+        dtypes = [stage.inputs[name].dtype for name, _ in self._tensors]
+        self.cache = Cache(device, dtypes, heads, manifest.head_dim, manifest.context_length)
+        self._bound = self.cache.buffers
         self._bindings: dict[range, Binding] = {}
-        self._logit_shapes: dict[range, tuple[int, int]] = {}
+        self._logit_shapes: dict[range, tuple[int, ...]] = {}
         self._logits: Buffer = np.empty((0, manifest.vocab_size))
 
     @abstractmethod
@@ -49,33 +48,47 @@ class Feed(ABC):
         """Writes the chunks' keys and values into the cache, and fills their logits."""
 
     def forget_old_buffers(self) -> None:
-        if self._bound is not self._cache.buffers or len(self._bindings) > _KEPT_BINDINGS:
+        if self._bound is not self.cache.buffers or len(self._bindings) > _KEPT_BINDINGS:
             self._logit_shapes.clear()
             self._bindings.clear()
-            self._bound = self._cache.buffers
+            self._bound = self.cache.buffers
 
-    def _pass(self, rows: range, feeds: Mapping[str, NDArray[Any]], logit_shape: tuple[int, int]) -> Buffer:
-        """Runs the decoder on some rows of the cache. Returns flat logits, in a buffer that the next pass reuses."""
+    def _pass(
+        self, chunks: list[Chunk], rows: range, feeds: dict[str, NDArray[Any]], wanted: list[tuple[int, int]]
+    ) -> None:
+        """Runs the decoder on some cache rows. `wanted` has the (batch, token) of each logit row of the chunks."""
         self.forget_old_buffers()
         binding = self._bindings.get(rows) or self._bind(rows)
-        count, name = logit_shape[0] * logit_shape[1], self._manifest.names.logits
-        if count > len(self._logits):
-            self._logit_shapes.clear()
-            shape = (max(count, 2 * len(self._logits)), self._manifest.vocab_size)
-            self._logits = self._device.allocate(shape, self._stage.outputs[name].dtype)
-        if self._logit_shapes.get(rows) != logit_shape:
-            self._logit_shapes.pop(rows, None)
-            view = self._logits[:count].reshape(*logit_shape, -1)
-            binding.attach_output(name, self._device.value(view, range(len(view))))
-            self._logit_shapes[rows] = logit_shape
+        selects = LOGIT_ROWS in self._stage.inputs
+        if selects:
+            feeds[LOGIT_ROWS] = np.array([wanted or [(0, 0)]], np.int64)
+        shape = (1, len(wanted) or 1) if selects else feeds[self._manifest.names.ids].shape
+        if self._logit_shapes.get(rows) != shape:
+            self._bind_logits(binding, rows, shape)
         binding.run(feeds)
-        return self._logits
+        logits = self._logits if selects else self._logits[[batch * shape[1] + token for batch, token in wanted]]
+        start = 0
+        for chunk in chunks:
+            chunk.logits[:] = logits[start : start + len(chunk.logits)]
+            start += len(chunk.logits)
 
     def _bind(self, rows: range) -> Binding:
         binding = Binding(self._stage)
-        for (past, present), buffer in zip(self._manifest.names.cache, self._cache.buffers, strict=True):
+        for (past, present), buffer in zip(self._tensors, self.cache.buffers, strict=True):
             value = self._device.value(buffer, rows)
             binding.attach_input(past, value)
-            binding.attach_output(present, value)
+            if present:
+                binding.attach_output(present, value)
         self._bindings[rows] = binding
         return binding
+
+    def _bind_logits(self, binding: Binding, rows: range, shape: tuple[int, ...]) -> None:
+        count, name = shape[0] * shape[1], self._manifest.names.logits
+        self._logit_shapes.pop(rows, None)
+        if count > len(self._logits):
+            self._logit_shapes.clear()
+            size = (max(count, 2 * len(self._logits)), self._manifest.vocab_size)
+            self._logits = self._device.allocate(size, self._stage.outputs[name].dtype)
+        view = self._logits[:count].reshape(*shape, -1)
+        binding.attach_output(name, self._device.value(view, range(len(view))))
+        self._logit_shapes[rows] = shape

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.feed import PASS_TOKENS, Chunk, Feed, deliver
-from genloop.loading.manifest import LOGIT_ROWS, TOKEN_COUNTS
+from genloop.core.feed import PASS_TOKENS, Chunk, Feed
+from genloop.loading.manifest import TOKEN_COUNTS
 
 
 class PaddedFeed(Feed):
@@ -32,8 +32,8 @@ class PaddedFeed(Feed):
         counts = [len(chunk.tokens) for chunk in chunks]
         width = max(counts)
         total = max(slot.cached for slot in slots) + width  # padding is written to the cache too
-        self._cache.reserve(slots, total)
-        rows = self._cache.gather(slots)
+        self.cache.reserve(slots, total)
+        rows = self.cache.gather(slots)
 
         ids, mask = np.zeros((len(rows), width), np.int64), np.zeros((len(rows), total), np.int64)
         starts, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int32)
@@ -48,9 +48,4 @@ class PaddedFeed(Feed):
             feeds[names.positions] = starts[:, None] + np.arange(width)
         if TOKEN_COUNTS in inputs:
             feeds[TOKEN_COUNTS] = lengths
-        if LOGIT_ROWS in inputs:
-            feeds[LOGIT_ROWS] = np.array([wanted or [(0, 0)]], np.int64)
-            logits = self._pass(rows, feeds, (1, len(wanted) or 1))
-        else:
-            logits = self._pass(rows, feeds, (len(rows), width))[[index * width + column for index, column in wanted]]
-        deliver(logits, chunks)
+        self._pass(chunks, rows, feeds, wanted)

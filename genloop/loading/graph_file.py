@@ -83,9 +83,15 @@ class GraphFile:
         return base
 
     def save_whole(self, folder: Path) -> None:
-        """Writes the graph with a copy of its weights."""
+        """Writes the graph with a copy of the weights that are not in `folder` yet."""
+
+        def store(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+            in_place = isinstance(tensor, ir.ExternalTensor) and Path(tensor.base_dir) == folder
+            return tensor if in_place else weights.copy(tensor)
+
         with (folder / f"{GRAPH_FILE}.data").open("wb") as file:
-            map_tensors(self.model, WeightFile(file).copy)
+            weights = WeightFile(file)
+            map_tensors(self.model, store)
         self._write(folder)
 
     def _write(self, folder: Path) -> None:

@@ -6,6 +6,9 @@ from pathlib import Path
 # Inputs that graph rewrites add.
 LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows, 2]: the (batch, token) indices whose logits are wanted
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
+PLACES = "genloop.places"  # int64 [tokens, 2]: each token's cache row and position, for the native attention
+CACHE = "genloop.cache"  # [rows, heads of all layers, capacity, head_dim], which the native attention writes in place
+NATIVE_DOMAIN = "genloop"
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,12 @@ class Manifest:
     kv_heads: int
     head_dim: int
     eos_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a decoder is to be rewritten."""
+
+    lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
+    steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
+    own_weights: bool = False  # a copy of the weights, so that no session option is needed to find them

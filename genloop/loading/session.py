@@ -4,11 +4,13 @@ import onnxruntime as ort
 
 from genloop import arguments
 from genloop.errors import InputError
+from genloop.loading.native.library import Library
 from genloop.loading.prepare import Prepared
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
 
 MAX_THREADS = 1024
+_REGISTERED = "genloop.kernels"
 
 
 def checked_threads(threads: int | None, options: ort.SessionOptions | None) -> int | None:
@@ -24,8 +26,12 @@ def checked_threads(threads: int | None, options: ort.SessionOptions | None) -> 
     return threads
 
 
-def open_decoder(prepared: Prepared, device: Device, threads: int | None, options: ort.SessionOptions | None) -> Stage:
+def open_decoder(
+    prepared: Prepared, device: Device, library: Library | None, threads: int | None, options: ort.SessionOptions | None
+) -> Stage:
     options = options or ort.SessionOptions()
+    if library:
+        _register(library, options)
     if prepared.weights_folder:
         options.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", prepared.weights_folder
@@ -36,3 +42,12 @@ def open_decoder(prepared: Prepared, device: Device, threads: int | None, option
         return Stage("decoder", prepared.graph, device, options)
     finally:
         options.intra_op_num_threads = given
+
+
+def _register(library: Library, options: ort.SessionOptions) -> None:
+    """Once for each options object: a user's may serve several models, and onnxruntime refuses a second time."""
+    try:
+        options.get_session_config_entry(_REGISTERED)
+    except RuntimeError:
+        options.register_custom_ops_library(str(library.path))
+        options.add_session_config_entry(_REGISTERED, library.instruction_set)

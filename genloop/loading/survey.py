@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from genloop.errors import ModelError
 from genloop.files import damaged
-from genloop.loading.manifest import Manifest
+from genloop.loading.manifest import NATIVE_DOMAIN, Manifest
 from genloop.loading.rewrites.nodes import attribute, constant, input_at, nodes_of
 
 _FLOAT_NAMES = {ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
@@ -16,6 +16,8 @@ def check_decoder(graph: ir.Graph, manifest: Manifest) -> None:
     names, path = manifest.names, manifest.decoder
     inputs = {value.name: value for value in graph.inputs if not value.is_initializer()}
     outputs = {value.name: value for value in graph.outputs}
+    if any(node.domain == NATIVE_DOMAIN for node in graph.all_nodes()):
+        raise ModelError(f"{path} is a graph that genloop has already rewritten. Load the original model.")
     pasts, presents = zip(*names.cache, strict=True)
     missing = [name for name in (names.ids, names.mask, *pasts) if name not in inputs]
     missing += [name for name in (names.logits, *presents) if name not in outputs]

@@ -29,3 +29,13 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
 def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
     graph.inputs.append(ir.val(name, dtype, shape))
     return graph.inputs[-1]
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    """And the initializers that only they used."""
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]

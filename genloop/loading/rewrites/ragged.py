@@ -3,7 +3,7 @@
 import onnx_ir as ir
 from onnxruntime.capi import _pybind_state
 
-from genloop.loading.manifest import TOKEN_COUNTS, Manifest
+from genloop.loading.manifest import TOKEN_COUNTS
 from genloop.loading.rewrites.nodes import add_input, input_at, nodes_of
 
 
@@ -16,7 +16,7 @@ def _counts_index() -> int | None:
     return None
 
 
-def ragged_batches(graph: ir.Graph, manifest: Manifest) -> bool:
+def ragged_batches(graph: ir.Graph) -> bool:
     nodes, index = nodes_of(graph, "GroupQueryAttention"), _counts_index()
     if not nodes or index is None or any(input_at(node, index) for node in nodes):
         return False

@@ -1,0 +1,25 @@
+"""Feeds the native attention: all the tokens side by side, each with its cache row and position. Nothing is padded."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.core.feed import Chunk, Feed
+from genloop.loading.manifest import PLACES
+
+
+class PackedFeed(Feed):
+    def run(self, chunks: list[Chunk]) -> None:
+        names, inputs = self._manifest.names, self._stage.inputs
+        places: list[tuple[int, int]] = []
+        wanted: list[int] = []
+        for chunk in chunks:
+            row, start = chunk.slot.row, chunk.slot.cached
+            places += [(row, position) for position in range(start, start + len(chunk.tokens))]
+            wanted += range(len(places) - len(chunk.logits), len(places))
+        ids = chunks[0].tokens if len(chunks) == 1 else np.concatenate([chunk.tokens for chunk in chunks])
+        feeds: dict[str, NDArray[Any]] = {names.ids: ids[None], PLACES: np.array(places, np.int64)}
+        if names.positions in inputs:
+            feeds[names.positions] = feeds[PLACES][None, :, 1]
+        self._pass(chunks, range(self.cache.rows), feeds, [(0, index) for index in wanted])

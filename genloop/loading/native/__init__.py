@@ -1,0 +1,1 @@
+"""Puts the native CPU kernels into a graph."""

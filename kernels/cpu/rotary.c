@@ -1,0 +1,48 @@
+// Rotary embedding, and the write of one token into the cache.
+#include "attention.h"
+
+// y = scale * x, with the first `rotary_pairs` pairs of features turned by the position's angles.
+static void rotate(const Attention *a, int64_t position, const float *restrict x, float scale, float *restrict y) {
+    const int64_t pairs = a->rotary_pairs;
+    for (int64_t i = 2 * pairs; i < a->dim; i++) y[i] = x[i] * scale;
+    if (!pairs) return;
+    const float *cos = a->cos + position * pairs, *sin = a->sin + position * pairs;
+    if (a->interleaved) {
+        for (int64_t i = 0; i < pairs; i++) {
+            y[2 * i] = (x[2 * i] * cos[i] - x[2 * i + 1] * sin[i]) * scale;
+            y[2 * i + 1] = (x[2 * i + 1] * cos[i] + x[2 * i] * sin[i]) * scale;
+        }
+        return;
+    }
+    for (int64_t i = 0; i < pairs; i += LANES) {
+        vfloat first = load_some(x + i, pairs - i), second = load_some(x + pairs + i, pairs - i);
+        vfloat c = load_some(cos + i, pairs - i), s = load_some(sin + i, pairs - i);
+        store_some(y + i, (first * c - second * s) * scale, pairs - i);
+        store_some(y + pairs + i, (second * c + first * s) * scale, pairs - i);
+    }
+}
+
+void rotate_and_store(const Attention *a, int64_t token, float scale, float *queries) {
+    const int64_t dim = a->dim, row = a->places[token].row, position = a->places[token].position;
+    for (int64_t head = 0; head < a->heads; head++)
+        rotate(a, position, a->q.data + token * a->q.stride + head * dim, scale, queries + head * dim);
+
+    const int64_t key_at = position / STRIP * STRIP * dim + position % STRIP;
+    for (int64_t head = 0; head < a->kv_heads; head++) {
+        float key[MAX_HEAD_DIM];
+        rotate(a, position, a->k.data + token * a->k.stride + head * dim, 1, key);
+        const float *value = a->v.data + token * a->v.stride + head * dim;
+        void *keys = cache_head(a, row, a->first_key_head + head), *values = cache_head(a, row, a->first_value_head + head);
+        if (a->half) {
+            uint16_t halves[MAX_HEAD_DIM];
+            for (int64_t i = 0; i < dim; i += LANES) {
+                store_half(halves + i, load(key + i));
+                store_half((uint16_t *)values + position * dim + i, load(value + i));
+            }
+            for (int64_t i = 0; i < dim; i++) ((uint16_t *)keys)[key_at + i * STRIP] = halves[i];
+        } else {
+            memcpy((float *)values + position * dim, value, (size_t)dim * sizeof(float));
+            for (int64_t i = 0; i < dim; i++) ((float *)keys)[key_at + i * STRIP] = key[i];
+        }
+    }
+}

@@ -1,0 +1,133 @@
+// The kernels' one view of the processor: vectors of LANES 32-bit lanes.
+//
+// Plain arithmetic uses the compiler's vector types. An instruction set's header adds what those cannot say:
+//
+//   LANES, TILE_ROWS, TILE_QUERIES   sizes that suit its registers
+//   DOT_BITS                         the widest weight code that dot_add takes
+//   vfma(a, b, c)                    a * b + c, rounded once
+//   vmax(a, b)                       b where either is NaN
+//   vround(x)                        to the nearest integer
+//   load_half(p), store_half(p, x)   float16 in memory
+//   store_bytes(p, x)                integers from -127 to 127, a byte each
+//   dot_offset(sum)                  the word that starts a dot at -8 * sum
+//   dot_add(dot, codes, x)           in each lane, adds four unsigned codes times four signed bytes
+//   dot_total(dot, factor)           factor times a dot of at most 32 terms, as int32
+//
+// A new instruction set, such as NEON, is one more header. Builds turn contraction off, so that a value's rounding
+// never depends on which specialization of a kernel computed it.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 32")
+
+#define DECLARE_VECTORS                                            \
+    typedef float vfloat __attribute__((vector_size(4 * LANES)));  \
+    typedef int32_t vint __attribute__((vector_size(4 * LANES)));
+
+#if defined(PORTABLE_LANES)
+#include "vector_portable.h"
+#elif defined(__AVX512VNNI__)
+#include "vector_avx512.h"
+#else
+#include "vector_avx2.h"
+#endif
+
+#define VECTOR_BYTES (4 * LANES)
+
+INLINE vfloat splat(float x) { return x - (vfloat){0}; }
+
+INLINE vfloat load(const float *p) {
+    vfloat x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE vint load_int(const void *p) {
+    vint x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+// The same four bytes in every lane.
+INLINE vint splat_word(const void *p) {
+    int32_t word;
+    memcpy(&word, p, sizeof word);
+    return word + (vint){0};
+}
+
+INLINE void store(float *p, vfloat x) { memcpy(p, &x, sizeof x); }
+
+// The first `count` lanes, which may be none or more than there are. The others read as zero.
+INLINE vfloat load_some(const float *p, int64_t count) {
+    if (count >= LANES) return load(p);
+    float lanes[LANES] = {0};
+    for (int64_t i = 0; i < count; i++) lanes[i] = p[i];
+    return load(lanes);
+}
+
+INLINE void store_some(float *p, vfloat x, int64_t count) {
+    if (count >= LANES) {
+        store(p, x);
+        return;
+    }
+    float lanes[LANES];
+    store(lanes, x);
+    for (int64_t i = 0; i < count; i++) p[i] = lanes[i];
+}
+
+INLINE vfloat to_float(vint x) { return __builtin_convertvector(x, vfloat); }
+INLINE vfloat blend(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
+
+INLINE vint lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_int(numbers);
+}
+
+// Each lane exchanged with the one whose number differs in bit `by`.
+#if LANES == 8
+#define SWAP(x, by) __builtin_shufflevector(x, x, 0 ^ by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by)
+#else
+#define SWAP(x, by)                                                                                                  \
+    __builtin_shufflevector(x, x, 0 ^ by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by, 8 ^ by, 9 ^ by, 10 ^ by, \
+                            11 ^ by, 12 ^ by, 13 ^ by, 14 ^ by, 15 ^ by)
+#endif
+
+INLINE float sum_lanes(vfloat x) {
+#if LANES == 16
+    x += SWAP(x, 8);
+#endif
+    x += SWAP(x, 4);
+    x += SWAP(x, 2);
+    return (x + SWAP(x, 1))[0];
+}
+
+INLINE float max_lanes(vfloat x) {
+#if LANES == 16
+    x = vmax(x, SWAP(x, 8));
+#endif
+    x = vmax(x, SWAP(x, 4));
+    x = vmax(x, SWAP(x, 2));
+    return vmax(x, SWAP(x, 1))[0];
+}
+
+#define LOG2_E 1.44269504f
+
+// 2^x to about one unit in the last place, for x up to 100. It is 0 below -100, which keeps denormals away, and
+// NaN stays NaN.
+INLINE vfloat vexp2(vfloat x) {
+    vint vanishes = x < splat(-100);
+    x = vmax(splat(-100), x);
+    vint whole = vround(x);
+    vfloat f = x - to_float(whole);
+    vfloat p = vfma(f, splat(1.5353362e-4f), splat(1.3398874e-3f));
+    p = vfma(f, p, splat(9.6184374e-3f));
+    p = vfma(f, p, splat(5.5503325e-2f));
+    p = vfma(f, p, splat(2.4022648e-1f));
+    p = vfma(f, p, splat(6.9314720e-1f));
+    p = vfma(f, p, splat(1));
+    return (vfloat)(~vanishes & (vint)(p * (vfloat)(((whole + 127) & 255) << 23)));
+}

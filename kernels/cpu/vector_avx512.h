@@ -1,0 +1,22 @@
+// AVX-512 with VNNI. See vector.h.
+#include <immintrin.h>
+
+#define LANES 16
+#define TILE_ROWS 6
+#define TILE_QUERIES 12
+#define DOT_BITS 8
+DECLARE_VECTORS
+
+INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vfloat vmax(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
+INLINE vint vround(vfloat x) { return (vint)_mm512_cvtps_epi32(x); }
+INLINE vfloat load_half(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE void store_half(void *p, vfloat x) { _mm256_storeu_si256(p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE void store_bytes(void *p, vint x) { _mm_storeu_si128(p, _mm512_cvtsepi32_epi8((__m512i)x)); }
+
+INLINE int32_t dot_offset(int32_t sum) { return -8 * sum; }
+INLINE vint dot_total(vint dot, int16_t factor) { return dot * (int32_t)factor; }
+
+INLINE vint dot_add(vint dot, vint codes, vint x) {
+    return (vint)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+}
