@@ -1,6 +1,18 @@
+import pytest
+
 import genloop
 from tests.support.machine import run_machine
 
 
-def test_fp32_on_stock_operators(folder, plain):
-    run_machine(lambda: genloop.load(folder, device="cpu"), plain.logits, 1e-3)
+@pytest.mark.parametrize("kernels", ["stock", "native"])
+def test_fp32(kernels, folder, plain):
+    run_machine(lambda: genloop.load(folder, device="cpu", kernels=kernels), plain.logits, 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["int4", "int8"])
+def test_quantized_models_give_the_same_bits(precision, checkpoint):
+    def load(threads=2):
+        return genloop.load(checkpoint, device="cpu", precision=precision, kernels="native", threads=threads)
+
+    other = load(threads=1)
+    run_machine(load, lambda tokens: other.sequence(tokens).logits(last=len(tokens)), 0)

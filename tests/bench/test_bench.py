@@ -1,0 +1,54 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from genloop.bench import loops, workloads
+from genloop.bench.runner import GenloopRunner
+
+SMALL = ["--rounds", "1", "--contexts", "8", "--prompts", "40", "--threads", "1", "--device", "cpu"]
+
+
+def bench(*arguments):
+    return subprocess.run([sys.executable, "-m", "genloop.bench", *map(str, arguments)], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("make", [loops.PlainLoop, loops.BoundOutputs, loops.SharedCache, GenloopRunner])
+def test_every_contender_computes_the_same_thing(make, folder, plain):
+    runner, tokens = make(str(folder), threads=1), [5, 6, 7, 8]
+    for _ in range(6):
+        tokens.append(int(plain.logits(tokens)[-1].argmax()))
+    assert workloads.greedy(runner, tokens[:4], 6) == tokens[4:]
+    runner.rewind(5)
+    assert runner.extend([9, 10]) == pytest.approx(plain.logits([*tokens[:5], 9, 10])[-1], abs=1e-3)
+
+
+def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
+    done = bench(checkpoint, *SMALL, "--profile", "--json", tmp_path / "results.json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    measures = {measure["name"]: measure for measure in results["measures"]}
+    for name in (
+        "first token, prompt of 40",
+        "decode step at 8",
+        "rewind 8 and append at 8",
+        "resident after 40 tokens",
+    ):
+        assert set(measures[name]["values"]) == {"genloop", "plain loop"}
+        assert min(measures[name]["values"].values()) > 0
+    assert len(measures["Python in a step"]["samples"]["genloop"]) == 3
+    assert all(name in done.stdout for name in measures)
+    assert results["operators"]["step at 40"]["native attention"] > 0
+
+
+def test_explain_adds_one_change_at_a_time(folder):
+    header = bench(folder, *SMALL, "--explain").stdout.splitlines()[2]
+    steps = ["plain loop", "+ bound outputs", "+ shared cache", "+ last-row logits", "+ native kernels"]
+    assert [cell.strip() for cell in header.split("|")[2:-1]] == steps
+
+
+def test_a_failure_is_one_line(tmp_path):
+    done = bench(tmp_path)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert "holds no model" in done.stderr

@@ -1,0 +1,142 @@
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+from genloop.loading.manifest import CACHE, PLACES
+from genloop.loading.native.steps import Attention, put_step
+from genloop.loading.rewrites.nodes import add_input
+from tests.support.native import add_node, constant, new_graph, open_session
+
+CAPACITY = 400
+
+
+@dataclass
+class Case:
+    heads: int = 6
+    kv_heads: int = 2
+    dim: int = 32
+    pairs: int = 16
+    interleaved: bool = False
+    window: int = 0
+    joined: bool = True
+    dtype: type = np.float32
+
+    def tokens(self, count, seed=0):
+        return (
+            np.random.default_rng(seed)
+            .normal(size=(count, (self.heads + 2 * self.kv_heads) * self.dim))
+            .astype(np.float32)
+        )
+
+    def split(self, qkv):
+        return np.split(qkv, np.cumsum([self.heads, self.kv_heads]) * self.dim, axis=-1)
+
+    def tables(self):
+        angles = np.outer(np.arange(CAPACITY), 100.0 ** -(np.arange(self.pairs) / max(self.pairs, 1)))
+        return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+    def rotate(self, x):
+        cos, sin = (table[: len(x), None] for table in self.tables())
+        first = np.arange(self.pairs) * (2 if self.interleaved else 1)
+        second = first + (1 if self.interleaved else self.pairs)
+        y = x.copy()
+        y[..., first], y[..., second] = (
+            x[..., first] * cos - x[..., second] * sin,
+            x[..., second] * cos + x[..., first] * sin,
+        )
+        return y
+
+    def expected(self, qkv):
+        q, k, v = (part.reshape(len(qkv), -1, self.dim) for part in self.split(qkv))
+        k, v = (
+            np.repeat(x.astype(self.dtype).astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v)
+        )
+        scores = np.einsum("qhd,khd->hqk", self.rotate(q), k, optimize=True) * 0.3
+        distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
+        scores[:, (distance < 0) | (distance >= (self.window or CAPACITY))] = -np.inf
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v, optimize=True).reshape(
+            len(qkv), -1
+        )
+
+    def open(self, folder, library, threads=2):
+        """A function (tokens, places) -> outputs, over a cache of three rows that starts as NaN."""
+        names = ["qkv"] if self.joined else ["q", "k", "v"]
+        graph, *inputs = new_graph(*names)
+        tables = [constant(graph, table) if self.pairs else None for table in self.tables()]
+        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, 1, 1 + self.kv_heads, 0.3)
+        node = put_step(graph, step, [*inputs, None, None][:3] + tables, add_node(graph, "Identity", inputs[:1]))
+        add_input(graph, PLACES, ir.DataType.INT64, "tokens", "two")
+        add_input(graph, CACHE, ir.DataType.from_numpy(np.dtype(self.dtype)), "rows", "heads", "capacity", "dim")
+        session, _ = open_session(graph, node.outputs, folder, library, threads)
+        own = np.full((3, 1 + 2 * self.kv_heads, CAPACITY, self.dim), np.nan, self.dtype)
+
+        def run(qkv, places, cache=own):
+            parts = [qkv] if self.joined else self.split(qkv)
+            feeds = {name: np.ascontiguousarray(part[None]) for name, part in zip(names, parts, strict=True)}
+            return session.run(None, feeds | {PLACES: np.array(places, np.int64), CACHE: cache})[0][0]
+
+        return run
+
+
+CASES = [
+    Case(),
+    Case(dtype=np.float16),
+    Case(heads=2, dim=16, pairs=8, joined=False),
+    Case(heads=14, kv_heads=1, dim=16, pairs=3, interleaved=True),
+    Case(heads=2, dim=96, pairs=36, dtype=np.float16, window=150),
+    Case(heads=2, kv_heads=1, dim=256, pairs=0, window=1),
+    Case(heads=4, window=8),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
+def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, tmp_path_factory, library):
+    qkv = case.tokens(300)
+    whole = case.open(tmp_path_factory.mktemp("m"), library, threads=1)(qkv, [(0, p) for p in range(300)])
+    np.testing.assert_allclose(whole, case.expected(qkv), rtol=0, atol=2e-5, equal_nan=False)
+
+    # Two rows at once, at different paces: single tokens and chunks, on either side of segment boundaries.
+    run, done = case.open(tmp_path_factory.mktemp("m"), library, threads=3), [0, 0]
+    for counts in [(1, 7), (1, 118), (3, 1), (120, 1), (5, 1), (1, 1), (100, 125), (1, 3), (0, 1), (68, 42)]:
+        places = [(row + 1, done[row] + offset) for row in (1, 0) for offset in range(counts[row])]
+        positions = [position for _, position in places]
+        np.testing.assert_array_equal(run(qkv[positions], places), whole[positions])
+        done = [a + b for a, b in zip(done, counts, strict=True)]
+    assert done == [300, 300]
+
+
+def test_large_scores_do_not_overflow(tmp_path, library):
+    case = Case()
+    qkv = case.tokens(200) * 8
+    got = case.open(tmp_path, library)(qkv, [(0, p) for p in range(200)])
+    np.testing.assert_allclose(got, case.expected(qkv), rtol=0, atol=2e-3, equal_nan=False)
+
+
+def test_a_nan_key_reaches_the_output(tmp_path, library):
+    case = Case(heads=2)
+    qkv = case.tokens(200)
+    qkv[150, 2 * case.dim] = np.nan
+    y = case.open(tmp_path, library)(qkv, [(0, p) for p in range(200)])
+    assert np.isnan(y[150:, : case.dim]).all()
+    assert not np.isnan(y[:150]).any()
+
+
+@pytest.mark.parametrize(
+    "places", [[(3, 0)], [(-1, 0)], [(0, CAPACITY)], [(0, -1)], [(0, 2**40)], [(0, 0), (0, 1)], [(0,)]]
+)
+def test_a_bad_place_is_an_error(places, tmp_path, library):
+    case = Case()
+    with pytest.raises(Exception, match="step 0 of a genloop chain: .*place"):
+        case.open(tmp_path, library)(case.tokens(1), places)
+
+
+@pytest.mark.parametrize(
+    "shape", [(1, 4, 16, 32), (1, 5, 17, 32), (1, 5, 16, 16), (1, 5, 16, 24), (0, 5, 16, 32), (1, 5, 0, 32)]
+)
+def test_a_cache_of_the_wrong_shape_is_an_error(shape, tmp_path, library):
+    case = Case()
+    with pytest.raises(Exception, match="step 0 of a genloop chain"):
+        case.open(tmp_path, library)(case.tokens(1), [(0, 0)], np.zeros(shape, np.float32))
