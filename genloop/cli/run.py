@@ -50,9 +50,12 @@ def _prompt(args: argparse.Namespace) -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise InputError(f"{name} is larger than {MAX_PROMPT_BYTES >> 20} MiB, the limit for a prompt.")
     try:
-        return decode_text(data).rstrip("\n")
+        prompt = decode_text(data).rstrip("\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8.") from error
+    if not prompt:
+        raise InputError(f"{name} is empty. Put the prompt in it.")
+    return prompt
 
 
 def _print_alternatives(model: Model, sequence: Sequence, stream: Stream, count: int) -> None:

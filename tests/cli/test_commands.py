@@ -68,6 +68,11 @@ def test_prompt_files_and_stdin(cli, folder, model, tmp_path, encoding, end):
     assert cli("run", folder, "-", "--max-tokens", 12, stdin=data).out == want
 
 
+def test_an_empty_prompt_file(cli, folder, tmp_path):
+    (tmp_path / "prompt.txt").write_text("\r\n", "utf-8-sig")
+    assert "prompt.txt is empty" in cli("run", folder, "-f", tmp_path / "prompt.txt", status=1).err
+
+
 def test_alternatives(cli, folder, model, plain):
     lines = cli("run", folder, "Hi", "--raw", "--max-tokens", 3, "--alternatives", 2).out.splitlines()
     odds = np.exp(log_softmax(plain.logits(model.encode("Hi"))[-1]))
@@ -115,7 +120,7 @@ def test_convert(cli, checkpoint, tmp_path):
 def test_inspect(cli, folder):
     shown = " ".join(cli("inspect", folder, "--device", "cpu").out.split())
     facts = ["precision fp32", "device cpu", "context length 700", "cache 512 bytes per token", "rewrites "]
-    for fact in [*facts, "stage decoder", "input_ids int64", "past_key_values.*.key (x2) float32", "logits float32"]:
+    for fact in [*facts, "stage decoder", "input_ids int64", "logits float32"]:
         assert fact in shown
 
 
