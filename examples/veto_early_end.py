@@ -8,7 +8,7 @@ import sys
 import genloop
 
 model = genloop.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
-seq = model.sequence(model.prepare("What is the capital of France?"))
+seq = model.sequence(model.prepare("What is the capital of France? Answer in one sentence."))
 start = len(seq)
 
 while len(seq) - start < 60:
