@@ -41,7 +41,9 @@ static int64_t cut_tiles(const Attention *a, Tile *tiles) {
     int64_t group = a->heads / a->kv_heads, count = 0;
     for (int64_t start = 0, end; start < a->tokens; start = end) {
         const Place *p = a->places;
-        for (end = start + 1; end < a->tokens && p[end].row == p[start].row && p[end].position == p[end - 1].position + 1;) end++;
+        for (end = start + 1;
+             end < a->tokens && p[end].row == p[start].row && p[end].position == p[end - 1].position + 1;)
+            end++;
         for (int64_t first = start * group; first < end * group; first += TILE_QUERIES, count++)
             if (tiles) tiles[count] = (Tile){(int32_t)first, (int32_t)min(TILE_QUERIES, end * group - first)};
     }
@@ -51,12 +53,15 @@ static int64_t cut_tiles(const Attention *a, Tile *tiles) {
 // Lays the job out in `scratch`, if that is given, and returns its size.
 static int64_t plan(const Attention *a, int shares, uint8_t *scratch, Job *job) {
     *job = (Job){.a = a, .group = a->heads / a->kv_heads, .tiles = cut_tiles(a, NULL)};
-    for (int64_t token = 0; token < a->tokens; token++) job->segments = max(job->segments, a->places[token].position / SEGMENT + 1);
+    for (int64_t token = 0; token < a->tokens; token++)
+        job->segments = max(job->segments, a->places[token].position / SEGMENT + 1);
     job->split = job->segments > 1 && job->tiles * a->kv_heads < TASKS_PER_SHARE * shares;
     job->partial_bytes = (int64_t)sizeof(Partial) + a->dim * (int64_t)sizeof(float);
     int64_t queries = whole_lines(job->tiles * (int64_t)sizeof(Tile));
     int64_t partials = queries + a->tokens * a->heads * a->dim * (int64_t)sizeof(float);
-    if (scratch) job->tile_list = (Tile *)scratch, job->queries = (float *)(scratch + queries), job->partials = scratch + partials;
+    if (scratch)
+        job->tile_list = (Tile *)scratch, job->queries = (float *)(scratch + queries),
+        job->partials = scratch + partials;
     return partials + job->split * job->tiles * a->kv_heads * job->segments * TILE_QUERIES * job->partial_bytes;
 }
 
@@ -85,32 +90,34 @@ static View view_of(const Job *job, int64_t index) {
 
 // c[r][0..16) = the sum over i < length of a[r][i] * b[i * stride + 0..16). It gives both the scores and the output.
 // Meanwhile it asks for `length` strips' worth of memory from `ahead` on.
-INLINE void strip_product(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, float *c, int64_t c_stride,
-                          const uint8_t *ahead, int rows, int half) {
+INLINE void strip_product(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, float *c,
+                          int64_t c_stride, const uint8_t *ahead, int rows, int half) {
     const int64_t size = half ? 2 : 4;
     vfloat sums[TILE_QUERIES][STRIP_VECTORS];
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = splat(0);
-    _Pragma("GCC unroll 2") for (int64_t i = 0; i < length; i++, b += stride * size) {
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = splat(0);
+    FOR_IN_PAIRS (int64_t i = 0; i < length; i++, b += stride * size) {
         __builtin_prefetch(ahead + i * STRIP * size, 0, 2);
         vfloat strip[STRIP_VECTORS];
-        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) strip[v] = half ? load_half(b + v * LANES * 2) : load((const float *)b + v * LANES);
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = vfma(splat(a[r][i]), strip[v], sums[r][v]);
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            strip[v] = half ? load_half(b + v * LANES * 2) : load((const float *)b + v * LANES);
+        FOR_UNROLLED (int r = 0; r < rows; r++)
+            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = vfma(splat(a[r][i]), strip[v], sums[r][v]);
     }
-    UNROLLED for (int r = 0; r < rows; r++)
-        UNROLLED for (int v = 0; v < STRIP_VECTORS; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
 }
 
 typedef void Product(const float *const[], const uint8_t *, int64_t, int64_t, float *, int64_t, const uint8_t *);
 
-#define PRODUCT(rows, half)                                                                                            \
-    static void product_##rows##_##half(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, float *c, \
-                                        int64_t c_stride, const uint8_t *ahead) {                                      \
-        if (rows <= TILE_QUERIES) strip_product(a, b, stride, length, c, c_stride, ahead, rows, half);                 \
+#define PRODUCT(rows, half)                                                                                       \
+    static void product_##rows##_##half(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, \
+                                        float *c, int64_t c_stride, const uint8_t *ahead) {                       \
+        if (rows <= TILE_QUERIES) strip_product(a, b, stride, length, c, c_stride, ahead, rows, half);            \
     }
 #define PRODUCT_NAME(rows, half) product_##rows##_##half,
-#define EACH_ROWS(F, h) F(1, h) F(2, h) F(3, h) F(4, h) F(5, h) F(6, h) F(7, h) F(8, h) F(9, h) F(10, h) F(11, h) F(12, h)
+#define EACH_ROWS(F, h) \
+    F(1, h) F(2, h) F(3, h) F(4, h) F(5, h) F(6, h) F(7, h) F(8, h) F(9, h) F(10, h) F(11, h) F(12, h)
 
 EACH_ROWS(PRODUCT, 0)
 EACH_ROWS(PRODUCT, 1)
@@ -122,7 +129,8 @@ INLINE void soften(float *scores, int start, int end, int from, int to, Partial 
     vfloat peaks = nothing, totals = {0};
     for (int i = start; i < end; i += LANES) {
         vfloat x = load(scores + i);
-        if (i < from || i + LANES > to) store(scores + i, x = blend((lane_numbers() + i >= from) & (lane_numbers() + i < to), x, nothing));
+        if (i < from || i + LANES > to)
+            store(scores + i, x = blend((lane_numbers() + i >= from) & (lane_numbers() + i < to), x, nothing));
         peaks = vmax(peaks, x);
     }
     partial->peak = max_lanes(peaks);
@@ -150,7 +158,8 @@ static void attend_segment(const Job *job, const View *view, int64_t segment, vo
 
     // The keys' pass fetches these values, and the values' pass fetches the next keys.
     for (int r = 0; r < view->count; r++) rows[r] = job->queries + view->at[r];
-    for (int i = start; i < end; i += STRIP) product(rows, keys + i * dim * size, STRIP, dim, scores[0] + i, SEGMENT, values + i * dim * size);
+    for (int i = start; i < end; i += STRIP)
+        product(rows, keys + i * dim * size, STRIP, dim, scores[0] + i, SEGMENT, values + i * dim * size);
     for (int r = 0; r < view->count; r++) {
         int from = (int)min(max(view->from[r] - base, 0), SEGMENT), to = (int)max(min(view->to[r] - base, SEGMENT), 0);
         soften(scores[r], start, end, from, to, partial_at(job, partials, r));
@@ -181,7 +190,8 @@ static void fold_tile(const Job *job, const View *view, uint8_t *stored) {
             float peak = part->peak > peaks[r] ? part->peak : peaks[r];
             vfloat factors = vexp2((vfloat){peaks[r], part->peak} - peak);
             peaks[r] = peak, totals[r] = totals[r] * factors[0] + part->total * factors[1];
-            for (int64_t i = 0; i < dim; i += LANES) store(y + i, vfma(load(part->sums + i), splat(factors[1]), load(y + i) * factors[0]));
+            for (int64_t i = 0; i < dim; i += LANES)
+                store(y + i, vfma(load(part->sums + i), splat(factors[1]), load(y + i) * factors[0]));
         }
     }
     for (int r = 0; r < view->count; r++) {
@@ -208,7 +218,8 @@ static void segment_task(const void *data, int64_t task) {
 static void tile_task(const void *data, int64_t task) {
     const Job *job = data;
     View view = view_of(job, task);
-    fold_tile(job, &view, job->split ? (uint8_t *)partial_at(job, job->partials, task * job->segments * TILE_QUERIES) : NULL);
+    fold_tile(job, &view,
+              job->split ? (uint8_t *)partial_at(job, job->partials, task * job->segments * TILE_QUERIES) : NULL);
 }
 
 void attention_run(Worker *worker, const Attention *a, void *scratch) {

@@ -28,15 +28,15 @@ typedef struct {
 
 typedef struct {
     int64_t tokens, heads, kv_heads, dim;
-    int64_t window;                   // positions that a token sees, its own included; 0 for all
+    int64_t window;  // positions that a token sees, its own included; 0 for all
     int64_t rotary_pairs, interleaved;
     float scale;
-    const float *cos, *sin;           // [positions, rotary_pairs]
-    const Place *places;              // [tokens]
+    const float *cos, *sin;  // [positions, rotary_pairs]
+    const Place *places;     // [tokens]
     Columns q, k, v;
     uint8_t *cache;
     int64_t half, cache_heads, capacity, first_key_head, first_value_head;
-    float *y;                         // [tokens, heads * dim]
+    float *y;  // [tokens, heads * dim]
 } Attention;
 
 int64_t attention_scratch_bytes(const Attention *a, int shares);

@@ -13,9 +13,9 @@
 enum { STEP_LINEAR, STEP_ATTENTION, STEP_SELECT };
 
 typedef struct {
-    int64_t x, residual;               // registers
+    int64_t x, residual;  // registers
     int64_t inputs, columns, bits, depth, zero_shifts, gated;
-    int64_t weights, gain, bias;       // byte offsets into the packed weights
+    int64_t weights, gain, bias;  // byte offsets into the packed weights
     double magnitude, epsilon;
 } LinearStep;
 
@@ -77,7 +77,8 @@ typedef struct {
 
 // Returns NULL, or what is wrong with step *failed. It is called twice: with no `memory` to find the needs, and then
 // with that much, to make the outputs and fill `bound`.
-const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *needs, uint8_t *memory, Bound *bound, int64_t *failed);
+const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *needs, uint8_t *memory, Bound *bound,
+                       int64_t *failed);
 int64_t chain_memory_bytes(const Call *call, const Needs *needs);
 
 // Every worker calls this.

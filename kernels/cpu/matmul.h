@@ -1,12 +1,17 @@
 // int4 or int8 weights times int8 activations, with the bias, SwiGLU and residual that follow.
 //
 // The weights are cut into panels of two vectors' width. Each lane is one output column, so no sum crosses lanes. In a
-// gated matrix the left vector is the gate and the right one is the matching `up` columns. A panel is one stream:
+// gated matrix the left vector is the gate and the right one is the matching `up` columns. A panel is a run of
+// blocks, each for `depth` (32 or 16) inputs:
 //
-//   panel   block 0 | block 1 | ...                          `depth` (32 or 16) inputs each
-//   block   scales | [zero shifts] | codes                   the first two are float16 x 2 LANES
-//   codes   left, right | left, right | ...                  vectors, with four inputs in the bytes of each lane
-//           int4: a vector's low nibbles are inputs 0-3 of its eight, and its high nibbles 4-7
+//   header   scales | [zero shifts]                  float16 x 2 LANES each
+//   codes    left, right | left, right | ...         pairs of vectors, with four inputs in the bytes of each lane
+//            int4: a vector's low nibbles are inputs 0-3 of its eight, and its high nibbles 4-7
+//
+// A core reads memory a third faster from several places at once than from one. So a block's pairs are dealt out over
+// up to four planes, and the headers follow these. Each part lists the blocks of panel 0, then of panel 1, and so on:
+//
+//   matrix   plane 0: pairs 0 and 4 | plane 1: pairs 1 and 5 | plane 2 | plane 3 | headers
 //
 //   weight = (code - 2^(bits-1) + zero shift) * scale * magnitude
 //
@@ -14,22 +19,21 @@
 // tile, task or thread computed it.
 #pragma once
 
-#include "quantize.h"
 #include "team.h"
-
-#define PANEL (2 * LANES)
+#include "tile.h"
 
 typedef struct {
     int64_t rows, columns, inputs;  // of the result, and the length of a dot
-    int64_t bits, depth, zero_shifts, gated;
+    Format format;
+    int64_t gated;
     const uint8_t *weights;
-    float magnitude;       // scales are stored divided by it, to use the best of float16's range
-    const float *gain;     // [inputs] of an RMS norm before the product, or NULL
+    float magnitude;    // scales are stored divided by it, to use the best of float16's range
+    const float *gain;  // [inputs] of an RMS norm before the product, or NULL
     float epsilon;
-    const float *bias;     // [panels, PANEL], or NULL
-    const float *x;        // [rows, inputs]
-    const float *residual; // [rows, columns], or NULL
-    float *y;              // [rows, columns]
+    const float *bias;      // [panels, PANEL], or NULL
+    const float *x;         // [rows, inputs]
+    const float *residual;  // [rows, columns], or NULL
+    float *y;               // [rows, columns]
 } Matmul;
 
 int64_t matmul_panels(const Matmul *m);

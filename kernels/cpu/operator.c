@@ -17,10 +17,10 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-#define TRY(call)                        \
-    do {                                 \
-        OrtStatus *status_ = (call);     \
-        if (status_) return status_;     \
+#define TRY(call)                    \
+    do {                             \
+        OrtStatus *status_ = (call); \
+        if (status_) return status_; \
     } while (0)
 
 enum { WEIGHTS, PLACES, WANTED, CACHE, FLOATS };
@@ -39,9 +39,12 @@ typedef struct {
     OrtStatus *status;
 } Host;
 
-static OrtStatus *refuse(const OrtApi *api, const char *message) { return ort_CreateStatus(api)(ORT_INVALID_ARGUMENT, message); }
+static OrtStatus *refuse(const OrtApi *api, const char *message) {
+    return ort_CreateStatus(api)(ORT_INVALID_ARGUMENT, message);
+}
 
-// Working memory is kept from call to call, since fresh pages cost more than a small step. Concurrent calls get their own.
+// Working memory is kept from call to call, since fresh pages cost more than a small step. Concurrent calls get their
+// own.
 typedef struct {
     int64_t bytes;
 } Workspace;
@@ -107,7 +110,8 @@ static void *make_output(Call *call, int64_t index, const Tensor *shape) {
     Host *host = call->host;
     OrtValue *value = NULL;
     void *data = NULL;
-    host->status = ort_KernelContext_GetOutput(host->api)(host->context, (size_t)index, shape->dims, (size_t)shape->rank, &value);
+    host->status =
+        ort_KernelContext_GetOutput(host->api)(host->context, (size_t)index, shape->dims, (size_t)shape->rank, &value);
     if (!host->status && value) host->status = ort_GetTensorMutableData(host->api)(value, &data);
     return data;
 }
@@ -166,7 +170,10 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     Kernel *kernel = data;
     Host host = {kernel->api, context, NULL};
     Tensor registers[MAX_REGISTERS];
-    Call call = {.register_count = kernel->register_count, .registers = registers, .make_output = make_output, .host = &host,
+    Call call = {.register_count = kernel->register_count,
+                 .registers = registers,
+                 .make_output = make_output,
+                 .host = &host,
                  .shares = atomic_load(&kernel->workers)};
     TRY(read_inputs(&host, &call));
 
@@ -174,9 +181,11 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     int64_t failed = 0;
     Workspace *space = NULL;
     Bound *bound = malloc((size_t)kernel->step_count * sizeof(Bound));
-    const char *error = bound ? chain_bind(kernel->steps, kernel->step_count, &call, &needs, NULL, bound, &failed) : "out of memory";
+    const char *error =
+        bound ? chain_bind(kernel->steps, kernel->step_count, &call, &needs, NULL, bound, &failed) : "out of memory";
     if (!error && !(space = take_workspace(chain_memory_bytes(&call, &needs)))) error = "out of memory";
-    if (!error) error = chain_bind(kernel->steps, kernel->step_count, &call, &needs, workspace_memory(space), bound, &failed);
+    if (!error)
+        error = chain_bind(kernel->steps, kernel->step_count, &call, &needs, workspace_memory(space), bound, &failed);
     if (!error) host.status = run_steps(kernel, context, bound, call.shares, workspace_memory(space));
     free(bound);
     if (space) free(atomic_exchange(&spare, space));
@@ -186,7 +195,8 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     return refuse(kernel->api, message);
 }
 
-static const int INPUT_TYPES[] = {[WEIGHTS] = ORT_UINT8, [PLACES] = ORT_INT64, [WANTED] = ORT_INT64, [CACHE] = ORT_ANY_TYPE, [FLOATS] = ORT_FLOAT};
+static const int INPUT_TYPES[] = {
+    [WEIGHTS] = ORT_UINT8, [PLACES] = ORT_INT64, [WANTED] = ORT_INT64, [CACHE] = ORT_ANY_TYPE, [FLOATS] = ORT_FLOAT};
 
 static const char *name(const OrtOperator *op) { return "Chain"; }
 static const char *provider(const OrtOperator *op) { return "CPUExecutionProvider"; }

@@ -51,9 +51,9 @@ struct OrtOperator {
 };
 
 // ort_NAME(api)(arguments) calls the entry that onnxruntime knows as NAME.
-#define ORT_ENTRY(index, name, result, ...)                       \
+#define ORT_ENTRY(index, name, result, ...)                              \
     static inline result (*ort_##name(const OrtApi *api))(__VA_ARGS__) { \
-        return ((result(*const *)(__VA_ARGS__))api)[index];       \
+        return ((result(*const *)(__VA_ARGS__))api)[index];              \
     }
 
 ORT_ENTRY(0, CreateStatus, OrtStatus *, int code, const char *message)

@@ -13,14 +13,14 @@ static float inverse_rms(const float *x, int64_t columns, float epsilon) {
 // Of the block's `depth` values, `count` exist.
 INLINE void quantize_block(const float *x, const float *gain, float norm, int64_t count, int depth, Block *block) {
     vfloat values[BLOCK_DEPTH / LANES], largest = {0}, poison = {0}, sum = {0};
-    UNROLLED for (int v = 0; v < depth / LANES; v++) {
+    FOR_UNROLLED (int v = 0; v < depth / LANES; v++) {
         values[v] = load_some(x + v * LANES, count - v * LANES);
         if (gain) values[v] *= load_some(gain + v * LANES, count - v * LANES);
         largest = vmax(largest, (vfloat)((vint)values[v] & 0x7fffffff));
         poison = vfma(values[v], splat(0), poison);
     }
     float peak = max_lanes(largest), inverse = peak > 1e-30f ? 127 / peak : 0;
-    UNROLLED for (int v = 0; v < depth / LANES; v++) {
+    FOR_UNROLLED (int v = 0; v < depth / LANES; v++) {
         vint codes = vround(values[v] * inverse);
         store_bytes(block->codes + v * LANES, codes);
         sum += to_float(codes);

@@ -32,7 +32,8 @@ void rotate_and_store(const Attention *a, int64_t token, float scale, float *que
         float key[MAX_HEAD_DIM];
         rotate(a, position, a->k.data + token * a->k.stride + head * dim, 1, key);
         const float *value = a->v.data + token * a->v.stride + head * dim;
-        void *keys = cache_head(a, row, a->first_key_head + head), *values = cache_head(a, row, a->first_value_head + head);
+        void *keys = cache_head(a, row, a->first_key_head + head),
+             *values = cache_head(a, row, a->first_value_head + head);
         if (a->half) {
             uint16_t halves[MAX_HEAD_DIM];
             for (int64_t i = 0; i < dim; i += LANES) {

@@ -2,7 +2,8 @@
 //
 // Plain arithmetic uses the compiler's vector types. An instruction set's header adds what those cannot say:
 //
-//   LANES, TILE_ROWS, TILE_QUERIES   sizes that suit its registers
+//   LANES, REGISTERS                 how wide its vectors are, and how many it holds
+//   TILE_ROWS, TILE_QUERIES          the tiles that suit those: at most 6 rows and 12 queries
 //   DOT_BITS                         the widest weight code that dot_add takes
 //   vfma(a, b, c)                    a * b + c, rounded once
 //   vmax(a, b)                       b where either is NaN
@@ -22,10 +23,12 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 32")
+#define IN_ORDER __asm__ volatile("" ::: "memory")  // keeps later loads from being hoisted into registers that spill
+#define FOR_UNROLLED _Pragma("GCC unroll 32") for
+#define FOR_IN_PAIRS _Pragma("GCC unroll 2") for
 
-#define DECLARE_VECTORS                                            \
-    typedef float vfloat __attribute__((vector_size(4 * LANES)));  \
+#define DECLARE_VECTORS                                           \
+    typedef float vfloat __attribute__((vector_size(4 * LANES))); \
     typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 
 #if defined(PORTABLE_LANES)
@@ -91,9 +94,9 @@ INLINE vint lane_numbers(void) {
 #if LANES == 8
 #define SWAP(x, by) __builtin_shufflevector(x, x, 0 ^ by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by)
 #else
-#define SWAP(x, by)                                                                                                  \
-    __builtin_shufflevector(x, x, 0 ^ by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by, 8 ^ by, 9 ^ by, 10 ^ by, \
-                            11 ^ by, 12 ^ by, 13 ^ by, 14 ^ by, 15 ^ by)
+#define SWAP(x, by)                                                                                               \
+    __builtin_shufflevector(x, x, 0 ^ by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by, 8 ^ by, 9 ^ by, \
+                            10 ^ by, 11 ^ by, 12 ^ by, 13 ^ by, 14 ^ by, 15 ^ by)
 #endif
 
 INLINE float sum_lanes(vfloat x) {

@@ -2,7 +2,8 @@
 #include <immintrin.h>
 
 #define LANES 8
-#define TILE_ROWS 4
+#define REGISTERS 16
+#define TILE_ROWS 5
 #define TILE_QUERIES 6
 #define DOT_BITS 4
 DECLARE_VECTORS

@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define LANES 16
+#define REGISTERS 32
 #define TILE_ROWS 6
 #define TILE_QUERIES 12
 #define DOT_BITS 8

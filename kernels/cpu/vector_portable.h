@@ -1,7 +1,9 @@
-// Plain C with the shapes of the AVX-512 build, so that its layouts and tiles are tested on any processor. See vector.h.
+// Plain C with the shapes of the AVX-512 build, so that its layouts and tiles are tested on any processor. See
+// vector.h.
 #include <math.h>
 
 #define LANES PORTABLE_LANES
+#define REGISTERS 32
 #define TILE_ROWS 6
 #define TILE_QUERIES 12
 #define DOT_BITS 8

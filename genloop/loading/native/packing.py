@@ -9,7 +9,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 _ALIGNMENT = 64
-_SLAB_PANELS = 64  # packed at a time, which bounds memory
+_PLANES = 4
+_SLAB_PANELS = 64  # rearranged at a time, which bounds the temporary arrays
 
 
 @dataclass
@@ -80,15 +81,17 @@ class PackedWeights:
             headers.append(shifts)
         codes = [matrix.codes.numpy().reshape(matrix.columns, -1) for matrix in matrices]
 
-        offset, stride = self.add(np.empty(0)), _SLAB_PANELS * 2 * self.lanes // len(matrices)
-        for start in range(0, first.columns, stride):
-            slab = slice(start, start + stride)
-            # Each piece is [panels, blocks, bytes].
-            pieces = [
-                self._panels([part[slab] for part in header]).swapaxes(1, 2).copy().view(np.uint8) for header in headers
-            ]
-            pieces.append(self._arranged(self._panels([part[slab] for part in codes]), first))
-            self._file.write(np.concatenate(pieces, axis=2).data)
+        pairs = first.depth * first.bits // 32
+        planes, stride = min(pairs, _PLANES), _SLAB_PANELS * 2 * self.lanes // len(matrices)
+        slabs = [
+            self._arranged(self._panels([part[start : start + stride] for part in codes]), first)
+            for start in range(0, first.columns, stride)
+        ]
+        offset = self.add(np.empty(0))
+        for plane in range(planes):
+            for slab in slabs:
+                self._file.write(slab.reshape(-1, planes, 8 * self.lanes)[:, plane].tobytes())
+        self._file.write(np.concatenate([self._panels(header).swapaxes(1, 2) for header in headers], axis=2).tobytes())
         bias = None
         if any(matrix.bias is not None for matrix in matrices):
             biases = [np.zeros(m.columns, np.float32) if m.bias is None else m.bias.numpy() for m in matrices]
