@@ -13,6 +13,13 @@ from genloop.errors import ModelError
 _LFS_POINTER = b"version https://git-lfs"
 
 
+def kernel_sources(kind: str) -> Path:
+    """kernels/cpu or kernels/cuda: inside an installed package, or beside it in a working copy."""
+    package = Path(__file__).parent
+    installed = package / "_kernels" / kind
+    return installed if installed.is_dir() else package.parent / "kernels" / kind
+
+
 def decode_text(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a BOM, as text with LF line ends."""
     return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

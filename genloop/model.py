@@ -1,5 +1,6 @@
 """Loading a model, and what belongs to the model as a whole."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterable, Mapping
@@ -11,19 +12,17 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments
+from genloop.core.cache import Slot
 from genloop.core.content import Content, Inputs, token_ids
-from genloop.core.context import Context
+from genloop.core.context import Context, Route
+from genloop.core.selfcheck import choose_route
 from genloop.core.sequence import read_logits
-from genloop.errors import InputError, ModelError
+from genloop.errors import DeviceError, InputError, ModelError, NumericsError
 from genloop.loading.genai import read_manifest
-from genloop.loading.manifest import Manifest, Recipe
-from genloop.loading.native.library import Library, choose_library
-from genloop.loading.prepare import Prepared, prepare
-from genloop.loading.session import checked_threads, open_decoder
+from genloop.loading.session import Decoder, Settings, open_decoder
 from genloop.loading.sources import Source, resolve
-from genloop.loading.variants import PRECISIONS
-from genloop.runtime.device import Device, open_device
-from genloop.runtime.stage import Stage
+from genloop.runtime.device import Device
+from genloop.runtime.devices import automatic_devices, open_device
 from genloop.sequence import Sequence
 from genloop.text.template import ChatTemplate, Messages
 from genloop.text.tokenizer import Tokenizer
@@ -34,26 +33,23 @@ _log = logging.getLogger("genloop")
 class Model:
     """Made by `genloop.load`. Threads may share it."""
 
-    def __init__(
-        self,
-        manifest: Manifest,
-        prepared: Prepared,
-        tokenizer: Tokenizer,
-        decoder: Stage,
-        device: Device,
-        library: Library | None,
-    ) -> None:
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
+        manifest = dataclasses.replace(decoder.manifest, eos_ids=decoder.manifest.eos_ids or tokenizer.eos_ids)
         self.vocab_size = manifest.vocab_size
         self.context_length = manifest.context_length
         self.eos_ids = manifest.eos_ids
-        self.device = device.name
-        self.kernels = "native" if library else "stock"
-        self.instruction_set = library.instruction_set if library else None
-        self.precision = prepared.precision
-        self.stages = {"decoder": decoder}
-        self._manifest, self._prepared, self._tokenizer = manifest, prepared, tokenizer
+        self.device = decoder.stage.device.name
+        self.kernels = "native" if decoder.library else "stock"
+        self.instruction_set = decoder.library.instruction_set if decoder.library else None
+        self.precision = decoder.prepared.precision
+        self.stages = {"decoder": decoder.stage}
+        self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
         self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length)
-        self._context = Context(decoder, manifest, device)
+        self._context = Context(decoder.stage, manifest, choose_route(decoder.stage, manifest, decoder.prepared))
+        if "native matmuls" in decoder.prepared.rewrites:
+            # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
+            with contextlib.suppress(NumericsError):
+                Context(decoder.stage, manifest, Route.SHARED).next_logits(Slot(), np.zeros(1, np.int64), 1)
 
     def __repr__(self) -> str:
         return f"<Model {self._manifest.folder.name}: {self.precision} on {self.device}>"
@@ -103,7 +99,10 @@ class Model:
             member._require_tokens()
         distinct = list(dict.fromkeys(members))
         rows = dict(zip(distinct, read_logits(distinct, [1] * len(distinct)), strict=True))
-        return np.concatenate([np.empty((0, self.vocab_size), np.float32), *(rows[member] for member in members)])
+        logits = np.empty((len(members), self.vocab_size), np.float32)
+        for index, member in enumerate(members):
+            logits[index] = self._context.device.to_host(rows[member][0], copy=False)
+        return logits
 
 
 @arguments.explains_options
@@ -118,36 +117,30 @@ def load(
     provider_options: Mapping[str, Any] | None = None,
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached."""
-    if precision is not None:
-        arguments.choice("precision", precision, PRECISIONS)
+    settings = Settings(precision, threads, kernels, session_options)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
-    arguments.choice("kernels", kernels, ("auto", "native", "stock"))
-    threads = checked_threads(threads, session_options)
-    target = open_device(device, provider_options)
+    if device != "auto" or kernels == "native":
+        return _load(source, open_device("cpu" if device == "auto" else device, provider_options), settings)
+    for kind, candidate in automatic_devices(provider_options):
+        try:
+            if isinstance(candidate, DeviceError):
+                raise candidate
+            model = _load(source, candidate, settings)
+        except (DeviceError, ModelError) as error:
+            if kind == "cpu":
+                raise
+            # A GPU that is there and still goes unused deserves notice.
+            _log.log(logging.INFO if error is candidate else logging.WARNING, "Not using %s: %s", kind, error)
+        else:
+            break
+    _log.info("Running on %s, with %s operators.", model.device, model.kernels)
+    return model
 
-    manifest = read_manifest(resolve(source, target.name, precision))
+
+def _load(source: Source, device: Device, settings: Settings) -> Model:
+    if settings.kernels == "native" and not device.is_cpu:
+        raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
+    manifest = read_manifest(resolve(source, device.kind, settings.precision))
     tokenizer = Tokenizer(manifest.folder)
-    library = choose_library(kernels)
-    recipe = Recipe(
-        lanes=library.lanes if library else 0,
-        steps_apart=session_options is not None and session_options.enable_profiling,
-        # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
-        own_weights=session_options is not None,
-    )
-    prepared = prepare(manifest, recipe)
-    if kernels == "native" and not prepared.native:
-        raise ModelError(f"The native kernels cover no operator of {manifest.decoder}. Use kernels='stock'.")
-    library = library if prepared.native else None
-    if precision not in (None, prepared.precision):
-        raise ModelError(
-            f"{manifest.folder} holds an {prepared.precision} export, not {precision}. "
-            "Leave out precision, or load the safetensors checkpoint to have it converted."
-        )
-    if prepared.context_length < manifest.context_length:
-        _log.warning("The graph's rotary tables limit the context to %d tokens.", prepared.context_length)
-    manifest = dataclasses.replace(
-        manifest, context_length=prepared.context_length, eos_ids=manifest.eos_ids or tokenizer.eos_ids
-    )
-    decoder = open_decoder(prepared, target, library, threads, session_options)
-    return Model(manifest, prepared, tokenizer, decoder, target, library)
+    return Model(open_decoder(manifest, device, settings), tokenizer)

@@ -19,7 +19,7 @@ class KernelHook(BuildHookInterface):
         spec.loader.exec_module(compiler)
         sources = root / "kernels/cpu"
         if not editable:  # with the sources, a library that is missing can be built at first use
-            build_data["force_include"][str(sources)] = "genloop/_kernels/cpu"
+            build_data["force_include"][str(root / "kernels")] = "genloop/_kernels"
         if not compiler.is_x86_64():
             return
 

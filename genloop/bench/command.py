@@ -63,18 +63,19 @@ def default_threads() -> int:
 
 
 def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[str, Any]) -> list[Contender]:
-    same_file = {"source": str(model._manifest.decoder), "threads": options["threads"]}
+    same_file = {"source": str(model._manifest.decoder), "threads": options["threads"], "device": model.device}
     ours = Contender("genloop", _OURS, {"source": args.model, **options})
     plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
+    stock, is_native = ours.settings | {"kernels": "stock"}, model.kernels == "native"
     if not args.explain:
-        return [ours, plain]
+        return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, plain]
     ladder = [
         plain,
         Contender("+ bound outputs", f"{_LOOPS}:BoundOutputs", same_file),
         Contender("+ shared cache", f"{_LOOPS}:SharedCache", same_file),
-        Contender("+ last-row logits", _OURS, ours.settings | {"kernels": "stock"}),
+        Contender("+ last-row logits", _OURS, stock),
     ]
-    return ladder + ([Contender("+ native kernels", _OURS, ours.settings)] if model.kernels == "native" else [])
+    return ladder + [Contender("+ native kernels", _OURS, ours.settings)] * is_native
 
 
 def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:

@@ -9,17 +9,20 @@ from numpy.typing import NDArray
 
 from genloop.loading.genai import read_manifest
 from genloop.runtime.device import Device
+from genloop.runtime.devices import open_device
 
 
 class PlainLoop:
     """`session.run`, with the cache passed in and out as NumPy arrays."""
 
-    def __init__(self, source: str, threads: int) -> None:
+    def __init__(self, source: str, threads: int, device: str = "cpu") -> None:
         self.manifest = read_manifest(Path(source))
         self.names = self.manifest.names
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
-        self.session = ort.InferenceSession(str(self.manifest.decoder), options, providers=["CPUExecutionProvider"])
+        self.device = open_device(device)
+        self.device.captures = False
+        self.session = self.device.open_session(self.manifest.decoder, options)
         self.types = {arg.name: arg.type for arg in self.session.get_inputs()}
         self.dtype = np.dtype(np.float16 if "16" in self.types[self.names.cache[0][0]] else np.float32)
         self.length = 0
@@ -90,7 +93,7 @@ class SharedCache(BoundOutputs):
     def reset(self) -> None:
         manifest, device = self.manifest, Device()
         shape = (1, manifest.kv_heads, min(manifest.context_length, 4096), manifest.head_dim)
-        self.cache = [device.value(device.allocate(shape, self.dtype), range(1)) for _ in self.names.cache]
+        self.cache = [ort.OrtValue.ortvalue_from_numpy(device.allocate(shape, self.dtype)) for _ in self.names.cache]
         self.binding = self.session.io_binding()
         self.binding.bind_output(self.names.logits)
         for (past, present), value in zip(self.names.cache, self.cache, strict=True):

@@ -110,7 +110,7 @@ class Suite:
         worker.ask("ready")
         loaded = worker.resident()
         worker.ask("first_token", plan.tokens(8))
-        self._record("memory added by the first short sequence", "MiB", name, worker.resident() - loaded)
+        self._record("memory added by a short sequence", "MiB", name, worker.resident() - loaded)
         worker.ask("greedy", plan.tokens(8), min(100, longest))
         before = worker.resident()
         self._record(f"resident after {min(100, longest)} tokens", "MiB", name, before)

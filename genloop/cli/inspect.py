@@ -5,21 +5,28 @@ import re
 from collections.abc import Iterable, Iterator
 
 from genloop.cli.generating import load_model
+from genloop.runtime.devices import describe_devices
 from genloop.runtime.stage import TensorSpec
 
 
 def execute(args: argparse.Namespace) -> None:
+    if args.model is None:
+        for name, state in describe_devices().items():
+            print(f"{name:<10} {state}")
+        return
     model = load_model(args)
     facts = {
         "folder": model._manifest.folder,
         "layout": model._manifest.layout,
         "precision": model.precision,
         "device": model.device,
+        "kernels": f"native ({model.instruction_set})" if model.instruction_set else model.kernels,
         "vocabulary": f"{model.vocab_size} tokens",
         "context length": f"{model.context_length} tokens",
         "end tokens": ", ".join(f"{token} {model.decode([token], special=True)!r}" for token in model.eos_ids),
         "chat template": "yes" if model.has_chat_template else "no",
-        "cache": f"{model._context.cache.bytes_per_token} bytes per token, past and present in one buffer",
+        "cache": f"{model._context.cache.bytes_per_token} bytes per token",
+        "runs with": model._context.route.value,
         "rewrites": ", ".join(model._prepared.rewrites),
     }
     for name, value in facts.items():

@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -20,13 +21,14 @@ class Parser(argparse.ArgumentParser):
 
 def add_load_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("loading")
-    group.add_argument("--device", default="auto", help="where to run (default: auto)")
-    group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4 or fp32")
+    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu or dml")
+    group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4, fp32, fp16, bf16")
+    group.add_argument("--kernels", default="auto", help="auto (the default), native or stock")
     group.add_argument("--threads", type=int, help="default: one for each physical core")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, object]:
-    return {"device": args.device, "precision": args.precision, "threads": args.threads}
+    return {"device": args.device, "precision": args.precision, "threads": args.threads, "kernels": args.kernels}
 
 
 def _add_generation_options(parser: argparse.ArgumentParser) -> None:
@@ -67,11 +69,13 @@ def _parser() -> Parser:
     convert = command("convert", "convert a safetensors checkpoint to an ONNX folder")
     convert.add_argument("source", help="a folder or a hub id")
     convert.add_argument("output", help="the folder to make")
-    convert.add_argument("--precision", default="int8", help="int8 (the default), int4 or fp32")
-    convert.add_argument("--device", default="cpu", help="the device that the graph is for (default: cpu)")
+    convert.add_argument("--precision", default="int8", help="int8 (the default), int4, fp32, fp16 or bf16")
+    convert.add_argument(
+        "--device", default="cpu", help="what the graph is for: cpu (the default), cuda, webgpu or dml"
+    )
 
-    inspect = command("inspect", "show a model's stages, tensors, cache and rewrites")
-    inspect.add_argument("model", help=_MODEL_HELP)
+    inspect = command("inspect", "show a model's stages, tensors, cache and rewrites; or, with no model, the devices")
+    inspect.add_argument("model", nargs="?", help=_MODEL_HELP)
     for loading in (run, chat, inspect):
         add_load_options(loading)
     return parser
@@ -83,6 +87,7 @@ def guarded(command: Callable[[], None]) -> int:
         sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get the ANSI code page
     elif isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"genloop: {message}\n"
     try:
         command()
         sys.stdout.flush()

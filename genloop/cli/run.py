@@ -10,10 +10,10 @@ import numpy as np
 
 from genloop import arguments
 from genloop.cli.generating import generation_options, load_model, print_figures, print_stream
-from genloop.core.logprobs import log_normalizer
 from genloop.decoding.stream import Stream
 from genloop.errors import InputError
 from genloop.files import decode_text
+from genloop.logprobs import log_normalizer
 from genloop.model import Model
 from genloop.sequence import Sequence
 

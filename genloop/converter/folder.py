@@ -8,29 +8,27 @@ import onnx_ir as ir
 from genloop.converter import llama
 from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, TEXT_FILES, end_tokens
+from genloop.converter.forms import Form
 from genloop.converter.layers import PAST, PRESENT, Dimensions
 from genloop.converter.unsupported import unsupported
 from genloop.converter.weights import WeightFile
-from genloop.errors import GenloopError, InputError, ModelError
+from genloop.errors import GenloopError, ModelError
 from genloop.files import damaged, read_json, read_text, write_json
 
 ARCHITECTURES = {"llama": llama.build}
-_PRECISIONS = ("fp32", "int8", "int4")
 
 
-def check_convertible(config: dict[str, Any], source: Path | str, precision: str) -> None:
+def check_convertible(config: dict[str, Any], source: Path | str) -> None:
     """What can be refused from config.json alone, before any weights are downloaded or read."""
-    if precision not in _PRECISIONS:
-        raise InputError(f"The converter writes {', '.join(_PRECISIONS)} for the CPU, not {precision}.")
     if str(config.get("model_type")) not in ARCHITECTURES:
         raise unsupported(source, f"the architecture {config.get('model_type')!r} (known: {', '.join(ARCHITECTURES)})")
     if config.get("quantization_config"):
         raise unsupported(source, "a quantized checkpoint")
 
 
-def write_folder(source: Path, output: Path, precision: str) -> None:
+def write_folder(source: Path, output: Path, form: Form) -> None:
     """Converts the checkpoint in `source` into the empty folder `output`."""
-    check_convertible(read_json(source / "config.json"), source, precision)
+    check_convertible(read_json(source / "config.json"), source)
     if not (source / "tokenizer.json").exists():
         raise ModelError(f"{source} has no tokenizer.json. Save the model's fast tokenizer there.")
     for name in TEXT_FILES:
@@ -41,7 +39,7 @@ def write_folder(source: Path, output: Path, precision: str) -> None:
     checkpoint = Checkpoint(source)
     with (output / "model.onnx.data").open("wb") as file:
         try:
-            model, dims = ARCHITECTURES[checkpoint.config["model_type"]](checkpoint, WeightFile(file), precision)
+            model, dims = ARCHITECTURES[checkpoint.config["model_type"]](checkpoint, WeightFile(file), form)
         except GenloopError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -49,11 +47,11 @@ def write_folder(source: Path, output: Path, precision: str) -> None:
     if unused := sorted(name for name in checkpoint.unread if not name.endswith("rotary_emb.inv_freq")):
         raise unsupported(source, f"the tensor {unused[0]}, for which its config.json has no place")
     (output / "model.onnx").write_bytes(ir.to_proto(model).SerializeToString())
-    write_json(output / "genai_config.json", _genai_config(checkpoint, dims))
-    write_json(output / FORMAT_FILE, {"format": FORMAT_VERSION, "precision": precision})
+    write_json(output / "genai_config.json", _genai_config(checkpoint, dims, form))
+    write_json(output / FORMAT_FILE, {"format": FORMAT_VERSION, "precision": form.precision, "device": form.device})
 
 
-def _genai_config(checkpoint: Checkpoint, dims: Dimensions) -> dict[str, Any]:
+def _genai_config(checkpoint: Checkpoint, dims: Dimensions, form: Form) -> dict[str, Any]:
     config = checkpoint.config
     ends = end_tokens(checkpoint.folder, config)
     special = {key: config[key] for key in ("bos_token_id", "pad_token_id") if type(config.get(key)) is int}
@@ -61,7 +59,7 @@ def _genai_config(checkpoint: Checkpoint, dims: Dimensions) -> dict[str, Any]:
         special = {"pad_token_id": ends[0], **special, "eos_token_id": ends if len(ends) > 1 else ends[0]}
     decoder = {
         "filename": "model.onnx",
-        "session_options": {"provider_options": []},
+        "session_options": {"provider_options": [] if form.device == "cpu" else [{form.device: {}}]},
         "head_size": dims.head_dim,
         "hidden_size": dims.hidden,
         "num_attention_heads": dims.heads,

@@ -5,6 +5,7 @@ import onnx_ir as ir
 
 from genloop.converter import rope
 from genloop.converter.checkpoint import Checkpoint
+from genloop.converter.forms import Form
 from genloop.converter.layers import DecoderBuilder, Dimensions
 from genloop.converter.unsupported import unsupported
 from genloop.converter.weights import WeightFile
@@ -32,12 +33,12 @@ def _dimensions(checkpoint: Checkpoint) -> Dimensions:
     return dims
 
 
-def build(checkpoint: Checkpoint, weights: WeightFile, precision: str) -> tuple[ir.Model, Dimensions]:
+def build(checkpoint: Checkpoint, weights: WeightFile, form: Form) -> tuple[ir.Model, Dimensions]:
     config, dims = checkpoint.config, _dimensions(checkpoint)
     inner = checkpoint.size("intermediate_size")
     epsilon = checkpoint.positive("rms_norm_eps", config.get("rms_norm_eps", 1e-6))
     queries, keys = dims.heads * dims.head_dim, dims.kv_heads * dims.head_dim
-    builder = DecoderBuilder(weights, dims, precision)
+    builder = DecoderBuilder(weights, dims, form)
     rotary = builder.rotary_tables(rope.frequencies(checkpoint, dims.head_dim))
 
     def norm(name: str, x: ir.Value, update: ir.Value | None) -> tuple[ir.Value, ir.Value]:
@@ -54,7 +55,7 @@ def build(checkpoint: Checkpoint, weights: WeightFile, precision: str) -> tuple[
     embedding = "model.embed_tokens.weight"
     stream, shared = builder.embedding(checkpoint.read(embedding, dims.vocab, dims.hidden))
     update = None
-    for index in track(range(dims.layers), f"Converting to {precision}"):
+    for index in track(range(dims.layers), f"Converting to {form.precision}"):
         layer = f"model.layers.{index}"
         x, stream = norm(f"{layer}.input_layernorm", stream, update)
         qkv = linear(f"{layer}.self_attn", x, dims.hidden, q_proj=queries, k_proj=keys, v_proj=keys)

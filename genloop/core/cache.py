@@ -62,13 +62,12 @@ class Cache:
         self._slots.discard(slot)
         self._shrink_if_idle()
 
-    def fork(self, source: Slot) -> Slot:
-        slot = Slot()
+    def fill(self, slot: Slot, source_cache: "Cache", source: Slot) -> None:
+        """Gives a new slot a copy of what `source` has cached, here or in another cache."""
         if length := source.cached:
-            self.reserve([slot], length)
-            self._copy(self.buffers, source.row, self.buffers, slot.row, length)
+            self.reserve([slot], source_cache.capacity)
+            self._copy(source_cache.buffers, source.row, self.buffers, slot.row, length)
             slot.cached = length
-        return slot
 
     def gather(self, slots: Sequence[Slot]) -> range:
         """Moves these slots into neighbouring rows, which a batch can bind as one tensor."""
@@ -112,8 +111,8 @@ class Cache:
     def _copy(
         self, sources: list[Buffer], source_row: int, targets: list[Buffer], target_row: int, length: int
     ) -> None:
-        for source, target in zip(sources, targets, strict=True) if length else ():
-            self._device.copy_prefix(source, source_row, target, target_row, _whole_blocks(length))
+        if length:
+            self._device.copy_row(sources, source_row, targets, target_row, _whole_blocks(length))
 
 
 def _doubled(size: int, needed: int) -> int:

@@ -1,20 +1,32 @@
-"""The cache, its bindings and a lock. `evaluate` is the only caller of the decoder."""
+"""The cache, its bindings and a lock. Nothing else calls the decoder."""
 
+import enum
 import math
 import threading
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.cache import Slot
-from genloop.core.feed import PASS_TOKENS, Chunk
+from genloop.core.capture import CapturePolicy
+from genloop.core.copying import CopyingFeed
+from genloop.core.feed import PASS_TOKENS, Chunk, Feed
 from genloop.core.packed import PackedFeed
 from genloop.core.padded import PaddedFeed
 from genloop.errors import NumericsError
 from genloop.loading.manifest import PLACES, Manifest
-from genloop.runtime.device import Device
-from genloop.runtime.stage import Stage
+from genloop.runtime.device import Device, Rows
+from genloop.runtime.stage import Binding, Stage
+
+
+class Route(enum.Enum):
+    """How the cache meets the graph."""
+
+    CAPTURED = "graph capture"
+    SHARED = "a shared cache"
+    COPYING = "a cache that is copied at each pass"
 
 
 @dataclass(slots=True)
@@ -23,7 +35,7 @@ class Read:
 
     slot: Slot
     tokens: NDArray[np.int64]
-    logits: NDArray[np.float32]  # [k, vocab], to be filled
+    logits: Rows  # [k, vocab], to be filled
 
     @property
     def remaining(self) -> int:
@@ -36,42 +48,86 @@ class Read:
 
 
 class Context:
-    def __init__(self, stage: Stage, manifest: Manifest, device: Device) -> None:
+    def __init__(self, stage: Stage, manifest: Manifest, route: Route) -> None:
         self.vocab_size, self.length, self.eos_ids = manifest.vocab_size, manifest.context_length, manifest.eos_ids
-        self._feed = (PackedFeed if PLACES in stage.inputs else PaddedFeed)(stage, manifest, device)
+        self.route, self._stage, self._manifest = route, stage, manifest
+        self.device = Device() if route is Route.COPYING else stage.device  # where the cache and the logits are
+        self._policy = CapturePolicy[Binding](stage.release_graph) if route is Route.CAPTURED else None
+        self._feed = self._new_feed()
         self.cache = self._feed.cache
+        # Where one row of a buffer cannot be bound alone, each sequence has a cache of its own.
+        self._own_feeds: weakref.WeakKeyDictionary[Slot, Feed] = weakref.WeakKeyDictionary()
+        self._steps = stage.device.is_cpu and manifest.names.mask not in stage.inputs
         self._lock = threading.RLock()
         self.passes = 0
         self.computed_tokens = 0
 
+    def _new_feed(self) -> Feed:
+        kind = (
+            CopyingFeed if self.route is Route.COPYING else PackedFeed if PLACES in self._stage.inputs else PaddedFeed
+        )
+        return kind(self._stage, self._manifest, self.device, self._policy)
+
+    def _feed_of(self, slot: Slot) -> Feed:
+        if self.device.has_views:
+            return self._feed
+        return self._own_feeds.get(slot) or self._own_feeds.setdefault(slot, self._new_feed())
+
     def evaluate(self, reads: list[Read]) -> None:
         """Fills each read's logits, in as few passes as fit. A slot's `cached` advances only after a pass succeeds."""
+        with self._lock, self.device.scope():
+            for group in [reads] if self.device.has_views else [[read] for read in reads]:
+                self._evaluate(self._feed_of(group[0].slot), group)
+
+    def _evaluate(self, feed: Feed, reads: list[Read]) -> None:
+        held = reads[0].slot.cached
+        feed.cache.reserve([read.slot for read in reads], max(len(read.tokens) for read in reads))
+        for read in reads:
+            read.slot.cached = min(read.slot.cached, len(read.tokens) - len(read.logits))
+        waiting = reads
+        while waiting:
+            chunks = _plan(waiting)
+            feed.run(chunks)
+            self.passes += 1
+            for chunk in chunks:
+                if len(chunk.logits) and not math.isfinite(chunk.logits.max()):  # NaN anywhere makes the maximum NaN
+                    raise _not_finite(
+                        self.device.to_host(chunk.logits, copy=False), chunk.slot.cached + len(chunk.tokens)
+                    )
+                chunk.slot.cached += len(chunk.tokens)
+                self.computed_tokens += len(chunk.tokens)
+            waiting = [read for read in waiting if read.remaining]
+        if len(reads) == 1:  # with no padding and no move, what lay beyond the read is untouched
+            reads[0].slot.cached = max(reads[0].slot.cached, held)
+
+    def next_logits(self, slot: Slot, tokens: NDArray[np.int64], length: int) -> Rows:
+        """The read-only row after `tokens[:length]`. The next call for this slot may overwrite it."""
+        position = length - 1
+        if not self._steps or slot.cached < position:
+            rows = self.device.new_rows(1, self.vocab_size)
+            self.evaluate([Read(slot, tokens[:length], rows)])
+            return self.device.frozen(rows[0])
         with self._lock:
-            held = [read.slot.cached for read in reads]
-            self.cache.reserve([read.slot for read in reads], max(len(read.tokens) for read in reads))
-            for read in reads:
-                read.slot.cached = min(read.slot.cached, len(read.tokens) - len(read.logits))
-            waiting = reads
-            while waiting:
-                chunks = _plan(waiting)
-                self._feed.run(chunks)
-                self.passes += 1
-                for chunk in chunks:
-                    _check_finite(chunk)
-                    chunk.slot.cached += len(chunk.tokens)
-                    self.computed_tokens += len(chunk.tokens)
-                waiting = [read for read in waiting if read.remaining]
-            if len(reads) == 1:  # with no padding and no move, what lay beyond the read is untouched
-                reads[0].slot.cached = max(reads[0].slot.cached, held[0])
+            stepper = self._feed.stepper(slot, length)
+            slot.cached = position
+            stepper.run(tokens.item(position), position)
+            self.passes += 1
+            logits = stepper.logits
+            if not math.isfinite(logits.item(logits.argmax())):  # argmax stops at a NaN, and starts faster than max
+                raise _not_finite(logits[None], length)
+            slot.cached = length
+            self.computed_tokens += 1
+            return logits
 
     def fork(self, slot: Slot) -> Slot:
         with self._lock:
-            return self.cache.fork(slot)
+            twin = Slot()
+            self._feed_of(twin).cache.fill(twin, self._feed_of(slot).cache, slot)
+            return twin
 
     def release(self, slot: Slot) -> None:
         with self._lock:
-            self.cache.release(slot)
-            self._feed.forget_old_buffers()
+            self._own_feeds.pop(slot, self._feed).release(slot)
 
 
 def _plan(reads: list[Read]) -> list[Chunk]:
@@ -85,11 +141,10 @@ def _plan(reads: list[Read]) -> list[Chunk]:
     return chunks
 
 
-def _check_finite(chunk: Chunk) -> None:
-    for index, row in enumerate(chunk.logits):
-        if not math.isfinite(peak := row.max()):  # NaN anywhere makes the maximum NaN
-            position = chunk.slot.cached + len(chunk.tokens) - len(chunk.logits) + index
-            raise NumericsError(
-                f"The decoder's logits at position {position} are {'NaN' if math.isnan(peak) else peak}. "
-                "The weights are damaged or the model overflows: export it again, or at a higher precision."
-            )
+def _not_finite(logits: NDArray[np.float32], end: int) -> NumericsError:
+    """For rows of which the last follows `end` tokens."""
+    index, peak = next((index, peak) for index, peak in enumerate(logits.max(axis=1)) if not math.isfinite(peak))
+    return NumericsError(
+        f"The decoder's logits at position {end - len(logits) + index} are {'NaN' if math.isnan(peak) else peak}. "
+        "The weights are damaged or the model overflows: export it again, or at a higher precision."
+    )

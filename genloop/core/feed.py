@@ -1,5 +1,7 @@
 """What every way of feeding the decoder shares: chunks, and bindings that last until the cache grows."""
 
+import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,12 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.cache import Cache, Slot
-from genloop.loading.manifest import CACHE, LOGIT_ROWS, Manifest
-from genloop.runtime.device import Buffer, Device
-from genloop.runtime.stage import Binding, Stage
+from genloop.core.capture import CapturePolicy
+from genloop.core.stepper import Stepper
+from genloop.loading.manifest import CACHE, LOGIT_ROWS, TOTAL_LENGTH, Manifest
+from genloop.runtime.device import Buffer, Device, Rows
+from genloop.runtime.stage import NO_CAPTURE, Binding, Stage
 
 PASS_TOKENS = 256  # the most tokens in one pass: bounds scratch memory, and the wait after Ctrl-C
 _KEPT_BINDINGS = 64
+_KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are given back after their pass
+
+Feeds = dict[str, NDArray[Any]]
 
 
 @dataclass(slots=True)
@@ -23,14 +30,14 @@ class Chunk:
 
     slot: Slot
     tokens: NDArray[np.int64]
-    logits: NDArray[np.float32]  # [k, vocab], to be filled for the last k tokens; k may be 0
+    logits: Rows  # [k, vocab], to be filled for the last k tokens; k may be 0
 
 
 class Feed(ABC):
-    """Turns chunks into the inputs of one kind of graph."""
+    """Turns chunks into the inputs of one kind of graph, over one cache."""
 
-    def __init__(self, stage: Stage, manifest: Manifest, device: Device) -> None:
-        self._stage, self._manifest, self._device = stage, manifest, device
+    def __init__(self, stage: Stage, manifest: Manifest, device: Device, policy: CapturePolicy[Binding] | None) -> None:
+        self._stage, self._manifest, self._device, self._policy = stage, manifest, device, policy
         # (input, output) for each of the cache's buffers. The native kernels have one, and write it with no output.
         self._tensors: Sequence[tuple[str, str | None]] = manifest.names.cache
         heads = manifest.kv_heads
@@ -38,57 +45,115 @@ class Feed(ABC):
             self._tensors, heads = [(CACHE, None)], heads * len(self._tensors)
         dtypes = [stage.inputs[name].dtype for name, _ in self._tensors]
         self.cache = Cache(device, dtypes, heads, manifest.head_dim, manifest.context_length)
-        self._bound = self.cache.buffers
         self._bindings: dict[range, Binding] = {}
-        self._logit_shapes: dict[range, tuple[int, ...]] = {}
-        self._logits: Buffer = np.empty((0, manifest.vocab_size))
+        self._outputs: dict[tuple[int, ...], Buffer] = {}
+        self._steppers: weakref.WeakKeyDictionary[Slot, Stepper] = weakref.WeakKeyDictionary()
+        self._adopt_buffers()
 
     @abstractmethod
     def run(self, chunks: list[Chunk]) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
 
-    def forget_old_buffers(self) -> None:
-        if self._bound is not self.cache.buffers or len(self._bindings) > _KEPT_BINDINGS:
-            self._logit_shapes.clear()
-            self._bindings.clear()
-            self._bound = self.cache.buffers
+    def stepper(self, slot: Slot, length: int) -> Stepper:
+        """The slot's own, with room for `length` tokens."""
+        stepper = self._steppers.get(slot)
+        if (
+            not stepper
+            or stepper.row != slot.row
+            or self._bound is not self.cache.buffers
+            or length > self.cache.capacity
+        ):
+            self.cache.reserve([slot], length)
+            self._forget_old_buffers()
+            rows = range(self.cache.rows) if CACHE in self._stage.inputs else range(slot.row, slot.row + 1)
+            stepper = self._steppers[slot] = Stepper(
+                self._stage, self._bind(rows, NO_CAPTURE), self._manifest, slot.row
+            )
+        return stepper
 
-    def _pass(
-        self, chunks: list[Chunk], rows: range, feeds: dict[str, NDArray[Any]], wanted: list[tuple[int, int]]
-    ) -> None:
-        """Runs the decoder on some cache rows. `wanted` has the (batch, token) of each logit row of the chunks."""
-        self.forget_old_buffers()
-        binding = self._bindings.get(rows) or self._bind(rows)
-        selects = LOGIT_ROWS in self._stage.inputs
+    def release(self, slot: Slot) -> None:
+        self._steppers.pop(slot, None)
+        self.cache.release(slot)
+        self._forget_old_buffers()
+
+    def _adopt_buffers(self) -> None:
+        self._bindings.clear()
+        self._steppers.clear()
+        if self._policy:
+            self._owner = self._policy.new_owner()
+            self._retire = weakref.finalize(self, self._policy.retire, self._owner)
+        self._bound = self.cache.buffers
+
+    def _forget_old_buffers(self) -> None:
+        if self._bound is not self.cache.buffers:
+            if self._policy:
+                self._retire()
+                self._policy.sweep()
+            self._adopt_buffers()
+
+    def _pass(self, chunks: list[Chunk], rows: range, feeds: Feeds, wanted: list[int]) -> None:
+        """Runs the decoder on some cache rows. `wanted` has the flat index of each logit row of the chunks."""
+        selects, shape = LOGIT_ROWS in self._stage.inputs, feeds[self._manifest.names.ids].shape
+        is_step = shape[1] == 1 and len(wanted) == shape[0]
         if selects:
-            feeds[LOGIT_ROWS] = np.array([wanted or [(0, 0)]], np.int64)
-        shape = (1, len(wanted) or 1) if selects else feeds[self._manifest.names.ids].shape
-        if self._logit_shapes.get(rows) != shape:
-            self._bind_logits(binding, rows, shape)
-        binding.run(feeds)
-        logits = self._logits if selects else self._logits[[batch * shape[1] + token for batch, token in wanted]]
-        start = 0
+            feeds[LOGIT_ROWS] = np.array([wanted or [0]], np.int64)
+            shape = feeds[LOGIT_ROWS].shape
+        logits = self._device.read_rows(self._execute(rows, feeds, (*shape, self._manifest.vocab_size), is_step))
+        logits, start = logits if selects else logits[wanted], 0
         for chunk in chunks:
             chunk.logits[:] = logits[start : start + len(chunk.logits)]
             start += len(chunk.logits)
 
-    def _bind(self, rows: range) -> Binding:
-        binding = Binding(self._stage)
-        for (past, present), buffer in zip(self._tensors, self.cache.buffers, strict=True):
-            value = self._device.value(buffer, rows)
-            binding.attach_input(past, value)
-            if present:
-                binding.attach_output(present, value)
-        self._bindings[rows] = binding
+    def _execute(self, rows: range, feeds: Feeds, shape: tuple[int, ...], is_step: bool) -> Buffer:
+        """Returns the logits' buffer, which the next pass may reuse."""
+        self._forget_old_buffers()
+        name = self._manifest.names.logits
+        if is_step and self._policy and (replay := self._replay(self._policy, rows, feeds, shape)):
+            return replay.attached[name]
+        if rows not in self._bindings:
+            if len(self._bindings) == _KEPT_BINDINGS:
+                self._bindings.clear()
+            self._bindings[rows] = self._bind(rows, NO_CAPTURE)
+        binding = self._bindings[rows]
+        output = self._outputs.get(shape)
+        if output is None:
+            output = self._new_output(shape)
+            if shape[0] * shape[1] <= _KEPT_LOGIT_ROWS:
+                self._outputs[shape] = output
+        if binding.attached.get(name) is not output:
+            binding.attach_output(name, output)
+        binding.run(feeds)
+        return output
+
+    def _replay(
+        self, policy: CapturePolicy[Binding], rows: range, feeds: Feeds, shape: tuple[int, ...]
+    ) -> Binding | None:
+        """Runs the step as a captured graph, if the policy has one. Its inputs are fixed buffers, written in place."""
+
+        def capture(graph_id: int) -> Binding:
+            binding, on_host = self._bind(rows, graph_id), self._stage.host_inputs()
+            binding.attach_output(self._manifest.names.logits, self._new_output(shape))
+            for name in feeds.keys() - on_host:
+                binding.attach_input(name, self._device.allocate(feeds[name].shape, self._stage.inputs[name].dtype))
+            return binding
+
+        binding = policy.graph_for(self._owner, (rows, threading.get_ident()), capture)
+        if binding is not None:
+            for name in feeds.keys() & binding.attached.keys():
+                self._device.write(binding.attached[name], self._stage.conform(name, feeds[name]))
+            # A replay never sees a host input again, so there the total length is the most that it can become.
+            most = min(self.cache.capacity, self._manifest.context_length)
+            binding.run({} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [most]})
         return binding
 
-    def _bind_logits(self, binding: Binding, rows: range, shape: tuple[int, ...]) -> None:
-        count, name = shape[0] * shape[1], self._manifest.names.logits
-        self._logit_shapes.pop(rows, None)
-        if count > len(self._logits):
-            self._logit_shapes.clear()
-            size = (max(count, 2 * len(self._logits)), self._manifest.vocab_size)
-            self._logits = self._device.allocate(size, self._stage.outputs[name].dtype)
-        view = self._logits[:count].reshape(*shape, -1)
-        binding.attach_output(name, self._device.value(view, range(len(view))))
-        self._logit_shapes[rows] = shape
+    def _new_output(self, shape: tuple[int, ...]) -> Buffer:
+        return self._device.allocate(shape, self._stage.outputs[self._manifest.names.logits].dtype)
+
+    def _bind(self, rows: range, graph_id: int) -> Binding:
+        binding = Binding(self._stage, self._device, graph_id)
+        for (past, present), buffer in zip(self._tensors, self.cache.buffers, strict=True):
+            part = self._device.part(buffer, rows)
+            binding.attach_input(past, part)
+            if present:
+                binding.attach_output(present, part)
+        return binding

@@ -1,11 +1,8 @@
 """Feeds the native attention: all the tokens side by side, each with its cache row and position. Nothing is padded."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from genloop.core.feed import Chunk, Feed
+from genloop.core.feed import Chunk, Feed, Feeds
 from genloop.loading.manifest import PLACES
 
 
@@ -19,7 +16,7 @@ class PackedFeed(Feed):
             places += [(row, position) for position in range(start, start + len(chunk.tokens))]
             wanted += range(len(places) - len(chunk.logits), len(places))
         ids = chunks[0].tokens if len(chunks) == 1 else np.concatenate([chunk.tokens for chunk in chunks])
-        feeds: dict[str, NDArray[Any]] = {names.ids: ids[None], PLACES: np.array(places, np.int64)}
+        feeds: Feeds = {names.ids: ids[None], PLACES: np.array(places, np.int64)}
         if names.positions in inputs:
             feeds[names.positions] = feeds[PLACES][None, :, 1]
-        self._pass(chunks, range(self.cache.rows), feeds, [(0, index) for index in wanted])
+        self._pass(chunks, range(self.cache.rows), feeds, wanted)

@@ -1,12 +1,9 @@
 """Feeds onnxruntime's GroupQueryAttention: a rectangle of tokens, padded on the right, over neighbouring cache rows."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from genloop.core.feed import PASS_TOKENS, Chunk, Feed
-from genloop.loading.manifest import TOKEN_COUNTS
+from genloop.core.feed import PASS_TOKENS, Chunk, Feed, Feeds
+from genloop.loading.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
 class PaddedFeed(Feed):
@@ -35,17 +32,20 @@ class PaddedFeed(Feed):
         self.cache.reserve(slots, total)
         rows = self.cache.gather(slots)
 
-        ids, mask = np.zeros((len(rows), width), np.int64), np.zeros((len(rows), total), np.int64)
-        starts, lengths = np.empty(len(rows), np.int64), np.empty(len(rows), np.int32)
-        wanted = []
+        ids = np.zeros((len(rows), width), np.int64)
+        starts, ends = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
+        wanted: list[int] = []
         for chunk, count in zip(chunks, counts, strict=True):
-            index, start = chunk.slot.row - rows.start, chunk.slot.cached
-            ids[index, :count], mask[index, : start + count] = chunk.tokens, 1
-            starts[index], lengths[index] = start, count
-            wanted += [(index, column) for column in range(count - len(chunk.logits), count)]
-        feeds: dict[str, NDArray[Any]] = {names.ids: ids, names.mask: mask}
+            index = chunk.slot.row - rows.start
+            ids[index, :count], starts[index], ends[index] = chunk.tokens, chunk.slot.cached, chunk.slot.cached + count
+            wanted += range(index * width + count - len(chunk.logits), index * width + count)
+        feeds: Feeds = {names.ids: ids}
+        if names.mask in inputs:
+            feeds[names.mask] = np.arange(total) < ends[:, None]
+        else:
+            feeds[LAST_POSITIONS], feeds[TOTAL_LENGTH] = ends - 1, np.array([total])
         if names.positions in inputs:
             feeds[names.positions] = starts[:, None] + np.arange(width)
         if TOKEN_COUNTS in inputs:
-            feeds[TOKEN_COUNTS] = lengths
+            feeds[TOKEN_COUNTS] = ends - starts
         self._pass(chunks, rows, feeds, wanted)

@@ -1,7 +1,7 @@
 """Tokens, and how many of them the cache holds. Append records, rewind lowers a length, fork copies a prefix."""
 
-from collections.abc import Mapping, Sized
-from typing import Any, Self
+from collections.abc import Mapping, Sequence, Sized
+from typing import Any, Never, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,8 +11,9 @@ from genloop.core.cache import Slot
 from genloop.core.content import Content, ids_of_inputs, token_ids
 from genloop.core.context import Context, Read
 from genloop.core.feed import PASS_TOKENS
-from genloop.core.logprobs import logprob
 from genloop.errors import ContextLengthError, InputError
+from genloop.logprobs import logprob
+from genloop.runtime.device import Rows
 from genloop.text.tokenizer import Tokenizer
 
 Logits = NDArray[np.float32]
@@ -26,7 +27,7 @@ class CachedSequence:
         self._slot = Slot()
         self._ids = np.empty(64, np.int64)
         self._length = 0
-        self._known: tuple[int, Logits] | None = None  # a length, and the row after that many tokens; never written
+        self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
         self._version = 0  # counts changes, so that a stream can tell that it was overtaken
         self._closed = False
 
@@ -59,10 +60,16 @@ class CachedSequence:
     def append(self, content: Content) -> None:
         """Adds an id, ids, a str or `Inputs`. It is checked now, and computed when logits are needed."""
         self._require_open()
-        is_plain_id = type(content) is int and 0 <= content < self._context.vocab_size
-        ids = [content] if is_plain_id else self._encode(content)
-        self._extend(ids)
-        self._version += len(ids)
+        length = self._length
+        if (
+            type(content) is int
+            and 0 <= content < self._context.vocab_size
+            and length < min(len(self._ids), self._context.length)
+        ):
+            self._ids[length], self._length = content, length + 1  # a loop's every step, so it takes the short way
+        else:
+            self._extend(self._encode(content))
+        self._version += self._length - length
 
     @arguments.explains_options
     def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:
@@ -84,7 +91,9 @@ class CachedSequence:
         self._require_open()
         twin = type(self)(self._context, self._tokenizer)
         twin._slot = self._context.fork(self._slot)
-        twin._ids, twin._length, twin._known = self._ids.copy(), self._length, self._known
+        twin._ids, twin._length = self._ids.copy(), self._length
+        if self._known is not None:
+            twin._remember(*self._known)
         return twin
 
     def close(self) -> None:
@@ -92,23 +101,23 @@ class CachedSequence:
         self._closed, self._known = True, None
         self._context.release(self._slot)
 
-    @arguments.explains_options
-    def logits(self, last: int | None = None) -> Logits:
+    def logits(self, last: int | None = None, **unknown: Never) -> Logits:
         """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
+        if unknown:
+            arguments.refuse_unknown(unknown, ["last"])
         if last is None:
-            return self.device_logits().copy()
+            return self._context.device.to_host(self.device_logits(), copy=True)
         self._require_tokens()
         if not 1 <= arguments.integer("last", last) <= self._length:
             raise InputError(f"last must be from 1 to the sequence's {self._length} tokens, not {last}.")
-        return read_logits([self], [int(last)])[0]
+        return self._context.device.to_host(read_logits([self], [int(last)])[0], copy=False)
 
-    def device_logits(self) -> Logits:
-        """The next token's logits without a copy: read-only, and valid until the model's next pass."""
-        self._require_tokens()
+    def device_logits(self) -> Rows:
+        """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
         if self._known is None or self._known[0] != self._length:
-            row = self._read(self._length, 1)[0]
-            row.flags.writeable = False
-            self._known = self._length, row
+            self._require_tokens()
+            self._known = None  # its row may be the buffer that this pass writes
+            self._known = self._length, self._context.next_logits(self._slot, self._ids, self._length)
         return self._known[1]
 
     def logits_at(self, n: int) -> Logits:
@@ -126,7 +135,7 @@ class CachedSequence:
         self._require_room(len(ids))
         if not len(ids):
             return np.empty(0, np.float32)
-        scores = [logprob(self.device_logits(), ids[0])]
+        scores = [logprob(self.logits(), ids[0])]
         try:
             for offset in range(1, len(ids), PASS_TOKENS):  # piecewise, since all the rows at once can be gigabytes
                 targets = ids[offset : offset + PASS_TOKENS]
@@ -142,9 +151,13 @@ class CachedSequence:
         return view
 
     def _read(self, end: int, count: int) -> Logits:
-        logits = np.empty((count, self._context.vocab_size), np.float32)
-        self._context.evaluate([Read(self._slot, self._ids[:end], logits)])
-        return logits
+        rows = self._context.device.new_rows(count, self._context.vocab_size)
+        self._context.evaluate([Read(self._slot, self._ids[:end], rows)])
+        return self._context.device.to_host(rows, copy=False)
+
+    def _remember(self, length: int, row: Rows) -> None:
+        with self._context.device.scope():
+            self._known = length, self._context.device.frozen(row.copy())
 
     def _encode(self, content: Content) -> NDArray[np.int64]:
         if isinstance(content, Mapping):
@@ -191,22 +204,22 @@ class CachedSequence:
             )
 
 
-def read_logits(sequences: list[CachedSequence], counts: list[int]) -> list[Logits]:
+def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> list[Rows]:
     """The rows after the last `count` tokens of each of a model's distinct sequences, computed together."""
     results, reads, readers = [], [], []
     for sequence, count in zip(sequences, counts, strict=True):
-        rows = missing = np.empty((count, sequence._context.vocab_size), np.float32)
+        context = sequence._context
+        rows = missing = context.device.new_rows(count, context.vocab_size)
         if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
-            rows[0], missing = sequence._known[1], rows[1:]
+            with context.device.scope():
+                rows[0], missing = sequence._known[1], rows[1:]
         results.append(rows)
         if len(missing):
             reads.append(Read(sequence._slot, sequence._history(), missing))
             readers.append(sequence)
     if reads:
-        sequences[0]._context.evaluate(reads)
+        context.evaluate(reads)
     for sequence, read in zip(readers, reads, strict=True):
         if sequence._known is None or sequence._known[0] != len(sequence):
-            row = read.logits[-1].copy()
-            row.flags.writeable = False
-            sequence._known = len(sequence), row
+            sequence._remember(len(sequence), read.logits[-1])
     return results

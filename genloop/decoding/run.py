@@ -1,17 +1,11 @@
 """One generation in progress: given a row of logits, it chooses, appends, and decides whether to go on."""
 
-import math
-import numbers
-import reprlib
-
-import numpy as np
-
-from genloop.core.logprobs import logprob
-from genloop.core.sequence import CachedSequence, Logits
+from genloop.core.sequence import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import FinishReason, Generation, Stats, Step
 from genloop.errors import InputError
-from genloop.sampling.sampler import greedy
+from genloop.runtime.device import Rows
+from genloop.sampling.picker import allow_all, forbid, picker_for
 from genloop.text.detokenizer import Detokenizer
 from genloop.text.stops import StopFinder
 
@@ -22,7 +16,8 @@ class Run:
         self.sequence, self.options = sequence, options
         self.steps: list[Step] = []
         self.stats = Stats(prompt_tokens=len(sequence) - sequence._slot.cached)
-        self._eos_ids = list(sequence._context.eos_ids)
+        self._eos_ids = sequence._context.eos_ids
+        self._picker = picker_for(sequence._context.device)
         self._version = sequence._version
         self._detokenizer = Detokenizer(sequence._tokenizer, sequence._history())
         self._stops = StopFinder(options.stop)
@@ -44,10 +39,12 @@ class Run:
         if self.sequence._version != self._version:
             raise InputError("The sequence was changed while it was being generated into. Start a new stream.")
 
-    def advance(self, logits: Logits) -> Step:
+    def advance(self, logits: Rows) -> Step:
         """Takes one step from the logits that follow the sequence. They are not written to."""
-        token = self._choose(logits)
-        score = logprob(logits, token)
+        allowed = None
+        if len(self.steps) < self.options.min_tokens:
+            allowed = forbid(allow_all(len(logits)), self._eos_ids)
+        token, score = self._picker.pick(self.options.sampler, self.sequence._history(), logits, allowed)
         self.require_unchanged()
         self.sequence.append(token)
         count = len(self.steps) + 1
@@ -66,24 +63,6 @@ class Run:
         self.steps.append(Step(token, text, score))
         self.stats.new_tokens, self.finish_reason, self._version = count, reason, self.sequence._version
         return self.steps[-1]
-
-    def _choose(self, logits: Logits) -> int:
-        sampler, history = self.options.sampler, self.sequence._history()
-        too_early = len(self.steps) < self.options.min_tokens
-        if sampler is not None or too_early:
-            logits = logits.copy()
-        if too_early:
-            logits[self._eos_ids] = -math.inf
-        if sampler is None:
-            return greedy(history, logits)
-        token = sampler(history, logits)
-        if not isinstance(token, int) and np.shape(token) == () and hasattr(token, "item"):
-            token = token.item()  # a scalar of NumPy or of another array library
-        if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < len(logits):
-            raise InputError(
-                f"The sampler returned {reprlib.repr(token)}. It must return one token id, from 0 to {len(logits) - 1}."
-            )
-        return int(token)
 
     def _limit_reached(self, count: int) -> FinishReason | None:
         if count >= self.options.max_tokens:

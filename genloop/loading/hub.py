@@ -51,13 +51,13 @@ class Repository:
         files = [path for path in inside if path.name in wanted or ".onnx" in path.name or path.suffix == ".data"]
         return self._download([path.as_posix() for path in files]) / variant
 
-    def download_checkpoint(self, precision: str) -> Path:
+    def download_checkpoint(self) -> Path:
         from genloop.converter.folder import check_convertible
 
         weights = list(filter(_WEIGHTS.fullmatch, self.files))
         if not weights or "config.json" not in self.files:
             raise ModelError(f"{self.name} holds neither an onnxruntime-genai export nor a safetensors checkpoint.")
-        check_convertible(read_json(self._download(["config.json"]) / "config.json"), self.name, precision)
+        check_convertible(read_json(self._download(["config.json"]) / "config.json"), self.name)
         return self._download(["config.json", *weights, *(name for name in TEXT_FILES if name in self.files)])
 
     def _download(self, files: list[str]) -> Path:

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Inputs that graph rewrites add.
-LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows, 2]: the (batch, token) indices whose logits are wanted
+LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows]: the flat indices of the tokens whose logits are wanted
+LAST_POSITIONS = "genloop.last_positions"  # int32 [batch]: of each row's last token
+TOTAL_LENGTH = "genloop.total_length"  # int32 [1]: past and new tokens of the longest row, with padding
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
 PLACES = "genloop.places"  # int64 [tokens, 2]: each token's cache row and position, for the native attention
 CACHE = "genloop.cache"  # [rows, heads of all layers, capacity, head_dim], which the native attention writes in place
@@ -38,5 +40,6 @@ class Recipe:
     """How a decoder is to be rewritten."""
 
     lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
+    ragged: bool = False  # the device's attention honours token counts
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
     own_weights: bool = False  # a copy of the weights, so that no session option is needed to find them

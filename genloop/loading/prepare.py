@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnxruntime as ort
 
+from genloop import store
 from genloop.files import read_json, write_json
-from genloop.loading import store
 from genloop.loading.manifest import Manifest, Recipe
 
 _FACTS = "prepared.json"

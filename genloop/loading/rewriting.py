@@ -11,7 +11,9 @@ from genloop.loading.manifest import Manifest, Recipe
 from genloop.loading.native.attention import native_attention
 from genloop.loading.native.chains import join_steps, native_selects
 from genloop.loading.native.linear import native_matmuls
+from genloop.loading.rewrites.lengths import direct_lengths
 from genloop.loading.rewrites.logit_rows import wanted_logit_rows
+from genloop.loading.rewrites.logit_type import float32_logits
 from genloop.loading.rewrites.ragged import ragged_batches
 from genloop.loading.rewrites.reshapes import fold_weight_reshapes
 
@@ -22,7 +24,12 @@ def rewrite(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path) -
     survey.check_decoder(graph, manifest)
     precision, context_length = survey.precision_of(graph, manifest), survey.position_limit(graph, manifest)
 
-    applied = {"wanted logit rows": wanted_logit_rows(graph, manifest), "weight reshapes": fold_weight_reshapes(graph)}
+    applied = {
+        "float32 logits": float32_logits(graph, manifest),
+        "wanted logit rows": wanted_logit_rows(graph, manifest),
+        "direct lengths": direct_lengths(graph, manifest),
+        "weight reshapes": fold_weight_reshapes(graph),
+    }
     matmuls = attention = False
     if recipe.lanes:
         matmuls = native_matmuls(graph)
@@ -30,7 +37,8 @@ def rewrite(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path) -
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / "packed.bin", recipe.lanes, apart=recipe.steps_apart)
-    applied |= {"native matmuls": matmuls, "native attention": attention, "ragged batches": ragged_batches(graph)}
+    applied |= {"native matmuls": matmuls, "native attention": attention}
+    applied["ragged batches"] = recipe.ragged and ragged_batches(graph)
 
     # A graph's data must lie under one folder, so beside packed weights the others are copied too.
     weights_folder = None

@@ -1,11 +1,17 @@
-"""Opens the session for a prepared decoder."""
+"""Opens a model's decoder on one device."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
 
 import onnxruntime as ort
 
 from genloop import arguments
-from genloop.errors import InputError
-from genloop.loading.native.library import Library
-from genloop.loading.prepare import Prepared
+from genloop.errors import InputError, ModelError
+from genloop.loading.manifest import Manifest, Recipe
+from genloop.loading.native.library import Library, choose_library
+from genloop.loading.prepare import Prepared, prepare
+from genloop.loading.variants import PRECISIONS
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
 
@@ -13,31 +19,70 @@ MAX_THREADS = 1024
 _REGISTERED = "genloop.kernels"
 
 
-def checked_threads(threads: int | None, options: ort.SessionOptions | None) -> int | None:
-    if options is not None and not isinstance(options, ort.SessionOptions):
-        raise InputError(f"session_options must be an onnxruntime.SessionOptions, not {type(options).__name__}.")
-    if threads is None:
-        return None
-    threads = arguments.integer("threads", threads, least=1)
-    if threads > MAX_THREADS:
-        raise InputError(f"threads must be at most {MAX_THREADS}, not {threads}.")
-    if options is not None and options.intra_op_num_threads not in (0, threads):
-        raise InputError(f"threads is {threads}, but session_options asks for {options.intra_op_num_threads}. Set one.")
-    return threads
+@dataclass(frozen=True)
+class Settings:
+    """What `load` was asked for, checked."""
+
+    precision: str | None
+    threads: int | None
+    kernels: str
+    options: ort.SessionOptions | None
+
+    def __post_init__(self) -> None:
+        threads, options = self.threads, self.options
+        arguments.choice("kernels", self.kernels, ("auto", "native", "stock"))
+        if self.precision is not None:
+            arguments.choice("precision", self.precision, PRECISIONS)
+        if options is not None and not isinstance(options, ort.SessionOptions):
+            raise InputError(f"session_options must be an onnxruntime.SessionOptions, not {type(options).__name__}.")
+        if threads is not None and arguments.integer("threads", threads, least=1) > MAX_THREADS:
+            raise InputError(f"threads must be at most {MAX_THREADS}, not {threads}.")
+        if threads and options is not None and (given := options.intra_op_num_threads) not in (0, threads):
+            raise InputError(f"threads is {threads}, but session_options asks for {given}. Set one.")
 
 
-def open_decoder(
-    prepared: Prepared, device: Device, library: Library | None, threads: int | None, options: ort.SessionOptions | None
-) -> Stage:
-    options = options or ort.SessionOptions()
+@dataclass(frozen=True)
+class Decoder:
+    manifest: Manifest  # with the context length that the graph really has
+    prepared: Prepared
+    stage: Stage
+    library: Library | None
+
+
+def open_decoder(manifest: Manifest, device: Device, settings: Settings) -> Decoder:
+    library = choose_library(settings.kernels) if device.is_cpu else None
+    recipe = Recipe(
+        lanes=library.lanes if library else 0,
+        ragged=device.honours_token_counts,
+        steps_apart=settings.options is not None and settings.options.enable_profiling,
+        # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
+        own_weights=settings.options is not None,
+    )
+    prepared = prepare(manifest, recipe)
+    if settings.kernels == "native" and not prepared.native:
+        raise ModelError(f"The native kernels cover no operator of {manifest.decoder}. Use kernels='stock'.")
+    if settings.precision not in (None, prepared.precision):
+        raise ModelError(
+            f"{manifest.folder} holds an {prepared.precision} export, not {settings.precision}. "
+            "Leave out precision, or load the safetensors checkpoint to have it converted."
+        )
+    if prepared.context_length < manifest.context_length:
+        logging.getLogger("genloop").warning(
+            "The rotary tables limit the context to %d tokens.", prepared.context_length
+        )
+    library = library if prepared.native else None
+    stage = _open_stage(prepared, device, library, settings)
+    return Decoder(dataclasses.replace(manifest, context_length=prepared.context_length), prepared, stage, library)
+
+
+def _open_stage(prepared: Prepared, device: Device, library: Library | None, settings: Settings) -> Stage:
+    options = settings.options or ort.SessionOptions()
     if library:
         _register(library, options)
-    if prepared.weights_folder:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", prepared.weights_folder
-        )
+    if folder := prepared.weights_folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     given = options.intra_op_num_threads
-    options.intra_op_num_threads = threads or given
+    options.intra_op_num_threads = int(settings.threads or given)
     try:
         return Stage("decoder", prepared.graph, device, options)
     finally:

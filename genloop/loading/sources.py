@@ -3,15 +3,14 @@
 import os
 from pathlib import Path
 
-from genloop import arguments
+from genloop import arguments, store
 from genloop.converter.format import TEXT_FILES
+from genloop.converter.forms import DEFAULT_PRECISION, Form, form_for
 from genloop.errors import InputError, ModelError
 from genloop.files import building, read_json, write_json
-from genloop.loading import store
 from genloop.loading.hub import Repository, is_hub_id
 from genloop.loading.variants import PRECISIONS, no_variant, pick_variant
 
-DEFAULT_PRECISION = "int8"
 Source = str | os.PathLike[str]
 
 
@@ -29,7 +28,7 @@ def resolve(source: Source, device: str, precision: str | None) -> Path:
     configs = [*path.glob("*/genai_config.json"), *path.glob("*/*/genai_config.json")]
     exports = [config.parent.relative_to(path).as_posix() for config in configs]
     if any(path.glob("*.safetensors")) or (path / "model.safetensors.index.json").exists():
-        return _converted(path, precision or DEFAULT_PRECISION)
+        return _converted(path, form_for(precision, device))
     if variant := pick_variant(exports, device, precision):
         return path / variant
     if exports:
@@ -44,16 +43,15 @@ def convert(source: Source, output: Source, *, precision: str = DEFAULT_PRECISIO
     """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
     from genloop.converter.folder import write_folder
 
-    arguments.choice("precision", precision, PRECISIONS)
-    arguments.choice("device", device, ["cpu"])
+    form = form_for(arguments.choice("precision", precision, PRECISIONS), device)
     target = _path("output", output)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
-    checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint(precision)
+    checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
     if not checkpoint.is_dir():
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
     with building(target.resolve()) as folder:
-        write_folder(checkpoint, folder, precision)
+        write_folder(checkpoint, folder, form)
     return target
 
 
@@ -73,15 +71,15 @@ def _local(source: Source) -> Path | None:
     raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
 
 
-def _converted(checkpoint: Path, precision: str) -> Path:
+def _converted(checkpoint: Path, form: Form) -> Path:
     def build(folder: Path) -> list[Path]:
         from genloop.converter.folder import write_folder
 
-        write_folder(checkpoint, folder, precision)
+        write_folder(checkpoint, folder, form)
         settings = ("config.json", "model.safetensors.index.json", *TEXT_FILES)
         return [*checkpoint.glob("*.safetensors"), *(checkpoint / name for name in settings)]
 
-    return store.cached("converted", [checkpoint.resolve(), precision, store.code_digest("converter")], build)
+    return store.cached("converted", [checkpoint.resolve(), form, store.code_digest("converter")], build)
 
 
 def _from_hub(name: str, device: str, precision: str | None) -> Path:
@@ -92,7 +90,9 @@ def _from_hub(name: str, device: str, precision: str | None) -> Path:
         return resolve(Path(read_json(entry / "location.json")["path"]), device, precision)
     repository = Repository(name)
     path = repository.download_export(device, precision)
-    path = path or repository.download_checkpoint(precision or DEFAULT_PRECISION)
+    if path is None:
+        form_for(precision, device)  # refuses before the download
+        path = repository.download_checkpoint()
 
     def remember(folder: Path) -> list[Path]:
         write_json(folder / "location.json", {"path": str(path)})

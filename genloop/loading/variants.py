@@ -6,11 +6,12 @@ from collections.abc import Collection
 from genloop.errors import ModelError
 
 PRECISIONS = ("int4", "int8", "fp32", "fp16", "bf16")  # in order of preference
-_DEVICE_WORDS = {"cpu", "cuda", "gpu", "dml", "directml", "webgpu", "web", "qnn", "npu", "openvino", "vitisai", "trt"}
+_DEVICE_WORDS = {"cpu", "cuda", "gpu", "dml", "webgpu", "web", "qnn", "npu", "openvino", "vitisai", "trt"}
+_SYNONYMS = {"directml": "dml"}
 
 
 def _words(folder: str) -> set[str]:
-    return set(re.split(r"[^a-z0-9]+", folder.lower()))
+    return {_SYNONYMS.get(word, word) for word in re.split(r"[^a-z0-9]+", folder.lower())}
 
 
 def pick_variant(folders: Collection[str], device: str, precision: str | None) -> str | None:
@@ -18,7 +19,8 @@ def pick_variant(folders: Collection[str], device: str, precision: str | None) -
 
     def fits(folder: str) -> bool:
         devices, precisions = _words(folder) & _DEVICE_WORDS, _words(folder) & set(PRECISIONS)
-        return (not devices or device in devices) and (not precision or not precisions or precision in precisions)
+        suits = not devices or device in devices or (devices == {"gpu"} and device != "cpu")
+        return suits and (not precision or not precisions or precision in precisions)
 
     def rank(folder: str) -> tuple[bool, int, bool, str]:
         words = _words(folder)

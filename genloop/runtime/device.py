@@ -1,9 +1,11 @@
-"""A device owns memory. Nothing above this layer asks which device it has."""
+"""A device owns memory and opens sessions. Nothing above this layer asks which device it has, only what it can do."""
 
+import contextlib
 import math
 import mmap
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,51 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
+from genloop.runtime.dtypes import ONNX_TYPES
 
-Buffer = NDArray[Any]
+CPU_PROVIDER = "CPUExecutionProvider"
+
+Buffer = Any  # a device's own kind of tensor. All have `shape` and `dtype`; the host's are NumPy arrays
+Rows = Any  # float32 logits in the device's array library: CuPy on CUDA, NumPy everywhere else
 
 
 class Device:
-    """The CPU. Its buffers are NumPy arrays, which onnxruntime reads and writes in place."""
+    """The CPU, whose buffers onnxruntime reads and writes in place. Other devices override what differs."""
 
-    name = "cpu"
+    name = kind = "cpu"
+    provider = CPU_PROVIDER
+    is_cpu = True
+    holds_cache = True  # the provider can work on a cache that stays bound
+    has_views = True  # some rows of a buffer can be bound by themselves
+    honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
+    captures = False  # decode steps replay a captured graph
+    samples = False  # logits stay on the device, and sampling runs there
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
-        self.providers = [("CPUExecutionProvider", dict(provider_options or {}))]
+        self.options = dict(provider_options or {})
+
+    @property
+    def identity(self) -> str:
+        """The hardware and driver, as far as they are known. A self-check's result holds for these."""
+        return self.name
+
+    def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        providers = [(self.provider, self.options)]
+        return ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=False)
+
+    def not_used(self) -> DeviceError:
+        """For when onnxruntime has dropped the provider from a session, which it does without raising."""
+        return DeviceError(f"onnxruntime could not start {self.provider}. Its log says why; or use device='cpu'.")
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        """Work on `Rows` and buffers happens inside this."""
+        return _NO_SCOPE
+
+    def out_of_memory(self, size: int) -> DeviceError:
+        return DeviceError(
+            f"Out of memory on {self.name}: {size / 2**20:,.1f} MiB were asked for. "
+            "Close some sequences, or use shorter ones."
+        )
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """Zeros that take no memory until they are written. `np.zeros` asks for huge pages, which defeats that."""
@@ -29,22 +65,59 @@ class Device:
         try:
             memory = mmap.mmap(-1, size) if sys.platform == "win32" else mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         except (OSError, OverflowError, MemoryError) as error:
-            raise DeviceError(
-                f"Out of memory on {self.name}: {size / 2**20:,.0f} MiB were asked for. "
-                "Close some sequences, or use shorter ones."
-            ) from error
+            raise self.out_of_memory(size) from error
         return np.frombuffer(memory, dtype).reshape(shape)
 
-    def value(self, buffer: Buffer, rows: range) -> ort.OrtValue:
-        """A view of some rows of the first axis, for binding."""
-        return ort.OrtValue.ortvalue_from_numpy(buffer[rows.start : rows.stop])
+    def part(self, buffer: Buffer, rows: range) -> Buffer:
+        """A view of some rows of the first axis. Without `has_views`, these are always all the rows."""
+        return buffer[rows.start : rows.stop]
 
-    def copy_prefix(self, source: Buffer, source_row: int, target: Buffer, target_row: int, length: int) -> None:
-        """Copies the first positions of one row, between `[rows, heads, capacity, head_dim]` buffers."""
-        target[target_row, :, :length] = source[source_row, :, :length]
+    def bind(self, io: ort.IOBinding, name: str, buffer: Buffer, *, output: bool) -> None:
+        method = io.bind_output if output else io.bind_input
+        method(name, "cpu", 0, ONNX_TYPES[buffer.dtype.name], buffer.shape, buffer.ctypes.data)
+
+    def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
+        buffer[...] = array
+
+    def copy_row(
+        self, sources: Sequence[Buffer], source_row: int, targets: Sequence[Buffer], target_row: int, length: int
+    ) -> None:
+        """Copies at least the first positions of one row, between `[rows, heads, capacity, head_dim]` buffers."""
+        for source, target in zip(sources, targets, strict=True):
+            target[target_row, :, :length] = source[source_row, :, :length]
+
+    def read_rows(self, buffer: Buffer) -> Rows:
+        """A bound logits buffer as `[rows, vocab]`, perhaps as a view."""
+        return buffer.reshape(-1, buffer.shape[-1])
+
+    def new_rows(self, count: int, width: int) -> Rows:
+        return np.empty((count, width), np.float32)
+
+    def frozen(self, rows: Rows) -> Rows:
+        """The same rows, read-only where the array library can say so."""
+        rows.flags.writeable = False
+        return rows
+
+    def to_host(self, rows: Rows, *, copy: bool) -> NDArray[np.float32]:
+        """Without `copy`, the result may be `rows` itself."""
+        host: NDArray[np.float32] = rows.copy() if copy else rows
+        return host
 
 
-def open_device(name: str, provider_options: Mapping[str, Any] | None = None) -> Device:
-    if name not in ("auto", "cpu"):
-        raise DeviceError(f"The device {name!r} is not supported. Use 'cpu' or 'auto'.")
-    return Device(provider_options)
+class ProviderDevice(Device):
+    """Any other execution provider. It is given host buffers, which onnxruntime copies at each pass."""
+
+    kind = "cpu"  # of the graphs that suit it
+    is_cpu = holds_cache = honours_token_counts = False
+
+    def __init__(self, provider: str, provider_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(provider_options)
+        self.provider, self.name = provider, provider.removesuffix("ExecutionProvider").lower()
+
+
+_NO_SCOPE = contextlib.nullcontext()
+
+
+def is_on(value: object) -> bool:
+    """A provider option that is a switch."""
+    return str(value).lower() in ("1", "true")

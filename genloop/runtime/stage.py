@@ -1,5 +1,6 @@
 """One InferenceSession and its signature. Every graph runs through a Stage."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,10 +10,12 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.errors import InputError, ModelError
-from genloop.runtime.device import Device
+from genloop.errors import DeviceError, GenloopError, InputError, ModelError
+from genloop.runtime.device import Buffer, Device
+from genloop.runtime.dtypes import dtype_of
 
-_DTYPE_NAMES = {"float": "float32", "double": "float64"}
+NO_CAPTURE = -1
+_OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate|bad_alloc|outofmemory", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,16 @@ class TensorSpec:
 
 class Stage:
     def __init__(self, name: str, graph: Path, device: Device, options: ort.SessionOptions) -> None:
-        self.name = name
+        self.name, self.device = name, device
         try:
-            self.session = ort.InferenceSession(str(graph), options, providers=device.providers, enable_fallback=False)
+            self.session = device.open_session(graph, options)
         except Exception as error:  # onnxruntime's errors have no common base
-            raise ModelError(
+            raise (ModelError if device.is_cpu else DeviceError)(
                 f"onnxruntime {ort.__version__} cannot load the {name} on {device.name}: {error} "
                 "Use an export made for this device, or upgrade onnxruntime."
             ) from error
+        if device.provider not in self.session.get_providers():
+            raise device.not_used()
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
         self.outputs = {arg.name: self._spec(arg) for arg in self.session.get_outputs()}
 
@@ -44,14 +49,20 @@ class Stage:
         return f"<Stage {self.name}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
-        element = arg.type.removeprefix("tensor(").removesuffix(")")
-        try:
-            return TensorSpec(arg.name, np.dtype(_DTYPE_NAMES.get(element, element)), tuple(arg.shape))
-        except TypeError as error:
+        if (dtype := dtype_of(arg.type)) is None:
             raise ModelError(
-                f"The {self.name}'s tensor {arg.name!r} is a {arg.type}, which is not supported. "
-                "Use an fp32, int8 or int4 export."
-            ) from error
+                f"The {self.name}'s tensor {arg.name!r} is a {arg.type}, which is not supported. Use another export."
+            )
+        return TensorSpec(arg.name, dtype, tuple(arg.shape))
+
+    def host_inputs(self) -> set[str]:
+        """The inputs that the graph reads from host memory."""
+        places = zip(self.inputs, self.session.get_input_memory_infos(), strict=True)
+        return {name for name, memory in places if memory is None or memory.name == "Cpu"}
+
+    def release_graph(self, graph_id: int) -> None:
+        if hasattr(self.session, "release_captured_graph"):  # older releases keep every graph until the session ends
+            self.session.release_captured_graph(graph_id)
 
     def conform(self, name: str, value: ArrayLike) -> NDArray[Any]:
         """`value` as the graph declares that input: its dtype, contiguous, and of a shape that fits."""
@@ -66,26 +77,44 @@ class Stage:
             raise InputError(f"The {self.name}'s input {name!r} is {spec}, not {array.dtype} {list(array.shape)}.")
         return np.asarray(array, spec.dtype, order="C")
 
-    def failure(self, error: Exception, feeds: Mapping[str, NDArray[Any]]) -> ModelError:
+    def failure(self, error: Exception, feeds: Mapping[str, NDArray[Any]]) -> GenloopError:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-        return ModelError(f"The {self.name} failed on {shapes}. onnxruntime says: {error}")
+        if _OUT_OF_MEMORY.search(str(error)):
+            return DeviceError(
+                f"Out of memory on {self.device.name}, in the {self.name} with {shapes}. Close some sequences, or use "
+                f"shorter ones. onnxruntime says: {error}"
+            )
+        return ModelError(f"The {self.name} failed on {self.device.name} with {shapes}. onnxruntime says: {error}")
 
 
 class Binding:
-    """A stage with buffers attached. What is attached stays so until it is replaced."""
+    """A stage with buffers attached. What is attached stays so until it is replaced.
 
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
+    `memory` is the device that owns the buffers. With a `graph_id`, the first run is captured and later ones replay it.
+    """
+
+    def __init__(self, stage: Stage, memory: Device, graph_id: int = NO_CAPTURE) -> None:
+        self._stage, self._memory = stage, memory
         self._io = stage.session.io_binding()
-        self._alive: dict[str, ort.OrtValue] = {}  # onnxruntime holds only the addresses
+        self.attached: dict[str, Buffer] = {}  # also keeps them alive: onnxruntime holds only the addresses
+        self._options = None
+        if stage.device.captures:
+            self._options = ort.RunOptions()
+            self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
 
-    def attach_input(self, name: str, value: ort.OrtValue) -> None:
-        self._io.bind_ortvalue_input(name, value)
-        self._alive[name] = value
+    def attach_input(self, name: str, buffer: Buffer) -> None:
+        self._attach(name, buffer, output=False)
 
-    def attach_output(self, name: str, value: ort.OrtValue) -> None:
-        self._io.bind_ortvalue_output(name, value)
-        self._alive[name] = value
+    def attach_output(self, name: str, buffer: Buffer) -> None:
+        self._attach(name, buffer, output=True)
+
+    def _attach(self, name: str, buffer: Buffer, *, output: bool) -> None:
+        self.attached.pop(name, None)
+        try:
+            self._memory.bind(self._io, name, buffer, output=output)
+        except Exception as error:
+            raise self._stage.failure(error, {name: buffer}) from error
+        self.attached[name] = buffer
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> None:
         """Runs the graph on the attached buffers and these small host inputs."""
@@ -93,6 +122,12 @@ class Binding:
         try:
             for name, array in arrays.items():
                 self._io.bind_cpu_input(name, array)
-            self._stage.session.run_with_iobinding(self._io)
+            self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
             raise self._stage.failure(error, arrays) from error
+
+    def run_attached(self) -> None:
+        try:
+            self._stage.session.run_with_iobinding(self._io, self._options)
+        except Exception as error:
+            raise self._stage.failure(error, dict(list(self.attached.items())[-4:])) from error

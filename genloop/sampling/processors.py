@@ -1,29 +1,63 @@
 """Built-in logits processors. Each reads only the history that it is shown, so a rewind or fork needs no notice."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.errors import InputError
 from genloop.sampling.sampler import Logits, Tokens
 
 
-def _token(value: object) -> int:
+@dataclass(frozen=True)
+class Edit:
+    """For distinct tokens: a negative logit is multiplied by `factor` and any other divided by it, and then shifted."""
+
+    tokens: NDArray[np.int64]
+    shifts: NDArray[np.float32]  # -inf bans
+    factor: float = 1.0
+
+    @staticmethod
+    def of(tokens: ArrayLike, shift: float, factor: float = 1.0) -> "Edit":
+        distinct = np.unique(np.asarray(tokens, np.int64))
+        return Edit(distinct, np.full(len(distinct), shift, np.float32), factor)
+
+    def apply(self, logits: Logits) -> Logits:
+        values = logits[self.tokens]
+        if self.factor != 1:
+            values = np.where(values < 0, values * self.factor, values / self.factor)
+        logits[self.tokens] = np.where(self.shifts == -math.inf, 0, values) + self.shifts
+        return logits
+
+
+class SparseProcessor(ABC):
+    """Says what to change without seeing the logits, so the change can be made on whichever device has them."""
+
+    @abstractmethod
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit: ...
+
+    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
+        return self.edit(np.asarray(tokens, np.int64), len(logits)).apply(logits)
+
+    def _require_in_vocabulary(self, token: int, vocab_size: int) -> None:
+        if token >= vocab_size:
+            raise InputError(
+                f"{type(self).__name__} has the token id {token}, outside the vocabulary. "
+                f"Ids run from 0 to {vocab_size - 1}."
+            )
+
+
+def _token(value: Any) -> int:
     return arguments.integer("A token id", value, least=0)
 
 
-def _require_in_vocabulary(processor: object, token: int, logits: Logits) -> None:
-    if token >= len(logits):
-        raise InputError(
-            f"{type(processor).__name__} has the token id {token}, outside the vocabulary. "
-            f"Ids run from 0 to {len(logits) - 1}."
-        )
-
-
-class RepetitionPenalty:
+class RepetitionPenalty(SparseProcessor):
     """Divides positive logits by `penalty` and multiplies negative ones, for tokens among the last `window`."""
 
     @arguments.explains_options
@@ -31,14 +65,11 @@ class RepetitionPenalty:
         self.penalty = arguments.number("penalty", penalty, "a positive number", lambda value: 0 < value < math.inf)
         self.window = None if window is None else arguments.integer("window", window, least=1)
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        seen = np.asarray(tokens, np.int64)[-(self.window or 0) :]
-        values = logits[seen]
-        logits[seen] = np.where(values < 0, values * self.penalty, values / self.penalty)
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        return Edit.of(tokens[-(self.window or 0) :], 0, self.penalty)
 
 
-class _CountingPenalty:
+class _CountingPenalty(SparseProcessor):
     @arguments.explains_options
     def __init__(self, penalty: float, start: int = 0) -> None:
         self.penalty = arguments.number("penalty", penalty)
@@ -48,21 +79,19 @@ class _CountingPenalty:
 class PresencePenalty(_CountingPenalty):
     """Subtracts `penalty` once from each token that occurs from position `start` on."""
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        logits[np.asarray(tokens, np.int64)[self.start :]] -= self.penalty
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        return Edit.of(tokens[self.start :], -self.penalty)
 
 
 class FrequencyPenalty(_CountingPenalty):
     """Subtracts `penalty` for each time that a token occurs from position `start` on."""
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        seen, counts = np.unique(np.asarray(tokens, np.int64)[self.start :], return_counts=True)
-        logits[seen] -= self.penalty * counts
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        seen, counts = np.unique(tokens[self.start :], return_counts=True)
+        return Edit(seen, (-self.penalty * counts).astype(np.float32))
 
 
-class LogitBias:
+class LogitBias(SparseProcessor):
     """Adds a bias to chosen tokens. `-inf` bans one."""
 
     def __init__(self, biases: Mapping[int, float]) -> None:
@@ -72,15 +101,14 @@ class LogitBias:
         self._largest = max(self._tokens, default=0)
         rule = "a finite number or -inf"
         values = [arguments.number("A bias", bias, rule, lambda value: value < math.inf) for bias in biases.values()]
-        self._biases = np.array(values)
+        self._biases = np.array(values, np.float32)
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        _require_in_vocabulary(self, self._largest, logits)
-        logits[self._tokens] += self._biases
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        self._require_in_vocabulary(self._largest, vocab_size)
+        return Edit(np.array(self._tokens, np.int64), self._biases)
 
 
-class BanSequences:
+class BanSequences(SparseProcessor):
     """Bans the token that would complete any of these runs of ids."""
 
     def __init__(self, sequences: Iterable[Iterable[int]]) -> None:
@@ -94,23 +122,21 @@ class BanSequences:
             self._largest = max(self._largest, *ids)
         self._lengths = {len(prefix) for prefix in self._endings}
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        _require_in_vocabulary(self, self._largest, logits)
-        for length in self._lengths:
-            if length <= len(tokens):
-                logits[self._endings.get(tuple(map(int, tokens[len(tokens) - length :])), [])] = -math.inf
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        self._require_in_vocabulary(self._largest, vocab_size)
+        tails = (tuple(tokens[len(tokens) - length :].tolist()) for length in self._lengths if length <= len(tokens))
+        return Edit.of([token for tail in tails for token in self._endings.get(tail, ())], -math.inf)
 
 
-class NoRepeatNgram:
+class NoRepeatNgram(SparseProcessor):
     """Bans each token that would repeat a run of `size` tokens from the history."""
 
     @arguments.explains_options
     def __init__(self, size: int) -> None:
         self.size = arguments.integer("size", size, least=1)
 
-    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        if len(tokens) >= self.size:
-            grams = sliding_window_view(np.asarray(tokens), self.size)
-            logits[grams[(grams[:, :-1] == grams[-1, 1:]).all(axis=1), -1]] = -math.inf
-        return logits
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        if len(tokens) < self.size:
+            return Edit.of([], 0)
+        grams = sliding_window_view(tokens, self.size)
+        return Edit.of(grams[(grams[:, :-1] == grams[-1, 1:]).all(axis=1), -1], -math.inf)

@@ -48,6 +48,11 @@ class Sampler:
         )
         return f"Sampler({', '.join(settings)})"
 
+    @property
+    def _inverse_temperature(self) -> float:
+        """Kept finite and above 0 in float32, where 0 times an infinite logit would be NaN."""
+        return min(max(1 / self.temperature, 1e-30), _LARGEST)
+
     def __call__(self, tokens: Tokens, logits: Logits) -> int:
         logits = process(self.processors, tokens, logits)
         best = greedy(tokens, logits)
@@ -68,7 +73,7 @@ class Sampler:
             logits = logits[ids]
         with np.errstate(over="ignore", under="ignore"):
             weights = logits - peak
-            weights *= np.float32(min(max(1 / self.temperature, 1e-30), _LARGEST))
+            weights *= np.float32(self._inverse_temperature)
             np.exp(weights, out=weights)
         kept = None if self.top_p is None or self.top_p == 1 else _nucleus(weights, self.top_p)
         if self.min_p:
@@ -98,17 +103,21 @@ def checked_processors(processors: Iterable[Processor]) -> tuple[Processor, ...]
 
 
 def process(processors: tuple[Processor, ...], tokens: Tokens, logits: Logits) -> Logits:
-    logits = np.asarray(logits, np.float32)
+    logits = np.asarray(logits.get() if hasattr(logits, "get") else logits, np.float32)  # CuPy's come to the host
     if logits.ndim != 1 or not logits.size:
         raise InputError(f"Logits must be one row, not of shape {list(logits.shape)}.")
     for processor in processors:
         shape = logits.shape
         result = processor(np.asarray(tokens, np.int64), logits if logits.flags.writeable else logits.copy())
-        if np.shape(result) != shape:
-            found = "None" if result is None else f"shape {list(np.shape(result))}"
-            raise InputError(f"The processor {processor!r} must return logits of shape {list(shape)}, not {found}.")
-        logits = np.asarray(result, np.float32)
+        logits = np.asarray(checked_logits(processor, result, shape), np.float32)
     return logits
+
+
+def checked_logits(processor: Processor, result: Any, shape: tuple[int, ...]) -> Any:
+    if np.shape(result) != shape:
+        found = "None" if result is None else f"shape {list(np.shape(result))}"
+        raise InputError(f"The processor {processor!r} must return logits of shape {list(shape)}, not {found}.")
+    return result
 
 
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:

@@ -122,13 +122,11 @@ static const char *bind_attention(const Call *call, const Step *step, Attention 
 
 static const char *bind_select(const Call *call, const Step *step, Select *s, Tensor *y) {
     const Tensor *x = operand(call, step->select.x), *wanted = &call->wanted;
-    REQUIRE(x && x->rank == 3 && step->y != step->select.x, "the input must be [batch, tokens, features]");
-    REQUIRE(wanted->rank == 3 && wanted->dims[0] == 1 && is_size(wanted->dims[1]) && wanted->dims[2] == 2,
-            "the wanted rows must be [1, rows, 2]");
-    *s = (Select){
-        .rows = wanted->dims[1], .width = width_of(x), .tokens = x->dims[1], .wanted = wanted->data, .x = x->data};
-    for (int64_t i = 0; i < 2 * s->rows; i++)
-        REQUIRE(s->wanted[i] >= 0 && s->wanted[i] < x->dims[i % 2], "a wanted row does not exist");
+    REQUIRE(x && step->y != step->select.x, "the input is empty, or would be overwritten");
+    REQUIRE(wanted->rank == 2 && wanted->dims[0] == 1 && is_size(wanted->dims[1]), "the wanted rows must be [1, rows]");
+    *s = (Select){.rows = wanted->dims[1], .width = width_of(x), .wanted = wanted->data, .x = x->data};
+    for (int64_t i = 0; i < s->rows; i++)
+        REQUIRE(s->wanted[i] >= 0 && s->wanted[i] < rows_of(x), "a wanted row does not exist");
     *y = (Tensor){.rank = 3, .dims = {1, s->rows, s->width}};
     return NULL;
 }
@@ -179,8 +177,7 @@ const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *need
 
 static void select_task(const void *data, int64_t row) {
     const Select *s = data;
-    const int64_t *at = s->wanted + 2 * row;
-    memcpy(s->y + row * s->width, s->x + (at[0] * s->tokens + at[1]) * s->width, (size_t)s->width * sizeof(float));
+    memcpy(s->y + row * s->width, s->x + s->wanted[row] * s->width, (size_t)s->width * sizeof(float));
 }
 
 // Each kernel waits for the step before it by itself, so that it can prefetch first.

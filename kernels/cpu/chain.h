@@ -45,8 +45,8 @@ typedef struct {
 } Tensor;
 
 typedef struct {
-    int64_t rows, width, tokens;
-    const int64_t *wanted;  // [rows, 2]: (batch, token)
+    int64_t rows, width;
+    const int64_t *wanted;  // [rows]
     const float *x;
     float *y;
 } Select;

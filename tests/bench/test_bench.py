@@ -35,7 +35,7 @@ def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
         "rewind 8 and append at 8",
         "resident after 40 tokens",
     ):
-        assert set(measures[name]["values"]) == {"genloop", "plain loop"}
+        assert set(measures[name]["values"]) == {"genloop", "genloop, stock", "plain loop"}
         assert min(measures[name]["values"].values()) > 0
     assert len(measures["Python in a step"]["samples"]["genloop"]) == 3
     assert all(name in done.stdout for name in measures)

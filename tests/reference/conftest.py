@@ -29,7 +29,7 @@ def outside(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_checkpoint():
-    return Repository(SMOL).download_checkpoint("fp32")
+    return Repository(SMOL).download_checkpoint()
 
 
 @pytest.fixture(scope="session", params=["int8", "int4"])

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from genloop.loading.manifest import CACHE, PLACES, Manifest
+from genloop.loading.manifest import CACHE, LAST_POSITIONS, PLACES, TOTAL_LENGTH, Manifest
 from genloop.loading.native.steps import Attention, put_step
 from genloop.loading.rewrites.nodes import add_input, attribute, constant, input_at, nodes_of, remove_dead_nodes
 
@@ -22,7 +22,7 @@ def native_attention(graph: ir.Graph, manifest: Manifest, cache_type: ir.DataTyp
     inputs = {value.name: value for value in graph.inputs}
     if dim % 16 or dim > _MAX_HEAD_DIM or 2 * len(nodes) != len(manifest.names.cache):
         return False
-    if not all(_is_covered(node, manifest) for node in nodes) or not _gives_only_lengths(inputs[manifest.names.mask]):
+    if TOTAL_LENGTH not in inputs or not all(_is_covered(node, manifest) for node in nodes):
         return False
 
     for layer, node in enumerate(nodes):
@@ -40,7 +40,7 @@ def native_attention(graph: ir.Graph, manifest: Manifest, cache_type: ir.DataTyp
         for present in node.outputs[1:3]:
             graph.outputs.remove(present)
     remove_dead_nodes(graph)
-    for name in (manifest.names.mask, *(past for past, _ in manifest.names.cache)):
+    for name in (LAST_POSITIONS, TOTAL_LENGTH, *(past for past, _ in manifest.names.cache)):
         graph.inputs.remove(inputs[name])
     add_input(graph, PLACES, ir.DataType.INT64, "tokens", 2)
     add_input(graph, CACHE, cache_type, "rows", 2 * len(nodes) * kv_heads, "capacity", dim)
@@ -60,19 +60,3 @@ def _is_covered(node: ir.Node, manifest: Manifest) -> bool:
         and not any(value.uses() for value in node.outputs[1:])
         and not any(value.name for value in node.outputs[3:])
     )
-
-
-def _gives_only_lengths(mask: ir.Value) -> bool:
-    """Whether the mask serves nothing but the attention's two length inputs, so that packed tokens can do without."""
-    waiting, seen = [mask], {mask}
-    while waiting:
-        value = waiting.pop()
-        if value.is_graph_output():
-            return False
-        for node, index in value.uses():
-            if node.graph is not mask.graph or (node.op_type == "GroupQueryAttention" and index not in (5, 6)):
-                return False
-            if node.op_type != "GroupQueryAttention":
-                waiting += [output for output in node.outputs if output not in seen]
-                seen.update(node.outputs)
-    return True

@@ -17,10 +17,11 @@ _MAX_OPERANDS = 100  # float inputs and outputs of a node; the kernel has 256 re
 
 def native_selects(graph: ir.Graph) -> None:
     """Gathering the wanted rows becomes a step too, where it would otherwise cut a chain in two."""
-    for node in nodes_of(graph, "GatherND"):
+    for node in nodes_of(graph, "Gather"):
         x, rows = node.inputs
-        if rows is not None and rows.name == LOGIT_ROWS and all(map(step_of, node.outputs[0].consumers())):
-            put_step(graph, Select(), [x], node.outputs[0])
+        flatten = x.producer() if x is not None else None
+        if flatten and rows is not None and rows.name == LOGIT_ROWS and all(map(step_of, node.outputs[0].consumers())):
+            put_step(graph, Select(), flatten.inputs, node.outputs[0])
     remove_dead_nodes(graph)
 
 

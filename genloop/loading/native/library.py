@@ -8,13 +8,13 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from genloop import store
 from genloop.errors import DeviceError, GenloopError
-from genloop.loading import store
+from genloop.files import kernel_sources
 from genloop.runtime import compiler
 
-_PACKAGE = Path(__file__).parents[2]
-_BUILT = _PACKAGE / "_kernels"  # filled when the package is installed
-SOURCES = _BUILT / "cpu" if (_BUILT / "cpu").is_dir() else _PACKAGE.parent / "kernels" / "cpu"
+_BUILT = Path(__file__).parents[2] / "_kernels"  # filled when the package is installed
+SOURCES = kernel_sources("cpu")
 
 _AVX2 = ("AVX2", "FMA3", "F16C")
 _NEEDS = {
@@ -62,7 +62,7 @@ def choose_library(kernels: str) -> Library | None:
 @functools.cache
 def _warn_once(reason: str) -> None:
     warnings.warn(
-        f"Using the slower stock operators, since the native kernels cannot be loaded: {reason}.", stacklevel=5
+        f"Using the slower stock operators, since the native kernels cannot be loaded: {reason}.", stacklevel=7
     )
 
 

@@ -55,7 +55,7 @@ def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
     if logits.producer() not in tail:
         return False
 
-    rows = add_input(graph, LOGIT_ROWS, ir.DataType.INT64, 1, "logit_rows", 2)
+    rows = add_input(graph, LOGIT_ROWS, ir.DataType.INT64, 1, "logit_rows")
     gathered: dict[ir.Value, ir.Value] = {}
     for node in reversed(tail):
         for index, value in enumerate(node.inputs):
@@ -63,7 +63,8 @@ def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
                 continue
             if value not in gathered:
                 gathered[value] = ir.val(f"{value.name}/wanted_rows")
-                graph.insert_before(node, ir.node("GatherND", [value, rows], outputs=[gathered[value]]))
+                flat = ir.node("Flatten", [value], {"axis": 2}, outputs=[ir.val(f"{value.name}/flat")])
+                graph.insert_before(node, [flat, ir.node("Gather", [flat.outputs[0], rows], outputs=[gathered[value]])])
             node.replace_input_with(index, gathered[value])
         for value in node.outputs:
             value.shape = None

@@ -34,7 +34,7 @@ def stamps(paths: Iterable[Path]) -> list[Any]:
 
 def code_digest(*packages: str) -> str:
     """Identifies the code that makes an entry: unlike the version, it also changes in a working copy."""
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parent
     sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:20]
 

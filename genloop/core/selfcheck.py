@@ -1,0 +1,100 @@
+"""Picks the fastest route that an accelerator really computes correctly, by comparing each with a plain run."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from genloop import store
+from genloop.core.cache import Slot
+from genloop.core.context import Context, Read, Route
+from genloop.errors import DeviceError, GenloopError
+from genloop.files import read_json, write_json
+from genloop.loading.manifest import TOTAL_LENGTH, Manifest
+from genloop.loading.prepare import Prepared
+from genloop.runtime.stage import Stage
+
+# Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
+_SCRIPT = [(5, 3), (6, 4), (7, 5), (8, 6), (9, 7), (10, 8), (13, 9), (11, 7)]
+_LENGTH = 13
+# The root-mean-square difference that rounding may cause, as a share of the logits' spread.
+_ALLOWED = {"fp32": 0.002, "fp16": 0.03}
+_ALLOWED_OTHERWISE = 0.2
+
+
+def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
+    device = stage.device
+    if device.is_cpu:
+        return Route.SHARED
+    on_host = stage.host_inputs()
+    if device.holds_cache and manifest.names.cache[0][0] in on_host:
+        raise DeviceError(
+            f"{device.name} has no attention operator for {manifest.decoder}, whose cache is "
+            f"{stage.inputs[manifest.names.cache[0][0]].dtype}, so it would run on the CPU. Use an export made for "
+            f"{device.kind}, or load the safetensors checkpoint to have one made."
+        )
+    if not device.holds_cache:
+        return Route.COPYING
+    replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
+    routes = [Route.CAPTURED] * replayable + [Route.SHARED]
+
+    def check(folder: Path) -> list[Path]:
+        write_json(folder / "faults.json", dict(_faults(stage, manifest, prepared.precision, routes)))
+        return [prepared.graph]
+
+    key = [
+        prepared.graph,
+        device.identity,
+        device.options,
+        ort.__version__,
+        routes,
+        store.code_digest("core", "runtime"),
+    ]
+    faults = read_json(store.cached("checks", key, check) / "faults.json")
+    route = next((route for route in routes if route.value not in faults), Route.COPYING)
+    if faults:
+        found = "; ".join(f"with {name}, {fault}" for name, fault in faults.items())
+        warnings.warn(
+            f"{device.name} failed its self-check ({found}). Using {route.value}, which is slower.", stacklevel=5
+        )
+    return route
+
+
+def _faults(stage: Stage, manifest: Manifest, precision: str, routes: list[Route]) -> Iterator[tuple[str, str]]:
+    """What is wrong with each route, until one is right."""
+    tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, _LENGTH))
+    script = [lengths for lengths in _SCRIPT if max(lengths) <= manifest.context_length]
+    plain = Context(stage, manifest, Route.COPYING)
+    whole = [_read(plain, [Slot()], [row], len(row))[0] for row in tokens[:, : manifest.context_length]]
+    for route in routes:
+        context, slots, worst = Context(stage, manifest, route), [Slot(), Slot()], 0.0
+        try:
+            for lengths in script:
+                rows = _read(context, slots, [row[:n] for row, n in zip(tokens, lengths, strict=True)], 1)
+                for got, want, length in zip(rows, whole, lengths, strict=True):
+                    worst = max(worst, float(np.std(got[0] - want[length - 1]) / np.std(want[length - 1])))
+        except DeviceError:
+            raise  # out of memory says nothing about the route, and must not be remembered
+        except GenloopError as error:
+            yield route.value, str(error).rstrip(".")
+            continue
+        finally:
+            for slot in slots:
+                context.release(slot)
+        if worst <= _ALLOWED.get(precision, _ALLOWED_OTHERWISE):
+            return
+        yield route.value, f"logits are off by {worst:.0%} of their spread"
+
+
+def _read(
+    context: Context, slots: list[Slot], tokens: list[NDArray[np.int64]], count: int
+) -> list[NDArray[np.float32]]:
+    device = context.device
+    reads = [
+        Read(slot, row, device.new_rows(count, context.vocab_size)) for slot, row in zip(slots, tokens, strict=True)
+    ]
+    context.evaluate(reads)
+    return [device.to_host(read.logits, copy=False) for read in reads]

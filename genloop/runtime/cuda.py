@@ -1,0 +1,151 @@
+"""CUDA. CuPy owns the buffers, and onnxruntime runs on the same stream."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from genloop.errors import DeviceError
+from genloop.runtime.cuda_kernels import CudaKernels
+from genloop.runtime.device import Device, Rows, is_on
+from genloop.runtime.dtypes import ONNX_TYPES
+
+_EXTRA = "`pip install 'genloop[cuda]'`"
+
+
+@dataclass(frozen=True, eq=False)
+class CudaBuffer:
+    array: Any  # CuPy; bfloat16 is held as uint16
+    dtype: np.dtype[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.array.shape)
+
+
+class CudaDevice(Device):
+    """Opening it needs only CuPy and a driver. `require_provider` checks onnxruntime's side."""
+
+    kind = "cuda"
+    provider = "CUDAExecutionProvider"
+    is_cpu, samples = False, True
+    memory_kind = "cuda"  # as IOBinding spells it
+
+    def __init__(self, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(provider_options)
+        self.index, self.name = index, f"cuda:{index}" if index else "cuda"
+        self.captures = is_on(self.options.get("enable_cuda_graph"))
+        for ours in {"device_id", "user_compute_stream"} & self.options.keys():
+            raise DeviceError(f"genloop sets the CUDA option {ours} itself. Choose a GPU with device='cuda:N'.")
+        try:
+            import cupy
+        except ImportError as error:
+            raise DeviceError(f"CUDA needs CuPy, which cannot be imported ({error}). Run {_EXTRA}.") from error
+        try:
+            count = cupy.cuda.runtime.getDeviceCount()
+        except RuntimeError as error:
+            raise DeviceError(
+                f"CUDA finds no GPU or no driver ({error}). Install an NVIDIA driver for CUDA 13, and check it with "
+                "`nvidia-smi`."
+            ) from error
+        if index >= count:
+            raise DeviceError(
+                f"There is no {self.name}: CUDA sees {count} GPUs, from cuda:0 on. `nvidia-smi` lists them."
+            )
+        self.cupy = cupy
+        with cupy.cuda.Device(index):
+            self._stream = cupy.cuda.Stream()  # a blocking one, so that a user's work on the default stream is in order
+        self.kernels = CudaKernels(cupy)
+
+    def require_provider(self) -> None:
+        if self.provider in ort.get_available_providers():
+            return
+        installed = {distribution.name.lower() for distribution in metadata.distributions()}
+        both = {"onnxruntime", "onnxruntime-gpu"} <= installed
+        cause = "its CPU wheel was installed over the GPU one" if both else "it is not the GPU wheel"
+        raise DeviceError(
+            f"This onnxruntime has no CUDA: {cause}. Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_EXTRA}."
+        )
+
+    @property
+    def identity(self) -> str:
+        runtime = self.cupy.cuda.runtime
+        return f"{runtime.getDeviceProperties(self.index)['name'].decode()}, driver {runtime.driverGetVersion()}"
+
+    def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        ort.preload_dlls()  # finds the CUDA libraries that pip installed
+        # TF32 would round fp32 products to 10 bits.
+        settings = {
+            "use_tf32": 0,
+            **self.options,
+            "device_id": self.index,
+            "user_compute_stream": str(self._stream.ptr),
+        }
+        return ort.InferenceSession(str(graph), options, providers=[(self.provider, settings)], enable_fallback=False)
+
+    def not_used(self) -> DeviceError:
+        return DeviceError(f"onnxruntime could not start CUDA, which needs cuBLAS and cuDNN for CUDA 13. Run {_EXTRA}.")
+
+    @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        with self.cupy.cuda.Device(self.index), self._stream:
+            yield
+
+    def _new(self, make: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        try:
+            with self.scope():
+                return make(shape, dtype)
+        except MemoryError as error:
+            raise self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaBuffer:
+        if len(shape) == 4 and self.cupy.get_default_memory_pool().free_bytes() > 64 << 20:
+            self.cupy.get_default_memory_pool().free_all_blocks()  # outgrown caches, which onnxruntime could not use
+        held = np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
+        return CudaBuffer(self._new(self.cupy.zeros, shape, held), dtype)
+
+    def part(self, buffer: CudaBuffer, rows: range) -> CudaBuffer:
+        return CudaBuffer(buffer.array[rows.start : rows.stop], buffer.dtype)
+
+    def bind(self, io: ort.IOBinding, name: str, buffer: CudaBuffer, *, output: bool) -> None:
+        method = io.bind_output if output else io.bind_input
+        method(name, self.memory_kind, self.index, ONNX_TYPES[buffer.dtype.name], buffer.shape, buffer.array.data.ptr)
+
+    def write(self, buffer: CudaBuffer, array: NDArray[Any]) -> None:
+        with self.scope():
+            buffer.array.set(array.view(buffer.array.dtype))
+
+    def copy_row(
+        self,
+        sources: Sequence[CudaBuffer],
+        source_row: int,
+        targets: Sequence[CudaBuffer],
+        target_row: int,
+        length: int,
+    ) -> None:
+        with self.scope():
+            pairs = [(s.array[source_row], t.array[target_row]) for s, t in zip(sources, targets, strict=True)]
+            self.kernels.copy_rows(pairs, length)
+
+    def read_rows(self, buffer: CudaBuffer) -> Rows:
+        return buffer.array.reshape(-1, buffer.shape[-1])
+
+    def new_rows(self, count: int, width: int) -> Rows:
+        return self._new(self.cupy.empty, (count, width), np.dtype(np.float32))
+
+    def frozen(self, rows: Rows) -> Rows:
+        return rows
+
+    def to_host(self, rows: Rows, *, copy: bool) -> NDArray[np.float32]:
+        """Through CuPy's pool of pinned memory. The result is a copy, so that a user who keeps it pins nothing."""
+        with self.scope():
+            pinned = np.frombuffer(self.cupy.cuda.alloc_pinned_memory(rows.nbytes), np.float32, rows.size)
+            rows.get(out=pinned.reshape(rows.shape))
+        return pinned.reshape(rows.shape).copy()

@@ -1,0 +1,100 @@
+"""Devices whose buffers are handles: no address, no view of a part. Copies between them run as a small graph."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+from genloop import store
+from genloop.errors import DeviceError
+from genloop.runtime.device import Device, Rows
+from genloop.runtime.dtypes import ONNX_TYPES
+
+
+@dataclass(frozen=True, eq=False)
+class Handle:
+    value: ort.OrtValue
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class OpaqueDevice(Device, ABC):
+    is_cpu = has_views = honours_token_counts = False
+
+    def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
+        super().__init__(provider_options)
+        self._padders: dict[np.dtype[Any], ort.InferenceSession] = {}
+
+    @abstractmethod
+    def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue: ...
+
+    @abstractmethod
+    def _download(self, buffer: Handle) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _open_helper(self, graph: Path) -> ort.InferenceSession:
+        """A session on the decoder's device that captures nothing."""
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Handle:
+        """A cache tensor is zeroed: the provider reuses memory, and its attention may multiply stale bits by zero."""
+        try:
+            buffer = Handle(self._new_value(shape, dtype), shape, dtype)
+            if len(shape) == 4:
+                self._pad(np.zeros((1, 1, 1, 1), dtype), buffer)
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
+        return buffer
+
+    def part(self, buffer: Handle, rows: range) -> Handle:
+        assert len(rows) == buffer.shape[0]
+        return buffer
+
+    def bind(self, io: ort.IOBinding, name: str, buffer: Handle, *, output: bool) -> None:
+        (io.bind_ortvalue_output if output else io.bind_ortvalue_input)(name, buffer.value)
+
+    def copy_row(
+        self, sources: Sequence[Handle], source_row: int, targets: Sequence[Handle], target_row: int, length: int
+    ) -> None:
+        """Each buffer has one row, and a target is at least as large as its source."""
+        try:
+            for source, target in zip(sources, targets, strict=True):
+                self._pad(source, target)
+        except Exception as error:
+            raise DeviceError(f"Copying the cache on {self.name} failed. onnxruntime says: {error}") from error
+
+    def read_rows(self, buffer: Handle) -> Rows:
+        return self._download(buffer).reshape(-1, buffer.shape[-1])
+
+    def _pad(self, source: Handle | NDArray[Any], target: Handle) -> None:
+        """Writes `source` into the beginning of `target`, and zeros into the rest."""
+        if target.dtype not in self._padders:
+            self._padders[target.dtype] = self._open_helper(_pad_graph(ONNX_TYPES[target.dtype.name]))
+        session = self._padders[target.dtype]
+        io, pads = session.io_binding(), np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
+        if isinstance(source, Handle):
+            io.bind_ortvalue_input("source", source.value)
+        else:
+            io.bind_cpu_input("source", source)
+        io.bind_cpu_input("pads", pads)
+        io.bind_ortvalue_output("target", target.value)
+        session.run_with_iobinding(io)
+
+
+def _pad_graph(onnx_type: int) -> Path:
+    def build(folder: Path) -> list[Path]:
+        import onnx_ir as ir
+
+        dtype = ir.DataType(onnx_type)
+        inputs = [ir.val("source", dtype, [None] * 4), ir.val("pads", ir.DataType.INT64, [8])]
+        node = ir.node("Pad", inputs, outputs=[ir.val("target", dtype, [None] * 4)])
+        graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18}, name="pad")
+        ir.save(ir.Model(graph, ir_version=10), folder / "pad.onnx")
+        return []
+
+    return store.cached("helpers", ["pad", onnx_type], build) / "pad.onnx"

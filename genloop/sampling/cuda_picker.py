@@ -1,0 +1,59 @@
+"""Sampling on CUDA. With built-in parts alone, only the token and its log-probability reach the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.runtime.cuda import CudaDevice
+from genloop.runtime.device import Rows
+from genloop.sampling.picker import Picker, checked_token
+from genloop.sampling.processors import SparseProcessor
+from genloop.sampling.sampler import Chooser, Processor, Sampler, Tokens, checked_logits, greedy
+
+
+class CudaPicker(Picker):
+    def __init__(self, device: CudaDevice) -> None:
+        self._device, self._kernels = device, device.kernels
+
+    def pick(
+        self, sampler: Chooser | None, history: Tokens, logits: Rows, allowed: NDArray[np.uint32] | None
+    ) -> tuple[int, float]:
+        kernels = self._kernels
+        with self._device.scope():
+            untouched = allowed is None and (sampler is None or (type(sampler) is Sampler and not sampler.processors))
+            working = logits if untouched else logits.copy()
+            if allowed is not None:
+                kernels.bitmask(working, allowed)
+            if sampler is None:
+                choice = kernels.argmax(working)
+            elif type(sampler) is Sampler:  # a subclass may have a __call__ of its own
+                for processor in sampler.processors:
+                    working = self._process(processor, history, working)
+                choice = self._draw(sampler, working)
+            else:
+                choice = kernels.choice_of(
+                    checked_token(sampler(history, self._shown_to(sampler, working)), len(logits))
+                )
+            kernels.logprob(logits, choice)
+            token, score = kernels.read_choice(choice)
+            if token < 0:
+                greedy(history, self._device.to_host(working, copy=False))  # raises, and says why
+        return token, score
+
+    def _shown_to(self, callback: Any, logits: Rows) -> Any:
+        return logits if getattr(callback, "on_device", False) else self._device.to_host(logits, copy=True)
+
+    def _process(self, processor: Processor, history: Tokens, logits: Rows) -> Rows:
+        if isinstance(processor, SparseProcessor) and type(processor).__call__ is SparseProcessor.__call__:
+            edit = processor.edit(history, len(logits))
+            self._kernels.penalize(logits, edit.tokens, edit.shifts, edit.factor)
+            return logits
+        result = checked_logits(processor, processor(history, self._shown_to(processor, logits)), logits.shape)
+        return self._device.cupy.array(result, np.float32, order="C")
+
+    def _draw(self, sampler: Sampler, logits: Rows) -> Any:
+        if sampler.temperature == 0:
+            return self._kernels.argmax(logits)
+        filters = sampler.top_k or 0, sampler.top_p or 1.0, sampler.min_p or 0.0
+        return self._kernels.sample(logits, sampler._inverse_temperature, *filters, sampler._random.random())
