@@ -97,12 +97,11 @@ class Model:
             if member._context is not self._context:
                 raise InputError(f"Sequence {index} belongs to another model. Use model.sequence(seq.tokens).")
             member._require_tokens()
-        distinct = list(dict.fromkeys(members))
-        rows = dict(zip(distinct, read_logits(distinct, [1] * len(distinct)), strict=True))
-        logits = np.empty((len(members), self.vocab_size), np.float32)
-        for index, member in enumerate(members):
-            logits[index] = self._context.device.to_host(rows[member][0], copy=False)
-        return logits
+        if not members:
+            return np.empty((0, self.vocab_size), np.float32)
+        rows = {member: row for row, member in enumerate(dict.fromkeys(members))}
+        logits = self._context.device.to_host(read_logits(list(rows), [1] * len(rows)), copy=False)
+        return logits if len(rows) == len(members) else logits[[rows[member] for member in members]]
 
 
 @arguments.explains_options

@@ -29,7 +29,7 @@ def render(results: dict[str, Any]) -> str:
     if limit := results.get("limit"):
         parts.append(
             f"Memory reads at {limit['bytes_per_second'] / 1e9:.1f} GB/s, so reading the weights once takes "
-            f"{limit['step_ms']:.2f} ms: the limit for a decode step, unless they fit in the processor's cache."
+            f"{limit['step_ms']:.2f} ms: the limit for a decode step, less what the processor's cache keeps."
         )
     for title, times in results.get("operators", {}).items():
         total = sum(times.values()) or 1

@@ -110,14 +110,12 @@ class Context:
         with self._lock:
             stepper = self._feed.stepper(slot, length)
             slot.cached = position
-            stepper.run(tokens.item(position), position)
-            self.passes += 1
-            logits = stepper.logits
-            if not math.isfinite(logits.item(logits.argmax())):  # argmax stops at a NaN, and starts faster than max
-                raise _not_finite(logits[None], length)
+            if not stepper.run(tokens.item(position), position):
+                raise _not_finite(stepper.logits[None], length)
             slot.cached = length
+            self.passes += 1
             self.computed_tokens += 1
-            return logits
+            return stepper.logits
 
     def fork(self, slot: Slot) -> Slot:
         with self._lock:

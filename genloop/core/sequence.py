@@ -28,6 +28,7 @@ class CachedSequence:
         self._ids = np.empty(64, np.int64)
         self._length = 0
         self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
+        self._spare: Rows | None = None  # holds that row, if it came from a larger pass
         self._version = 0  # counts changes, so that a stream can tell that it was overtaken
         self._closed = False
 
@@ -98,7 +99,7 @@ class CachedSequence:
 
     def close(self) -> None:
         """Gives the cache row back. The tokens stay readable."""
-        self._closed, self._known = True, None
+        self._closed, self._known, self._spare = True, None, None
         self._context.release(self._slot)
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:
@@ -110,7 +111,7 @@ class CachedSequence:
         self._require_tokens()
         if not 1 <= arguments.integer("last", last) <= self._length:
             raise InputError(f"last must be from 1 to the sequence's {self._length} tokens, not {last}.")
-        return self._context.device.to_host(read_logits([self], [int(last)])[0], copy=False)
+        return self._context.device.to_host(read_logits([self], [int(last)]), copy=False)
 
     def device_logits(self) -> Rows:
         """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
@@ -156,8 +157,12 @@ class CachedSequence:
         return self._context.device.to_host(rows, copy=False)
 
     def _remember(self, length: int, row: Rows) -> None:
-        with self._context.device.scope():
-            self._known = length, self._context.device.frozen(row.copy())
+        device, self._known = self._context.device, None
+        if self._spare is None:  # kept, since fresh pages cost more than the copy
+            self._spare = device.new_rows(1, len(row))
+        with device.scope():
+            self._spare[0] = row
+        self._known = length, device.frozen(self._spare[0])
 
     def _encode(self, content: Content) -> NDArray[np.int64]:
         if isinstance(content, Mapping):
@@ -204,22 +209,21 @@ class CachedSequence:
             )
 
 
-def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> list[Rows]:
-    """The rows after the last `count` tokens of each of a model's distinct sequences, computed together."""
-    results, reads, readers = [], [], []
+def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> Rows:
+    """The rows after the last `count` tokens of each of a model's distinct sequences, computed together, in order."""
+    context = sequences[0]._context
+    result = rest = context.device.new_rows(sum(counts), context.vocab_size)
+    reads: dict[CachedSequence, Read] = {}
     for sequence, count in zip(sequences, counts, strict=True):
-        context = sequence._context
-        rows = missing = context.device.new_rows(count, context.vocab_size)
+        rows, rest = rest[:count], rest[count:]
         if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
             with context.device.scope():
-                rows[0], missing = sequence._known[1], rows[1:]
-        results.append(rows)
-        if len(missing):
-            reads.append(Read(sequence._slot, sequence._history(), missing))
-            readers.append(sequence)
+                rows[0], rows = sequence._known[1], rows[1:]
+        if len(rows):
+            reads[sequence] = Read(sequence._slot, sequence._history(), rows)
     if reads:
-        context.evaluate(reads)
-    for sequence, read in zip(readers, reads, strict=True):
+        context.evaluate(list(reads.values()))
+    for sequence, read in reads.items():
         if sequence._known is None or sequence._known[0] != len(sequence):
             sequence._remember(len(sequence), read.logits[-1])
-    return results
+    return result

@@ -3,6 +3,8 @@
 A pass streams the weights through the processor's caches, so the Python after it runs cold, at a tenth of its speed.
 """
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -34,11 +36,15 @@ class Stepper:
 
         output = np.empty((1, 1, manifest.vocab_size), np.float32)
         binding.attach_output(names.logits, output)
+        self._logits = output[0, 0]
         self.logits = output[0, 0]  # the bound buffer, which the next step overwrites
         self.logits.flags.writeable = False
 
-    def run(self, token: int, position: int) -> None:
+    def run(self, token: int, position: int) -> bool:
+        """Returns whether the largest logit is finite."""
         self._token[0] = token
         for word, offset in self._moving:
             word[0] = position + offset
         self._binding.run_attached()
+        # argmax stops at a NaN, and starts faster than max. It would copy a read-only array.
+        return math.isfinite(self._logits.item(self._logits.argmax()))
