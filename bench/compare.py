@@ -35,7 +35,14 @@ def llama_cpp(hub_id: str, threads: int) -> list[Contender]:
         subprocess.run([python, ROOT / "bench/peers/make_gguf.py", hub_id, file], check=True, stdout=sys.stderr)
     settings = {"source": str(file), "threads": threads}
     return [
-        Contender(name, "bench.peers.llamacpp:LlamaCppRunner", settings | {"flash_attention": flash}, python, PEER_PATH)
+        Contender(
+            name,
+            "bench.peers.llamacpp:LlamaCppRunner",
+            settings | {"flash_attention": flash},
+            python,
+            PEER_PATH,
+            searches=False,
+        )
         for name, flash in (("llama.cpp", False), ("llama.cpp, flash", True))
     ]
 

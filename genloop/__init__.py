@@ -14,11 +14,14 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from genloop.chat import Chat
     from genloop.core.content import Inputs
+    from genloop.decoding.beams import beam_search
     from genloop.decoding.results import Generation, Stats, Step
     from genloop.decoding.stream import Stream
+    from genloop.drafters import DraftModel, PromptLookup
     from genloop.loading.sources import convert
     from genloop.model import Model, load
     from genloop.runtime.stage import Stage
+    from genloop.sampling.constraints import Choice, Grammar, JsonSchema, Regex
     from genloop.sampling.processors import (
         BanSequences,
         FrequencyPenalty,
@@ -34,11 +37,14 @@ if TYPE_CHECKING:
 _LAZY = {
     "chat": ["Chat"],
     "core.content": ["Inputs"],
+    "decoding.beams": ["beam_search"],
     "decoding.results": ["Generation", "Stats", "Step"],
     "decoding.stream": ["Stream"],
+    "drafters": ["DraftModel", "PromptLookup"],
     "loading.sources": ["convert"],
     "model": ["Model", "load"],
     "runtime.stage": ["Stage"],
+    "sampling.constraints": ["Choice", "Grammar", "JsonSchema", "Regex"],
     "sampling.processors": [
         "BanSequences",
         "FrequencyPenalty",
@@ -54,19 +60,25 @@ _LAZY = {
 __all__ = [
     "BanSequences",
     "Chat",
+    "Choice",
     "ContextLengthError",
     "DeviceError",
+    "DraftModel",
     "FrequencyPenalty",
     "Generation",
     "GenloopError",
+    "Grammar",
     "InputError",
     "Inputs",
+    "JsonSchema",
     "LogitBias",
     "Model",
     "ModelError",
     "NoRepeatNgram",
     "NumericsError",
     "PresencePenalty",
+    "PromptLookup",
+    "Regex",
     "RepetitionPenalty",
     "Sampler",
     "Sequence",
@@ -74,6 +86,7 @@ __all__ = [
     "Stats",
     "Step",
     "Stream",
+    "beam_search",
     "convert",
     "load",
 ]

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from genloop.errors import InputError, UnknownOptionError
@@ -39,6 +41,12 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     if not isinstance(value, str) or value not in allowed:
         raise InputError(f"{name} must be one of {', '.join(allowed)}, not {reprlib.repr(value)}.")
     return value
+
+
+def path(name: str, value: Any) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise InputError(f"{name} must be a non-empty str or a Path, not {value!r}.")
+    return Path(value).expanduser()
 
 
 def items(name: str, value: Any, what: str) -> list[Any]:

@@ -11,8 +11,8 @@ from genloop.decoding.run import Run
 from genloop.decoding.stream import Stream
 from genloop.errors import ContextLengthError, InputError
 from genloop.model import Model
+from genloop.prefix import shared_length
 from genloop.text.detokenizer import Detokenizer
-from genloop.text.prefix import shared_length
 from genloop.text.template import Message
 
 
@@ -40,13 +40,13 @@ class _Turn(Stream):
 
     @property
     def tokens(self) -> list[int]:
-        return _tokens(self.prompt) + [step.token for step in self._run.steps]
+        return _tokens(self.prompt) + [step.token for step in self._run.output.steps]
 
     def pieces(self) -> list[_Piece]:
         """The prompt, and the reply in its own tokens, cut wherever a character ends, as far as its text was shown."""
         detokenizer = Detokenizer(self._run.sequence._tokenizer, _tokens(self.prompt))
-        pieces, text, tokens, room = list(self.prompt), "", list[int](), len(self._run.text)
-        for step in self._run.steps:
+        pieces, text, tokens, room = list(self.prompt), "", list[int](), len(self._run.output.text)
+        for step in self._run.output.steps:
             text += detokenizer.push(step.token)
             tokens.append(step.token)
             if len(text) > room:
@@ -125,7 +125,11 @@ class Chat:
                 f"With this message the chat has {len(tokens)} tokens, past the context length of "
                 f"{self.model.context_length}. Shorten it, undo earlier turns, or start a new chat."
             )
+        Run(
+            self.model.sequence(0), checked
+        )  # a constraint or drafter that does not suit the model fails before any change
         self._hold(tokens)
+        self.sequence._open_constraint = None  # a reply starts its constraint anew, also when it replaces one
         turn = _Turn(Run(self.sequence, checked), prompt, len(messages))
         self.messages[:], self._turns = [*messages, turn.message], [*earlier, turn]
         return turn

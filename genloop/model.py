@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnxruntime as ort
 import tokenizers
 from numpy.typing import NDArray
 
-from genloop import arguments
+from genloop import arguments, store
 from genloop.core.cache import Slot
 from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import Context, Route
@@ -26,6 +27,9 @@ from genloop.runtime.devices import automatic_devices, open_device
 from genloop.sequence import Sequence
 from genloop.text.template import ChatTemplate, Messages
 from genloop.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from genloop.core.saving import Identity
 
 _log = logging.getLogger("genloop")
 
@@ -46,6 +50,7 @@ class Model:
         self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
         self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length)
         self._context = Context(decoder.stage, manifest, choose_route(decoder.stage, manifest, decoder.prepared))
+        self._identity = functools.cache(functools.partial(_identify, decoder, self._context.route))
         if "native matmuls" in decoder.prepared.rewrites:
             # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
             with contextlib.suppress(NumericsError):
@@ -81,9 +86,17 @@ class Model:
     @arguments.explains_options
     def sequence(self, content: Content | None = None) -> Sequence:
         """A new sequence. No template is applied."""
-        sequence = Sequence(self._context, self._tokenizer)
+        sequence = Sequence(self._context, self._tokenizer, self._identity)
         if content is not None:
             sequence.append(content)
+        return sequence
+
+    def restore(self, path: Source) -> Sequence:
+        """The sequence that `seq.save` wrote. If its cache is from another device or kernels, it is computed anew."""
+        from genloop.core.saving import restore
+
+        sequence = self.sequence()
+        restore(sequence, arguments.path("path", path), self._identity)
         return sequence
 
     def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
@@ -102,6 +115,22 @@ class Model:
         rows = {member: row for row, member in enumerate(dict.fromkeys(members))}
         logits = self._context.device.to_host(read_logits(list(rows), [1] * len(rows)), copy=False)
         return logits if len(rows) == len(members) else logits[[rows[member] for member in members]]
+
+
+def _identify(decoder: Decoder, route: Route) -> "Identity":
+    from genloop.core.saving import Identity
+    from genloop.loading.identity import files_digest, model_digest
+
+    # Everything that shapes the cache's layout or its last bits.
+    maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
+    cache = [
+        files_digest(decoder.prepared),
+        decoder.stage.device.kind,
+        decoder.stage.device.provider,
+        route.value,
+        maker,
+    ]
+    return Identity(model_digest(decoder.manifest, decoder.prepared), store.digest(cache))
 
 
 @arguments.explains_options

@@ -14,7 +14,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 OUTSIDE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "genloop-dev"
-REFERENCE = [["torch==2.13.0"], ["transformers", "onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "psutil"]]
+REFERENCE = [
+    ["torch==2.13.0"],
+    ["transformers", "onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "outlines", "psutil", "llguidance"],
+]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

@@ -1,6 +1,7 @@
 """onnxruntime-genai as a contender, with its default settings."""
 
 import json
+import time
 
 import numpy as np
 import onnxruntime_genai as og
@@ -26,3 +27,15 @@ class GenaiRunner:
 
     def rewind(self, length: int) -> None:
         self.generator.rewind_to(length)
+
+    def beam_steps(self, tokens: list[int], width: int, steps: int) -> float:
+        params, length = og.GeneratorParams(self.model), len(tokens) + steps
+        params.set_search_options(num_beams=width, max_length=length, min_length=length)
+        generator = og.Generator(self.model, params)
+        generator.append_tokens(np.array(tokens, np.int32))
+        generator.generate_next_token()
+        started, count = time.perf_counter(), 0
+        while not generator.is_done():
+            generator.generate_next_token()
+            count += 1
+        return (time.perf_counter() - started) / count

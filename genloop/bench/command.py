@@ -9,9 +9,11 @@ import psutil
 
 import genloop
 from genloop import arguments
+from genloop.bench import strategies
 from genloop.bench.contender import Contender
 from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite
+from genloop.cli.generating import drafter_named
 from genloop.cli.main import Parser, add_load_options, load_options
 from genloop.files import write_json
 
@@ -24,6 +26,8 @@ def make_parser(prog: str, description: str) -> Parser:
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
     parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
+    parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
+    parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
     parser.add_argument("--profile", action="store_true", help="add the time of each operator")
     parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
@@ -45,10 +49,16 @@ def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
     plan = Plan(model.encode(TEXT), contexts, prompts, args.rounds)
 
     suite = Suite(_contenders(args, model, options) + (peers or []), plan)
-    suite.speed(details=not args.explain)
-    if not args.explain:
+    if args.strategies:
+        drafter = drafter_named(args.draft, device=model.device, threads=options["threads"])
+        suite.beams()
+    else:
+        suite.speed(details=not args.explain)
+    if not args.explain and not args.strategies:
         suite.start_and_memory()
     results = _results(suite, model, args.model, options["threads"])
+    if args.strategies:
+        results["strategies"] = strategies.measure(model, drafter, args.rounds)
     if args.profile:
         from genloop.bench.operators import profile
 
@@ -67,6 +77,8 @@ def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[st
     ours = Contender("genloop", _OURS, {"source": args.model, **options})
     plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
     stock, is_native = ours.settings | {"kernels": "stock"}, model.kernels == "native"
+    if args.strategies:
+        return [ours]
     if not args.explain:
         return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, plain]
     ladder = [

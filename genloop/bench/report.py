@@ -31,6 +31,13 @@ def render(results: dict[str, Any]) -> str:
             f"Memory reads at {limit['bytes_per_second'] / 1e9:.1f} GB/s, so reading the weights once takes "
             f"{limit['step_ms']:.2f} ms: the limit for a decode step, less what the processor's cache keeps."
         )
+    if strategies := results.get("strategies"):
+        kept = [
+            f"{row['accepted'] / row['drafted']:.0%} of {row['drafted']}" if row["drafted"] else ""
+            for row in strategies
+        ]
+        lines = [[row["name"], f"{row['speed_up']:.2f}x", share] for row, share in zip(strategies, kept, strict=True)]
+        parts.append(table([["strategy", "speed against plain decoding", "drafted tokens kept"], *lines]))
     for title, times in results.get("operators", {}).items():
         total = sum(times.values()) or 1
         shares = [[name, _figure(time), f"{time / total:.0%}"] for name, time in times.items() if time >= total / 200]

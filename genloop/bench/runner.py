@@ -1,5 +1,6 @@
 """genloop as a contender, through its public interface, with the measures that only it has."""
 
+import math
 import statistics
 import time
 from typing import Any
@@ -66,3 +67,9 @@ class GenloopRunner:
             self.model.logits(forks).argmax(axis=1)
 
         return statistics.median(timed(step, index) for index in range(len(tokens)))
+
+    def beam_steps(self, tokens: list[int], width: int, steps: int) -> float:
+        """Seconds for each step of a beam search, after its first token."""
+        never_end = genloop.LogitBias(dict.fromkeys(self.model.eos_ids, -math.inf))
+        stats = genloop.beam_search(self.model.sequence(tokens), width, steps, processors=[never_end])[0].stats
+        return stats.decode_seconds / max(stats.new_tokens - 1, 1)

@@ -89,6 +89,12 @@ class Suite:
             self._rounds(f"step of 8 sequences at {length}", ours, 1, "batch_steps", 8, tokens[:16])
             self._rounds("Python in a step", ours, 1, "python_per_step", tokens, unit="us")
 
+    def beams(self) -> None:
+        with contextlib.ExitStack() as stack:
+            able = [each for each in self.contenders if each.searches]
+            workers = {each.name: stack.enter_context(each.started()) for each in able}
+            self._rounds("step of 4 beams", workers, self.plan.rounds, "beam_steps", self.plan.tokens(STEPS), 4, STEPS)
+
     def start_and_memory(self) -> None:
         """Each sample is a new process."""
         self._each_started(self._start, self.plan.rounds + 2)

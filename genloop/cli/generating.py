@@ -5,9 +5,10 @@ import sys
 from typing import Any
 
 from genloop.cli.main import load_options
-from genloop.decoding.options import Options
+from genloop.decoding.options import Drafter, Options
 from genloop.decoding.results import Generation
 from genloop.decoding.stream import Stream
+from genloop.drafters import DraftModel, PromptLookup
 from genloop.model import Model, load
 from genloop.sampling.processors import RepetitionPenalty
 from genloop.sampling.sampler import Sampler
@@ -16,6 +17,11 @@ from genloop.sampling.sampler import Sampler
 def load_model(args: argparse.Namespace) -> Model:
     options: dict[str, Any] = load_options(args)
     return load(args.model, **options)
+
+
+def drafter_named(name: str, **load_options: Any) -> Drafter:
+    """`lookup`, or a model."""
+    return PromptLookup() if name == "lookup" else DraftModel(load(name, **load_options))
 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -41,8 +47,9 @@ def print_stream(stream: Stream) -> None:
 
 def print_figures(result: Generation) -> None:
     stats = result.stats
+    drafts = f"{stats.accepted} of {stats.drafted} drafted tokens kept; " if stats.drafted else ""
     print(
         f"[{stats.prompt_tokens} prompt tokens in {stats.first_token_seconds:.2f} s; {stats.new_tokens} new tokens at "
-        f"{stats.tokens_per_second:.0f} a second; finished by {result.finish_reason}]",
+        f"{stats.tokens_per_second:.0f} a second; {drafts}finished by {result.finish_reason}]",
         file=sys.stderr,
     )

@@ -61,6 +61,11 @@ def _parser() -> Parser:
     run.add_argument(
         "--alternatives", type=int, default=0, metavar="N", help="list the N likeliest tokens at each step"
     )
+    run.add_argument("--draft", metavar="DRAFTER", help="speculate with `lookup` (from the prompt) or a smaller model")
+    run.add_argument("--beams", type=int, metavar="N", help="search with N beams, and print the best")
+    shapes = run.add_mutually_exclusive_group()
+    shapes.add_argument("--json-schema", metavar="SCHEMA", help="answer in JSON that fits this schema: a file, or JSON")
+    shapes.add_argument("--regex", metavar="PATTERN", help="answer with text that matches this pattern")
     chat = command("chat", "talk to a model; /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
     chat.add_argument("model", help=_MODEL_HELP)
     for generating in (run, chat):

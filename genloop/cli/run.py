@@ -1,6 +1,7 @@
 """`genloop run`"""
 
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from genloop import arguments
-from genloop.cli.generating import generation_options, load_model, print_figures, print_stream
+from genloop.cli.generating import drafter_named, generation_options, load_model, print_figures, print_stream
+from genloop.decoding.beams import beam_search
 from genloop.decoding.stream import Stream
 from genloop.errors import InputError
 from genloop.files import decode_text
@@ -23,7 +25,14 @@ MAX_PROMPT_BYTES = 64 << 20
 def execute(args: argparse.Namespace) -> None:
     prompt, options = _prompt(args), generation_options(args)
     arguments.integer("--alternatives", args.alternatives, least=0)
+    options["constraint"] = _constraint(args)
+    if args.beams is not None and (
+        args.draft or args.alternatives or args.min_tokens or options["sampler"].temperature
+    ):
+        raise InputError("--beams does not go with --draft, --alternatives, --min-tokens or sampling. Leave those out.")
     model = load_model(args)
+    if args.draft:
+        options["drafter"] = drafter_named(args.draft, device=model.device, threads=args.threads)
     if args.system is not None and (args.raw or not model.has_chat_template):
         raise InputError("--system needs a chat template, and none is applied here. Put the text in the prompt.")
     if args.raw or not model.has_chat_template:
@@ -31,6 +40,12 @@ def execute(args: argparse.Namespace) -> None:
     else:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
         sequence = model.sequence(model.prepare([*system, {"role": "user", "content": prompt}]))
+    if args.beams is not None:
+        shared = {name: options[name] for name in ("max_tokens", "stop", "constraint")}
+        best = beam_search(sequence, args.beams, processors=options["sampler"].processors, **shared)[0]
+        print(best.text)
+        print_figures(best)
+        return
     stream = sequence.stream(**options)
     if args.alternatives:
         _print_alternatives(model, sequence, stream, args.alternatives)
@@ -39,23 +54,41 @@ def execute(args: argparse.Namespace) -> None:
         print_figures(stream.finish())
 
 
+def _constraint(args: argparse.Namespace) -> Any:
+    if args.regex is None and args.json_schema is None:
+        return None
+    from genloop.sampling.constraints import JsonSchema, Regex
+
+    if args.regex is not None:
+        return Regex(args.regex)
+    inline = args.json_schema.lstrip().startswith("{")
+    try:
+        return JsonSchema(json.loads(args.json_schema if inline else _read(args.json_schema)))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{'The schema' if inline else args.json_schema} is not valid JSON: {error}.") from error
+
+
 def _prompt(args: argparse.Namespace) -> str:
     if (args.prompt is None) == (args.prompt_file is None):
         raise InputError("Give either a prompt or --prompt-file.")
     if args.prompt not in (None, "-"):
         return str(args.prompt)
-    name = "stdin" if args.prompt else args.prompt_file
-    with sys.stdin.buffer if args.prompt else Path(name).open("rb") as file:
+    return _read(args.prompt or args.prompt_file)
+
+
+def _read(path: str) -> str:
+    name = "stdin" if path == "-" else path
+    with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
         data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
-        raise InputError(f"{name} is larger than {MAX_PROMPT_BYTES >> 20} MiB, the limit for a prompt.")
+        raise InputError(f"{name} is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB.")
     try:
-        prompt = decode_text(data).rstrip("\n")
+        text = decode_text(data).rstrip("\n")
     except UnicodeDecodeError as error:
         raise InputError(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8.") from error
-    if not prompt:
-        raise InputError(f"{name} is empty. Put the prompt in it.")
-    return prompt
+    if not text:
+        raise InputError(f"{name} is empty. Put the text in it.")
+    return text
 
 
 def _print_alternatives(model: Model, sequence: Sequence, stream: Stream, count: int) -> None:

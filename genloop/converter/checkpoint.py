@@ -1,5 +1,6 @@
 """A transformers checkpoint on disk, read one tensor at a time."""
 
+import hashlib
 import math
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,14 @@ class Checkpoint:
             with self._open(path) as file:
                 self._files.update(dict.fromkeys(file.keys(), path))
         self.unread = set(self._files)
+        self._digests: dict[str, str] = {}
+
+    @property
+    def digest(self) -> str:
+        """Of the tensors that have been read, however they are sharded. Saved sequences rely on this never changing."""
+        return hashlib.sha256(
+            "".join(f"{name} {digest}\n" for name, digest in sorted(self._digests.items())).encode()
+        ).hexdigest()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -53,6 +62,7 @@ class Checkpoint:
         if not np.isfinite(tensor).all():
             raise damaged(path, f"{name} holds NaN or infinity")
         self.unread.discard(name)
+        self._digests[name] = hashlib.sha256(tensor.reshape(-1).view(np.uint8).data).hexdigest()
         return tensor
 
     def _shards(self) -> list[Path]:

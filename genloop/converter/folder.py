@@ -48,7 +48,10 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
         raise unsupported(source, f"the tensor {unused[0]}, for which its config.json has no place")
     (output / "model.onnx").write_bytes(ir.to_proto(model).SerializeToString())
     write_json(output / "genai_config.json", _genai_config(checkpoint, dims, form))
-    write_json(output / FORMAT_FILE, {"format": FORMAT_VERSION, "precision": form.precision, "device": form.device})
+    write_json(
+        output / FORMAT_FILE,
+        {"format": FORMAT_VERSION, "precision": form.precision, "device": form.device, "checkpoint": checkpoint.digest},
+    )
 
 
 def _genai_config(checkpoint: Checkpoint, dims: Dimensions, form: Form) -> dict[str, Any]:

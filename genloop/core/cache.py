@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from genloop.runtime.device import Buffer, Device
 
@@ -35,6 +36,7 @@ class Cache:
         self._heads, self._head_dim, self._limit = heads, head_dim, limit
         self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
         self.buffers: list[Buffer] = []  # a new list after each growth, which outdates all bindings
+        self.leftovers: dict[int, Any] = {}  # free rows that still hold something, each with its last owner's label
         self.bytes_per_token = sum(dtype.itemsize for dtype in dtypes) * heads * head_dim
 
     @property
@@ -52,22 +54,47 @@ class Cache:
             self._shrink_if_idle()
             self._grow(len(self._slots) + len(homeless), length)
             for slot, row in zip(homeless, self._free_rows(), strict=False):
-                self._slots.add(slot)
-                slot.row = row
+                self._assign(slot, row)
         elif length > self.capacity:
             self._grow(self.rows, length)
 
-    def release(self, slot: Slot) -> None:
-        slot.row, slot.cached = -1, 0
+    def release(self, slot: Slot, label: Any = None) -> None:
+        row, slot.row, slot.cached = slot.row, -1, 0
+        if row >= 0 and label is not None:
+            self.leftovers[row] = label
         self._slots.discard(slot)
         self._shrink_if_idle()
 
-    def fill(self, slot: Slot, source_cache: "Cache", source: Slot) -> None:
-        """Gives a new slot a copy of what `source` has cached, here or in another cache."""
-        if length := source.cached:
+    def adopt(self, slot: Slot, row: int, length: int) -> None:
+        """Gives a new slot a row of the leftovers, whose first `length` positions are right for it."""
+        self._assign(slot, row)
+        slot.cached = length
+
+    def fill(self, slot: Slot, source_cache: "Cache", source: Slot, length: int) -> None:
+        """Copies what `slot` lacks of the first `length` positions of `source`, which is here or in another cache."""
+        if length > slot.cached:
             self.reserve([slot], source_cache.capacity)
-            self._copy(source_cache.buffers, source.row, self.buffers, slot.row, length)
+            self._copy(source_cache.buffers, source.row, self.buffers, slot.row, length, slot.cached)
             slot.cached = length
+
+    def download(self, slot: Slot, length: int) -> list[NDArray[Any]]:
+        """The slot's whole blocks as `[heads, positions, head_dim]` arrays. A partial one may hold another's data."""
+        length = min(length, slot.cached) // BLOCK * BLOCK
+        return [self._device.download_row(buffer, slot.row, length) for buffer in self.buffers] if length else []
+
+    def upload(self, slot: Slot, parts: Sequence[Any], most: int) -> bool:
+        """Takes the bytes of `download`'s arrays. False if they have another shape, or over `most` positions."""
+        length = parts[0].shape[1] if np.ndim(parts[0]) == 3 else 0
+        shapes = [(self._heads, length, self._head_dim * dtype.itemsize) for dtype in self._dtypes]
+        if not 0 < length <= most or length % BLOCK or list(map(np.shape, parts)) != shapes:
+            return False
+        if any(part.dtype != np.uint8 for part in parts):
+            return False
+        self.reserve([slot], most)
+        for buffer, part in zip(self.buffers, parts, strict=True):
+            self._device.upload_row(buffer, slot.row, part.view(buffer.dtype))
+        slot.cached = length
+        return True
 
     def gather(self, slots: Sequence[Slot]) -> range:
         """Moves these slots into neighbouring rows, which a batch can bind as one tensor."""
@@ -88,7 +115,13 @@ class Cache:
         return rows
 
     def _move(self, slot: Slot, row: int) -> None:
+        self.leftovers.pop(row, None)
         self._copy(self.buffers, slot.row, self.buffers, row, slot.cached)
+        slot.row = row
+
+    def _assign(self, slot: Slot, row: int) -> None:
+        self.leftovers.pop(row, None)
+        self._slots.add(slot)
         slot.row = row
 
     def _free_rows(self) -> list[int]:
@@ -102,17 +135,21 @@ class Cache:
         buffers = [self._device.allocate(shape, dtype) for dtype in self._dtypes]
         for slot in list(self._slots):
             self._copy(self.buffers, slot.row, buffers, slot.row, slot.cached)
+        self.leftovers.clear()
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:
         if not self._slots and self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES:
+            self.leftovers.clear()
             self.buffers = []
 
     def _copy(
-        self, sources: list[Buffer], source_row: int, targets: list[Buffer], target_row: int, length: int
+        self, sources: list[Buffer], source_row: int, targets: list[Buffer], target_row: int, end: int, start: int = 0
     ) -> None:
-        if length:
-            self._device.copy_row(sources, source_row, targets, target_row, _whole_blocks(length))
+        if end:
+            self._device.copy_row(
+                sources, source_row, targets, target_row, range(start // BLOCK * BLOCK, _whole_blocks(end))
+            )
 
 
 def _doubled(size: int, needed: int) -> int:

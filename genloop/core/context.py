@@ -5,6 +5,7 @@ import math
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,7 @@ from genloop.core.packed import PackedFeed
 from genloop.core.padded import PaddedFeed
 from genloop.errors import NumericsError
 from genloop.loading.manifest import PLACES, Manifest
+from genloop.prefix import shared_length
 from genloop.runtime.device import Device, Rows
 from genloop.runtime.stage import Binding, Stage
 
@@ -117,15 +119,34 @@ class Context:
             self.computed_tokens += 1
             return stepper.logits
 
-    def fork(self, slot: Slot) -> Slot:
-        with self._lock:
-            twin = Slot()
-            self._feed_of(twin).cache.fill(twin, self._feed_of(slot).cache, slot)
-            return twin
+    def share(self, slot: Slot, tokens: NDArray[np.int64], source: Slot | None = None, length: int = 0) -> None:
+        """Starts a new slot for `tokens` with the first `length` positions of `source`.
 
-    def release(self, slot: Slot) -> None:
+        If a closed sequence has left a row that begins alike, the slot takes that row, and only the rest is copied.
+        """
         with self._lock:
-            self._own_feeds.pop(slot, self._feed).release(slot)
+            cache = self._feed_of(slot).cache
+            reusable, row = max(
+                ((shared_length(old, tokens), row) for row, old in cache.leftovers.items()), default=(0, 0)
+            )
+            if reusable:
+                cache.adopt(slot, row, reusable)
+            if source is not None:
+                cache.fill(slot, self._feed_of(source).cache, source, min(length, source.cached))
+
+    def release(self, slot: Slot, tokens: NDArray[np.int64] | None = None) -> None:
+        """`tokens` begins with what the slot has cached, and lets a later sequence reuse that."""
+        with self._lock:
+            label = tokens[: slot.cached].copy() if tokens is not None and slot.cached else None
+            self._own_feeds.pop(slot, self._feed).release(slot, label)
+
+    def download(self, slot: Slot, length: int) -> list[NDArray[Any]]:
+        with self._lock:
+            return self._feed_of(slot).cache.download(slot, length)
+
+    def upload(self, slot: Slot, parts: list[Any], most: int) -> bool:
+        with self._lock:
+            return self._feed_of(slot).cache.upload(slot, parts, most)
 
 
 def _plan(reads: list[Read]) -> list[Chunk]:

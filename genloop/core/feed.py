@@ -71,9 +71,9 @@ class Feed(ABC):
             )
         return stepper
 
-    def release(self, slot: Slot) -> None:
+    def release(self, slot: Slot, label: Any) -> None:
         self._steppers.pop(slot, None)
-        self.cache.release(slot)
+        self.cache.release(slot, label)
         self._forget_old_buffers()
 
     def _adopt_buffers(self) -> None:

@@ -1,5 +1,6 @@
 """Tokens, and how many of them the cache holds. Append records, rewind lowers a length, fork copies a prefix."""
 
+import itertools
 from collections.abc import Mapping, Sequence, Sized
 from typing import Any, Never, Self
 
@@ -25,11 +26,11 @@ class CachedSequence:
     def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
         self._context, self._tokenizer = context, tokenizer
         self._slot = Slot()
-        self._ids = np.empty(64, np.int64)
+        self._ids = np.empty(64, np.int64)  # past the length, it may hold a draft that the cache has read ahead
         self._length = 0
         self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
-        self._spare: Rows | None = None  # holds that row, if it came from a larger pass
         self._version = 0  # counts changes, so that a stream can tell that it was overtaken
+        self._open_constraint: tuple[object, int] | None = None  # and where its output began
         self._closed = False
 
     def __len__(self) -> int:
@@ -67,10 +68,13 @@ class CachedSequence:
             and 0 <= content < self._context.vocab_size
             and length < min(len(self._ids), self._context.length)
         ):
+            if self._slot.cached > length and self._ids[length] != content:  # it had been read ahead, wrongly
+                self._slot.cached = length
             self._ids[length], self._length = content, length + 1  # a loop's every step, so it takes the short way
         else:
             self._extend(self._encode(content))
-        self._version += self._length - length
+        if self._length > length:
+            self._version, self._open_constraint = self._version + 1, None
 
     @arguments.explains_options
     def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:
@@ -85,22 +89,25 @@ class CachedSequence:
                 f"Cannot rewind {asked}: the sequence has {self._length} tokens, so pass 0 to {self._length}."
             )
         self._version += length != self._length
+        if self._open_constraint and self._open_constraint[1] >= length:
+            self._open_constraint = None
         self._truncate(length)
 
     def fork(self) -> Self:
         """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
         self._require_open()
-        twin = type(self)(self._context, self._tokenizer)
-        twin._slot = self._context.fork(self._slot)
-        twin._ids, twin._length = self._ids.copy(), self._length
+        twin = self._empty_twin()
+        twin._ids, twin._length, twin._open_constraint = self._ids.copy(), self._length, self._open_constraint
+        self._context.share(twin._slot, self._history()[: self._slot.cached], self._slot, self._length)
         if self._known is not None:
-            twin._remember(*self._known)
+            with self._context.device.scope():  # a copy, since this sequence's next step overwrites its own
+                twin._known = self._known[0], self._context.device.frozen(self._known[1].copy())
         return twin
 
     def close(self) -> None:
         """Gives the cache row back. The tokens stay readable."""
-        self._closed, self._known, self._spare = True, None, None
-        self._context.release(self._slot)
+        self._closed, self._known = True, None
+        self._context.release(self._slot, self._ids)
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:
         """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
@@ -146,6 +153,13 @@ class CachedSequence:
             self._truncate(start)
         return np.array(scores, np.float32)
 
+    def _empty_twin(self) -> Self:
+        return type(self)(self._context, self._tokenizer)
+
+    @property
+    def _uncached(self) -> int:
+        return max(self._length - self._slot.cached, 0)
+
     def _history(self) -> NDArray[np.int64]:
         view = self._ids[: self._length]
         view.flags.writeable = False
@@ -155,14 +169,6 @@ class CachedSequence:
         rows = self._context.device.new_rows(count, self._context.vocab_size)
         self._context.evaluate([Read(self._slot, self._ids[:end], rows)])
         return self._context.device.to_host(rows, copy=False)
-
-    def _remember(self, length: int, row: Rows) -> None:
-        device, self._known = self._context.device, None
-        if self._spare is None:  # kept, since fresh pages cost more than the copy
-            self._spare = device.new_rows(1, len(row))
-        with device.scope():
-            self._spare[0] = row
-        self._known = length, device.frozen(self._spare[0])
 
     def _encode(self, content: Content) -> NDArray[np.int64]:
         if isinstance(content, Mapping):
@@ -182,6 +188,7 @@ class CachedSequence:
         end = self._length + len(ids)
         if end > len(self._ids):
             self._ids = np.resize(self._ids, 2 * end)
+        self._slot.cached = min(self._slot.cached, self._length)
         self._ids[self._length : end] = ids
         self._length = end
 
@@ -213,17 +220,30 @@ def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> Rows:
     """The rows after the last `count` tokens of each of a model's distinct sequences, computed together, in order."""
     context = sequences[0]._context
     result = rest = context.device.new_rows(sum(counts), context.vocab_size)
-    reads: dict[CachedSequence, Read] = {}
+    reads = []
     for sequence, count in zip(sequences, counts, strict=True):
         rows, rest = rest[:count], rest[count:]
         if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
             with context.device.scope():
                 rows[0], rows = sequence._known[1], rows[1:]
         if len(rows):
-            reads[sequence] = Read(sequence._slot, sequence._history(), rows)
+            reads.append(Read(sequence._slot, sequence._history(), rows))
     if reads:
-        context.evaluate(list(reads.values()))
-    for sequence, read in reads.items():
-        if sequence._known is None or sequence._known[0] != len(sequence):
-            sequence._remember(len(sequence), read.logits[-1])
+        context.evaluate(reads)
     return result
+
+
+def read_ahead(sequences: Sequence[CachedSequence], drafts: list[list[int]]) -> list[Rows]:
+    """For each sequence, the rows after its last token and after each token of its draft.
+
+    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing.
+    """
+    lengths, counts = list(map(len, sequences)), [len(draft) + 1 for draft in drafts]
+    try:
+        for sequence, draft in zip(sequences, drafts, strict=True):
+            sequence._extend(draft)
+        rows = read_logits(sequences, counts)
+    finally:
+        for sequence, length in zip(sequences, lengths, strict=True):
+            sequence._length = length
+    return [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]

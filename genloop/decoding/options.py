@@ -1,11 +1,22 @@
 """The options of one generation, checked before anything changes."""
 
+import reprlib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Protocol
 
 from genloop import arguments
+from genloop.decoding.pacing import MAX_DRAFT
 from genloop.errors import InputError
-from genloop.sampling.sampler import Chooser
+from genloop.sampling.sampler import Chooser, Tokens
 from genloop.text.stops import stop_strings
+
+if TYPE_CHECKING:
+    from genloop.sampling.constraints import Constraint
+
+
+class Drafter(Protocol):
+    def propose(self, tokens: Tokens, limit: int) -> Any:
+        """Up to `limit` ids that may follow `tokens`."""
 
 
 class Options:
@@ -17,6 +28,9 @@ class Options:
         min_tokens: int = 0,
         sampler: Chooser | None = None,
         stop: str | Iterable[str] = (),
+        constraint: "Constraint | None" = None,
+        drafter: Drafter | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         self.max_tokens = arguments.integer("max_tokens", max_tokens, least=0)
         self.min_tokens = arguments.integer("min_tokens", min_tokens, least=0)
@@ -24,5 +38,15 @@ class Options:
             raise InputError(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Raise max_tokens.")
         if sampler is not None and (not callable(sampler) or isinstance(sampler, type)):
             raise InputError(f"sampler must be a callable (tokens, logits) -> id, such as Sampler(), not {sampler!r}.")
-        self.sampler = sampler
+        if constraint is not None and (isinstance(constraint, type) or not hasattr(constraint, "matcher")):
+            raise InputError(
+                f"constraint must be a JsonSchema, Regex, Choice or Grammar, not {reprlib.repr(constraint)}."
+            )
+        if drafter is not None and (isinstance(drafter, type) or not callable(getattr(drafter, "propose", None))):
+            raise InputError(f"drafter must have .propose(tokens, limit), as PromptLookup() has, not be {drafter!r}.")
+        if draft_tokens is not None and (
+            drafter is None or arguments.integer("draft_tokens", draft_tokens, least=0) > MAX_DRAFT
+        ):
+            raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
+        self.sampler, self.constraint, self.drafter, self.draft_tokens = sampler, constraint, drafter, draft_tokens
         self.stop = stop_strings(stop)

@@ -1,7 +1,7 @@
 """What generating returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["eos", "stop", "length", "context"]
 
@@ -20,6 +20,8 @@ class Stats:
     prompt_tokens: int = 0  # computed before the first new token; cached ones do not count
     new_tokens: int = 0
     passes: int = 0  # requests for logits
+    drafted: int = 0  # tokens that a drafter proposed and a pass checked
+    accepted: int = 0  # those of them that the sampler picked too
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0  # for the tokens after the first, less the time that a stream's reader took
 
@@ -37,3 +39,5 @@ class Generation:
     logprobs: tuple[float, ...]
     finish_reason: FinishReason
     stats: Stats = field(compare=False)
+    parsed: Any = None  # under a constraint, the whole value once it is finished
+    score: float | None = None  # of a beam

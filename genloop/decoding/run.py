@@ -1,70 +1,130 @@
-"""One generation in progress: given a row of logits, it chooses, appends, and decides whether to go on."""
+"""The decode loop's two moves, for one generation or many: `compute` gets logits, and `advance` takes a step.
 
-from genloop.core.sequence import CachedSequence
+A pass may look ahead over a draft. Its rows serve for as long as the sampler picks the drafted tokens by itself, so the
+output is the same with any draft or none.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from genloop.core.content import token_ids
+from genloop.core.sequence import CachedSequence, read_ahead
 from genloop.decoding.options import Options
-from genloop.decoding.results import FinishReason, Generation, Stats, Step
+from genloop.decoding.output import Output
+from genloop.decoding.pacing import MAX_DRAFT, Pacer
+from genloop.decoding.results import Generation, Stats, Step
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
-from genloop.sampling.picker import allow_all, forbid, picker_for
-from genloop.text.detokenizer import Detokenizer
-from genloop.text.stops import StopFinder
+from genloop.sampling.picker import is_allowed, picker_for
+
+_MAX_FORCED = 64
 
 
 class Run:
     def __init__(self, sequence: CachedSequence, options: Options) -> None:
-        sequence._require_tokens()
-        self.sequence, self.options = sequence, options
-        self.steps: list[Step] = []
-        self.stats = Stats(prompt_tokens=len(sequence) - sequence._slot.cached)
-        self._eos_ids = sequence._context.eos_ids
+        self.sequence, self.options, self.output = sequence, options, Output(sequence, options)
+        if check := getattr(options.drafter, "check_target", None):
+            check(sequence)
+        self.stats = Stats(prompt_tokens=sequence._uncached)
         self._picker = picker_for(sequence._context.device)
+        self._pacer = None if options.drafter is None else Pacer(sequence._context, options.draft_tokens)
         self._version = sequence._version
-        self._detokenizer = Detokenizer(sequence._tokenizer, sequence._history())
-        self._stops = StopFinder(options.stop)
-        self.finish_reason = self._limit_reached(0)
+        self._rows: deque[Rows] = deque()  # the logits that follow the sequence, and then each token of `_draft`
+        self._draft: deque[int] = deque()
+        self._forced = 0  # how many of the draft's first tokens are the grammar's, not the drafter's
+        self._guess: int | None = None  # a proposal that is compared with the next token, without being computed
+        self._result: Generation | None = None
 
     @property
-    def text(self) -> str:
-        return "".join(step.text for step in self.steps)
+    def finished(self) -> bool:
+        return self.output.finish_reason is not None
+
+    @property
+    def has_logits(self) -> bool:
+        return bool(self._rows)
 
     @property
     def result(self) -> Generation | None:
-        if self.finish_reason is None:
-            return None
-        tokens, logprobs = tuple(step.token for step in self.steps), tuple(step.logprob for step in self.steps)
-        return Generation(self.text, tokens, logprobs, self.finish_reason, self.stats)
+        if self._result is None and self.finished:
+            self._result = self.output.result(self.stats)
+        return self._result
 
     def require_unchanged(self) -> None:
         self.sequence._require_open()
         if self.sequence._version != self._version:
             raise InputError("The sequence was changed while it was being generated into. Start a new stream.")
 
-    def advance(self, logits: Rows) -> Step:
-        """Takes one step from the logits that follow the sequence. They are not written to."""
-        allowed = None
-        if len(self.steps) < self.options.min_tokens:
-            allowed = forbid(allow_all(len(logits)), self._eos_ids)
-        token, score = self._picker.pick(self.options.sampler, self.sequence._history(), logits, allowed)
-        self.require_unchanged()
-        self.sequence.append(token)
-        count = len(self.steps) + 1
-        reason: FinishReason | None
-        if token in self._eos_ids and count > self.options.min_tokens:
-            text, reason = "", "eos"
-        else:
-            text, reason = self._detokenizer.push(token), self._limit_reached(count)
-        text = self._stops.push(
-            text + (self._detokenizer.flush() if reason else ""), armed=count >= self.options.min_tokens
-        )
-        if self._stops.found:
-            reason = "stop"
-        elif reason:
-            text += self._stops.flush()
-        self.steps.append(Step(token, text, score))
-        self.stats.new_tokens, self.finish_reason, self._version = count, reason, self.sequence._version
-        return self.steps[-1]
+    def plan(self) -> None:
+        """Chooses the draft for the next pass."""
+        matcher, room = self.output.matcher, self.output.room - 1
+        draft = matcher.forced()[: min(room, _MAX_FORCED)] if matcher else []
+        self._forced, self._guess = len(draft), None
+        if self._pacer and room > len(draft):
+            length = min(self._pacer.length(), room - len(draft))
+            if length:
+                draft += self._propose(self._pacer, draft, length)
+                draft = matcher.valid_part(draft) if matcher and len(draft) > self._forced else draft
+            elif not draft and self._pacer.may_probe():
+                self._guess = next(iter(self._propose(self._pacer, [], 1, probe=True)), None)
+        self._draft = deque(draft)
 
-    def _limit_reached(self, count: int) -> FinishReason | None:
-        if count >= self.options.max_tokens:
-            return "length"
-        return "context" if len(self.sequence) >= self.sequence._context.length else None
+    def _propose(self, pacer: Pacer, forced: list[int], limit: int, *, probe: bool = False) -> list[int]:
+        assert self.options.drafter is not None
+        history = self.sequence._history()
+        if forced:
+            history = np.concatenate([history, forced])
+            history.flags.writeable = False
+        started = time.perf_counter()
+        proposal = self.options.drafter.propose(history, limit)
+        try:
+            ids: list[int] = token_ids(() if proposal is None else proposal, self.sequence._context.vocab_size).tolist()
+        except InputError as error:
+            raise InputError(f"The drafter's proposal is wrong. {error}") from error
+        pacer.drafted(len(ids[:limit]), time.perf_counter() - started, probe=probe)
+        self.require_unchanged()
+        return ids[: min(limit, MAX_DRAFT)]
+
+    def advance(self) -> Step:
+        """Chooses one token from logits that are there, and appends it."""
+        allowed, sequence = self.output.allowed(), self.sequence
+        rows, self._rows = self._rows, deque()  # if a callback fails, the next step starts with a new pass
+        token, score = self._picker.pick(self.options.sampler, sequence._history(), rows.popleft(), allowed)
+        self.require_unchanged()
+        if self.output.matcher and allowed is not None and not is_allowed(allowed, token):
+            raise InputError(f"The sampler chose token {token}, whose logit the constraint had set to -inf.")
+        sequence.append(token)
+        if self.options.constraint is not None:
+            sequence._open_constraint = self.options.constraint, self.output.constraint_start
+        step = self.output.push(token, score)
+        self.stats.new_tokens, self._version = len(self.output.steps), sequence._version
+        if self._follows_draft(token):
+            self._rows = rows
+        return step
+
+    def _follows_draft(self, token: int) -> bool:
+        drafted = self._draft.popleft() if self._draft else None
+        proposed = None if self._forced else self._guess if drafted is None else drafted
+        if self._pacer and proposed is not None:
+            self._pacer.judged(token == proposed)
+            self.stats.accepted += token == drafted
+        self._forced = max(self._forced - 1, 0)
+        return token == drafted
+
+
+def compute(runs: Sequence[Run]) -> None:
+    """Gets logits for runs of one model that have made their plans, together."""
+    first, started = runs[0], time.perf_counter()
+    is_timed = len(runs) == 1 and first.sequence._uncached == 1
+    if len(runs) == 1 and not first._draft:
+        blocks = [[first.sequence.device_logits()]]
+    else:
+        blocks = read_ahead([run.sequence for run in runs], [list(run._draft) for run in runs])
+    if first._pacer and is_timed:
+        first._pacer.passed(len(first._draft), time.perf_counter() - started)
+    for run, rows in zip(runs, blocks, strict=True):
+        run._rows = deque(rows)
+        run.stats.passes += 1
+        run.stats.drafted += max(len(run._draft) - run._forced, 0)

@@ -4,7 +4,7 @@ import time
 from typing import Self
 
 from genloop.decoding.results import Generation, Step
-from genloop.decoding.run import Run
+from genloop.decoding.run import Run, compute
 
 
 class Stream:
@@ -19,16 +19,18 @@ class Stream:
 
     def __next__(self) -> Step:
         run = self._run
-        if run.finish_reason or self._closed:
+        if run.finished or self._closed:
             raise StopIteration
         run.require_unchanged()
         started = time.perf_counter()
         try:
-            step = run.advance(run.sequence.device_logits())
+            if not run.has_logits:
+                run.plan()
+                compute([run])
+            step = run.advance()
         except StopIteration as error:  # from a user's callback: it must not pass for the end of the stream
-            raise RuntimeError("The sampler raised StopIteration.") from error
-        run.stats.passes += 1
-        if len(run.steps) == 1:
+            raise RuntimeError("A sampler or drafter raised StopIteration.") from error
+        if run.stats.new_tokens == 1:
             run.stats.first_token_seconds = time.perf_counter() - started
         else:
             run.stats.decode_seconds += time.perf_counter() - started

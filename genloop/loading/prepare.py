@@ -20,6 +20,7 @@ class Prepared:
     context_length: int
     rewrites: list[str]
     native: bool
+    sources: list[str]  # the original graph and its data files
 
 
 def prepare(manifest: Manifest, recipe: Recipe) -> Prepared:

@@ -52,4 +52,5 @@ def rewrite(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path) -
         "context_length": context_length,
         "rewrites": [name for name, changed in applied.items() if changed],
         "native": matmuls or attention,
+        "sources": list(map(str, file.sources)),
     }

@@ -44,7 +44,7 @@ def convert(source: Source, output: Source, *, precision: str = DEFAULT_PRECISIO
     from genloop.converter.folder import write_folder
 
     form = form_for(arguments.choice("precision", precision, PRECISIONS), device)
-    target = _path("output", output)
+    target = arguments.path("output", output)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
     checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
@@ -55,15 +55,9 @@ def convert(source: Source, output: Source, *, precision: str = DEFAULT_PRECISIO
     return target
 
 
-def _path(name: str, value: Source) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise InputError(f"{name} must be a non-empty str or a Path, not {value!r}.")
-    return Path(value).expanduser()
-
-
 def _local(source: Source) -> Path | None:
     """The path that `source` names, or None for a hub id."""
-    path = _path("source", source)
+    path = arguments.path("source", source)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return path.absolute()
     if isinstance(source, str) and is_hub_id(source):

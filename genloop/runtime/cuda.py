@@ -4,7 +4,6 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +66,8 @@ class CudaDevice(Device):
     def require_provider(self) -> None:
         if self.provider in ort.get_available_providers():
             return
+        from importlib import metadata
+
         installed = {distribution.name.lower() for distribution in metadata.distributions()}
         both = {"onnxruntime", "onnxruntime-gpu"} <= installed
         cause = "its CPU wheel was installed over the GPU one" if both else "it is not the GPU wheel"
@@ -128,11 +129,22 @@ class CudaDevice(Device):
         source_row: int,
         targets: Sequence[CudaBuffer],
         target_row: int,
-        length: int,
+        span: range,
     ) -> None:
         with self.scope():
-            pairs = [(s.array[source_row], t.array[target_row]) for s, t in zip(sources, targets, strict=True)]
-            self.kernels.copy_rows(pairs, length)
+            pairs = [
+                (s.array[source_row, :, span.start :], t.array[target_row, :, span.start :])
+                for s, t in zip(sources, targets, strict=True)
+            ]
+            self.kernels.copy_rows(pairs, len(span))
+
+    def download_row(self, buffer: CudaBuffer, row: int, length: int) -> NDArray[Any]:
+        with self.scope():
+            return np.asarray(buffer.array[row, :, :length].get()).view(buffer.dtype)
+
+    def upload_row(self, buffer: CudaBuffer, row: int, array: NDArray[Any]) -> None:
+        with self.scope():
+            buffer.array[row, :, : array.shape[1]] = self.cupy.asarray(array.view(buffer.array.dtype))
 
     def read_rows(self, buffer: CudaBuffer) -> Rows:
         return buffer.array.reshape(-1, buffer.shape[-1])

@@ -80,11 +80,18 @@ class Device:
         buffer[...] = array
 
     def copy_row(
-        self, sources: Sequence[Buffer], source_row: int, targets: Sequence[Buffer], target_row: int, length: int
+        self, sources: Sequence[Buffer], source_row: int, targets: Sequence[Buffer], target_row: int, span: range
     ) -> None:
-        """Copies at least the first positions of one row, between `[rows, heads, capacity, head_dim]` buffers."""
+        """Copies at least these positions of one row, between `[rows, heads, capacity, head_dim]` buffers."""
         for source, target in zip(sources, targets, strict=True):
-            target[target_row, :, :length] = source[source_row, :, :length]
+            target[target_row, :, span.start : span.stop] = source[source_row, :, span.start : span.stop]
+
+    def download_row(self, buffer: Buffer, row: int, length: int) -> NDArray[Any]:
+        """A copy of a cache row's first positions, as `[heads, length, head_dim]`."""
+        return np.array(buffer[row, :, :length], order="C")
+
+    def upload_row(self, buffer: Buffer, row: int, array: NDArray[Any]) -> None:
+        buffer[row, :, : array.shape[1]] = array
 
     def read_rows(self, buffer: Buffer) -> Rows:
         """A bound logits buffer as `[rows, vocab]`, perhaps as a view."""

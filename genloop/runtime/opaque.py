@@ -59,7 +59,7 @@ class OpaqueDevice(Device, ABC):
         (io.bind_ortvalue_output if output else io.bind_ortvalue_input)(name, buffer.value)
 
     def copy_row(
-        self, sources: Sequence[Handle], source_row: int, targets: Sequence[Handle], target_row: int, length: int
+        self, sources: Sequence[Handle], source_row: int, targets: Sequence[Handle], target_row: int, span: range
     ) -> None:
         """Each buffer has one row, and a target is at least as large as its source."""
         try:
@@ -67,6 +67,12 @@ class OpaqueDevice(Device, ABC):
                 self._pad(source, target)
         except Exception as error:
             raise DeviceError(f"Copying the cache on {self.name} failed. onnxruntime says: {error}") from error
+
+    def download_row(self, buffer: Handle, row: int, length: int) -> NDArray[Any]:
+        return super().download_row(self._download(buffer), row, length)
+
+    def upload_row(self, buffer: Handle, row: int, array: NDArray[Any]) -> None:
+        self._pad(array[None], buffer)
 
     def read_rows(self, buffer: Handle) -> Rows:
         return self._download(buffer).reshape(-1, buffer.shape[-1])

@@ -50,6 +50,10 @@ def forbid(allowed: NDArray[np.uint32], tokens: tuple[int, ...]) -> NDArray[np.u
     return allowed
 
 
+def is_allowed(allowed: NDArray[np.uint32], token: int) -> bool:
+    return bool(allowed[token // 32] >> token % 32 & 1)
+
+
 def apply_bitmask(logits: NDArray[np.float32], allowed: NDArray[np.uint32]) -> None:
     banned = np.unpackbits((~allowed).view(np.uint8), count=len(logits), bitorder="little")
     np.putmask(logits, banned.view(bool), -math.inf)

@@ -1,12 +1,13 @@
 """Decodes a token at a time, without emitting half a character or losing a space."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.text.prefix import shared_length
+from genloop.prefix import shared_length
 from genloop.text.tokenizer import Tokenizer
 
 _REPLACEMENT = "\ufffd"
@@ -25,6 +26,11 @@ class Detokenizer:
         self._context = context[next(starts, 0) :]
         self._pending: list[int] = []
         self._shown = tokenizer.decode(self._context)
+
+    def copy(self) -> "Detokenizer":
+        twin = copy.copy(self)
+        twin._pending = list(self._pending)
+        return twin
 
     @property
     def settled(self) -> bool:

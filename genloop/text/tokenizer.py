@@ -85,6 +85,11 @@ class Tokenizer:
             )
 
     @functools.cached_property
+    def fingerprint(self) -> int:
+        """Equal for tokenizers whose ids mean the same."""
+        return hash(frozenset(self.backend.get_vocab().items()))
+
+    @functools.cached_property
     def _longest_token(self) -> int:
         return max(map(len, self.backend.get_vocab()))
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+from unittest.mock import ANY
 
 import ml_dtypes
 import numpy as np
@@ -59,7 +60,12 @@ def test_shards_of_any_float_type(checkpoint, tmp_path, dtype):
 def test_the_folder_is_format_1_and_repeats_exactly(checkpoint, tmp_path):
     first, second = (genloop.convert(str(checkpoint), str(tmp_path / name)) for name in ("a/deep one", "b"))
     assert first == tmp_path / "a/deep one"
-    assert json.loads((first / "genloop.json").read_bytes()) == {"format": 1, "precision": "int8", "device": "cpu"}
+    assert json.loads((first / "genloop.json").read_bytes()) == {
+        "format": 1,
+        "precision": "int8",
+        "device": "cpu",
+        "checkpoint": ANY,
+    }
     files = {path.name: path.read_bytes() for path in first.iterdir()}
     assert files == {path.name: path.read_bytes() for path in second.iterdir()}
     assert {"model.onnx", "model.onnx.data", "genai_config.json", "tokenizer_config.json"} < files.keys()

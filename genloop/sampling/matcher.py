@@ -1,0 +1,81 @@
+"""How far a constraint has got, for one run of tokens."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from genloop.errors import InputError, ModelError
+from genloop.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class Vocabulary:
+    tokenizer: LLTokenizer
+    eos_ids: tuple[int, ...]
+
+
+_VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Vocabulary] = weakref.WeakKeyDictionary()
+
+
+def vocabulary_of(tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> Vocabulary:
+    """Built once for a model. An end token that is ordinary text, such as a full stop, stays text."""
+    if tokenizer not in _VOCABULARIES:
+        ends = tuple(token for token in eos_ids if token in tokenizer.control) or tokenizer.eos_ids or eos_ids
+        if not ends:
+            raise ModelError("This model has no end token, which a constraint needs. Set eos_token_id in its config.")
+        size = max(size, tokenizer.backend.get_vocab_size())
+        try:
+            _VOCABULARIES[tokenizer] = Vocabulary(LLTokenizer(tokenizer.backend.to_str(), size, list(ends)), ends)
+        except ValueError as error:
+            raise ModelError(
+                f"llguidance cannot use this model's tokenizer, so constraints do not work: {error}"
+            ) from error
+    return _VOCABULARIES[tokenizer]
+
+
+class Matcher:
+    def __init__(self, state: LLMatcher, tokenizer: LLTokenizer, eos_ids: tuple[int, ...]) -> None:
+        self._state, self._tokenizer, self.eos_ids = state, tokenizer, eos_ids
+        self._tokens: list[int] = []
+
+    def copy(self) -> "Matcher":
+        twin = Matcher(self._state.deep_copy(), self._tokenizer, self.eos_ids)
+        twin._tokens = list(self._tokens)
+        return twin
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether only an end token can follow."""
+        return self._state.is_stopped()
+
+    @property
+    def text(self) -> str:
+        return self._tokenizer.decode_str(
+            [token for token in self._tokens if not self._tokenizer.is_special_token(token)]
+        )
+
+    def allowed(self) -> NDArray[np.uint32]:
+        mask = np.frombuffer(self._state.compute_bitmask(), np.uint32).copy()
+        self._raise_if_failed()
+        return mask
+
+    def consume(self, tokens: Sequence[int]) -> None:
+        self._state.consume_tokens(list(tokens))
+        self._raise_if_failed()
+        self._tokens += tokens
+
+    def forced(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        return self._state.compute_ff_tokens()
+
+    def valid_part(self, tokens: list[int]) -> list[int]:
+        return tokens[: self._state.validate_tokens(tokens)]
+
+    def _raise_if_failed(self) -> None:
+        if self._state.is_error():
+            reason = self._state.get_error().splitlines()[0]
+            raise InputError(f"The constraint cannot go on after {self.text[-60:]!r}: {reason}. Simplify it.")
