@@ -1,5 +1,10 @@
 """The one rule as a state machine: after any operations, the logits equal a fresh run over the same tokens."""
 
+import itertools
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -116,8 +121,8 @@ class Sequences(RuleBasedStateMachine):
         want = np.stack([self.fresh(tokens)[-1] for _, tokens in members])
         self.check(self.model.logits([sequence for sequence, _ in members]), want)
 
-    @rule(index=picks, seed=picks, count=st.integers(1, 6))
-    def generate(self, index, seed, count):
+    @rule(index=picks, seed=picks, count=st.integers(1, 6), drafts=st.booleans())
+    def generate(self, index, seed, count, drafts):
         sequence, tokens = self.pick(index)
         sampler, seen = genloop.Sampler(seed=seed), []
 
@@ -126,10 +131,23 @@ class Sequences(RuleBasedStateMachine):
             return sampler(history, logits)
 
         start = len(tokens)
-        tokens += sequence.generate(max_tokens=count, sampler=watch).tokens
+        if drafts:  # right for a while, and left in the middle of a draft
+            answer = tokens + list(sequence.fork().generate(max_tokens=3, sampler=genloop.Sampler(seed=seed)).tokens)
+            drafter = SimpleNamespace(propose=lambda history, limit: [*answer[len(history) :], 5, 5])
+            stream = sequence.stream(sampler=watch, drafter=drafter, draft_tokens=4)
+            tokens += [step.token for step in itertools.islice(stream, count)]
+        else:
+            tokens += sequence.generate(max_tokens=count, sampler=watch).tokens
         assert len(seen) == len(tokens) - start
         if seen:
             self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
+
+    @rule(index=picks)
+    def save_and_restore(self, index):
+        sequence, tokens = self.pick(index)
+        with tempfile.TemporaryDirectory() as folder:
+            sequence.save(Path(folder) / "sequence")
+            self.live[index % len(self.live)] = self.model.restore(Path(folder) / "sequence"), tokens
 
     @invariant()
     def nothing_changes_by_itself(self):

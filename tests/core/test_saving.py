@@ -1,0 +1,148 @@
+import json
+import zlib
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+import genloop
+from genloop.core import saving
+from tests.support.helpers import assert_fresh, copy_of, some_tokens
+from tests.support.tiny import write_checkpoint
+
+TOKENS = some_tokens(300)
+
+
+@pytest.fixture
+def saved(model, tmp_path):
+    model.sequence(TOKENS).save(tmp_path / "saved é.bin")
+    return tmp_path / "saved é.bin"
+
+
+def computed_by_restoring(model, path):
+    before, sequence = model._context.computed_tokens, model.restore(path)
+    assert list(sequence.tokens) == TOKENS
+    sequence.logits()
+    return model._context.computed_tokens - before, sequence
+
+
+def rewrite(path, change):
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    tensors = load_file(path)
+    change(tensors, metadata)
+    save_file(tensors, path, metadata | {"checksum": saving._checksum(tensors)})
+
+
+@pytest.mark.parametrize(("precision", "kernels"), [("fp32", "stock"), ("fp32", "native"), ("int4", "native")])
+def test_the_cache_is_reused_by_a_copy_of_the_model(precision, kernels, checkpoint, tmp_path):
+    folder = genloop.convert(checkpoint, tmp_path / "first", precision=precision)
+    original = genloop.load(folder, kernels=kernels, device="cpu").sequence(TOKENS)
+    original.save(str(tmp_path / "file"))
+    model = genloop.load(copy_of(folder, tmp_path), kernels=kernels, device="cpu")
+    computed, sequence = computed_by_restoring(model, tmp_path / "file")
+    assert computed == 300 % 16
+    for each in (sequence, original):
+        each.rewind(150)
+        each.append([4, 5])
+    np.testing.assert_allclose(sequence.fork().logits(), original.logits(), rtol=0, atol=1e-3 * (precision == "fp32"))
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp32", "kernels": "stock"}, {"precision": "int8"}])
+def test_other_kernels_or_another_conversion_recompute(checkpoint, saved, options):
+    model = genloop.load(checkpoint, device="cpu", **options)
+    computed, sequence = computed_by_restoring(model, saved)
+    assert computed == 300
+    np.testing.assert_array_equal(sequence.logits(), model.sequence(TOKENS).logits())
+
+
+@pytest.mark.parametrize("length", [0, 1, 16, 17, 700])
+def test_any_length(model, plain, tmp_path, length):
+    model.sequence(some_tokens(length)).save(tmp_path / "file")
+    sequence = model.restore(tmp_path / "file")
+    assert list(sequence.tokens) == some_tokens(length)
+    if length:
+        assert_fresh(sequence, plain)
+
+
+def test_only_the_used_part_is_stored(model, tmp_path):
+    sequence = model.sequence(TOKENS)
+    sequence.logits()
+    sequence.rewind(to=35)
+    sequence.save(tmp_path / "file")
+    cache = [tensor for name, tensor in load_file(tmp_path / "file").items() if name != "tokens"]
+    assert sum(tensor.nbytes for tensor in cache) == 32 * model._context.cache.bytes_per_token
+
+
+def test_a_file_of_format_1_opens(model, plain, tmp_path):
+    """Written by hand, as docs/formats.md says. The model's digest is that of the tiny checkpoint."""
+    tokens = np.array([5, 6, 7], "<i8")
+    checksum = f"{zlib.crc32(b'tokens int64 [3]' + tokens.tobytes()):08x}"
+    digest = "5f73c3bf37a93abfd151c47b31e55733749fd7db3e857e84debb40559436a2b5"
+    metadata = {"format": "genloop.sequence", "version": "1", "model": digest, "cache": "older", "checksum": checksum}
+    save_file({"tokens": tokens}, tmp_path / "file", metadata)
+    sequence = model.restore(tmp_path / "file")
+    assert sequence.tokens == (5, 6, 7)
+    assert_fresh(sequence, plain)
+
+
+@pytest.mark.parametrize("converted_here", [True, False])
+def test_another_model_of_the_same_shape(folder, tmp_path, converted_here):
+    other = genloop.convert(write_checkpoint(tmp_path / "source", seed=1), tmp_path / "other", precision="fp32")
+    first = copy_of(folder, tmp_path)
+    for each in () if converted_here else (first, other):
+        (each / "genloop.json").unlink()
+    genloop.load(first).sequence(TOKENS).save(tmp_path / "file")
+    assert list(genloop.load(copy_of(first, tmp_path, "moved")).restore(tmp_path / "file").tokens) == TOKENS
+    with pytest.raises(genloop.ModelError, match="another model"):
+        genloop.load(other).restore(tmp_path / "file")
+
+
+def test_damage_anywhere_is_an_error(model, saved):
+    data = saved.read_bytes()
+    body = 8 + int.from_bytes(data[:8], "little")
+    flips = [data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in (0, 8, body, body + 2500, len(data) - 1)]
+    for damaged in (b"", data[:100], data[:-1], data + b"\0", *flips):
+        saved.write_bytes(damaged)
+        with pytest.raises(genloop.ModelError, match="is damaged"):
+            model.restore(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors, metadata: metadata.update(version="2"), "Upgrade genloop"),
+        (lambda tensors, metadata: metadata.pop("format"), "not a saved sequence"),
+        (lambda tensors, metadata: tensors.update(tokens=tensors["tokens"] + 300), "outside the vocabulary"),
+        (lambda tensors, metadata: tensors.update(tokens=tensors["tokens"][:20]), "shape"),
+        (lambda tensors, metadata: tensors.update({"cache.0": tensors["cache.0"][:1]}), "shape"),
+        (lambda tensors, metadata: tensors.update({"cache.7": tensors.pop("cache.0")}), "shape"),
+    ],
+)
+def test_a_well_formed_file_that_is_wrong(model, saved, change, message):
+    rewrite(saved, change)
+    with pytest.raises(genloop.ModelError, match=message):
+        model.restore(saved)
+
+
+def test_a_failed_save_keeps_the_old_file(model, saved, monkeypatch):
+    def full(tensors, path, metadata):
+        path.write_text(json.dumps(metadata))
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(saving, "save_file", full)
+    with pytest.raises(genloop.ModelError, match="No space left"):
+        model.sequence([5]).save(saved)
+    assert list(saved.parent.iterdir()) == [saved]
+    assert list(model.restore(saved).tokens) == TOKENS
+
+
+def test_bad_paths(model, tmp_path):
+    for path in (tmp_path / "missing" / "file", tmp_path):
+        with pytest.raises(genloop.ModelError, match="Cannot write"):
+            model.sequence([5]).save(path)
+        with pytest.raises(genloop.ModelError):
+            model.restore(path)
+    with pytest.raises(genloop.InputError):
+        model.restore(None)
