@@ -1,14 +1,17 @@
 """Each example runs as a script, and shows what it says it does."""
 
 import ast
+import os
 import re
 import runpy
+import subprocess
 import sys
 
 import numpy as np
 import pytest
 
 import genloop
+from scripts.environments import reference
 from tests.support.helpers import ROOT
 
 
@@ -63,3 +66,39 @@ def test_chat(example, folder, model):
     assert variables["chat"].messages == chat.messages
     first, *later = map(int, re.findall(r"computed (\d+) prompt", out))
     assert max(later) < first / 2
+
+
+def test_speculate(example, folder, checkpoint, model):
+    out, variables = example("speculate.py", folder, checkpoint)  # the same model in int8 does the guessing
+    tokens, start = variables["seq"].tokens, variables["start"]
+    assert tokens[start:] == model.sequence(tokens[:start]).generate(max_tokens=len(tokens) - start).tokens
+    assert out.endswith(f"{len(tokens) - start} tokens in {variables['passes']} passes\n")
+    assert variables["passes"] < (len(tokens) - start) / 2
+
+
+def test_own_beams(example, folder, model):
+    out, variables = example("own_beams.py", folder)
+    prompt, endless = model.sequence("The best thing about the sea is"), genloop.LogitBias({2: -np.inf})
+    want = genloop.beam_search(prompt, 3, 8, length_penalty=0, processors=[endless])
+    assert [beam.tokens[len(prompt) :] for beam in variables["beams"]] == [beam.tokens for beam in want]
+    assert len(out.splitlines()) == 3
+
+
+@pytest.mark.real
+def test_ban_phrases(example):
+    out, variables = example("ban_phrases.py")
+    assert not any(phrase in out.lower() for phrase in variables["PHRASES"])
+    assert variables["retreats"] >= 1
+    assert len(variables["seq"]) - variables["start"] > 3
+
+
+@pytest.mark.reference
+@pytest.mark.real
+def test_outside_processors():
+    command = [reference(), ROOT / "examples" / "outside_processors.py"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    capital, year = map(ast.literal_eval, done.stdout.splitlines())
+    assert capital.startswith("The capital of France is")
+    assert "Paris" not in capital
+    assert re.fullmatch("19[0-9]{2}", year)

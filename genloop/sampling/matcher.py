@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from genloop.errors import InputError, ModelError
@@ -18,6 +18,24 @@ class Vocabulary:
     eos_ids: tuple[int, ...]
 
 
+class _PlainText:
+    """A tokenizer as llguidance takes one. Its own would turn forced text that spells a control token into that token."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
+        size = max(size, tokenizer.backend.get_vocab_size())
+        parsed = LLTokenizer(tokenizer.backend.to_str(), size, eos_id, slices=[])
+        self.tokens = [parsed.decode_bytes([token]) for token in range(size)]
+        self.special_token_ids = [token for token in range(size) if parsed.is_special_token(token)]
+        self.eos_token_id = eos_id
+        self._tokenizer = weakref.proxy(tokenizer)  # which is the key that this is kept under
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        plain = text.decode() if isinstance(text, bytes) else text
+        return list(self._tokenizer.encode(plain, special=False, continuation=True))
+
+
 _VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Vocabulary] = weakref.WeakKeyDictionary()
 
 
@@ -27,9 +45,9 @@ def vocabulary_of(tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> 
         ends = tuple(token for token in eos_ids if token in tokenizer.control) or tokenizer.eos_ids or eos_ids
         if not ends:
             raise ModelError("This model has no end token, which a constraint needs. Set eos_token_id in its config.")
-        size = max(size, tokenizer.backend.get_vocab_size())
         try:
-            _VOCABULARIES[tokenizer] = Vocabulary(LLTokenizer(tokenizer.backend.to_str(), size, list(ends)), ends)
+            wrapper = TokenizerWrapper(_PlainText(tokenizer, size, ends[0]))
+            _VOCABULARIES[tokenizer] = Vocabulary(LLTokenizer(wrapper, eos_token=list(ends)), ends)
         except ValueError as error:
             raise ModelError(
                 f"llguidance cannot use this model's tokenizer, so constraints do not work: {error}"

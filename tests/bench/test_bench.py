@@ -52,3 +52,12 @@ def test_a_failure_is_one_line(tmp_path):
     done = bench(tmp_path)
     assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
     assert "holds no model" in done.stderr
+
+
+def test_strategies(folder, tmp_path):
+    done = bench(folder, *SMALL, "--strategies", "--draft", folder, "--json", tmp_path / "results.json")
+    assert done.returncode == 0, done.stderr
+    rows = {row["name"]: row for row in json.loads((tmp_path / "results.json").read_text())["strategies"]}
+    assert rows["explaining, draft of 4"]["accepted"] == rows["explaining, draft of 4"]["drafted"] > 0
+    assert all(name in done.stdout and row["speed_up"] > 0 for name, row in rows.items())
+    assert "step of 4 beams" in done.stdout

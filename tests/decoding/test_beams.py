@@ -71,7 +71,7 @@ def test_stop_strings_and_constraints(model):
 
     schema = genloop.JsonSchema({"type": "array", "items": {"type": "boolean"}, "minItems": 1, "maxItems": 2})
     beams = genloop.beam_search(model.sequence(PROMPT), 8, 30, constraint=schema)
-    assert len(beams) == len({beam.text for beam in beams}) == 6
+    assert (len({beam.tokens for beam in beams}), len({beam.text for beam in beams})) == (8, 6)
     assert all(beam.parsed == json.loads(beam.text) for beam in beams)
 
 

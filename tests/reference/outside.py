@@ -29,6 +29,23 @@ def template_ids(folder, conversations):
     return [token for each in encoded for token in each["input_ids"]]
 
 
+def transformers_beams(folder, job):
+    """For each search and beam: the score, then the new tokens, padded with -1."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, prompt, rows = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), job["prompt"], []
+    for options in job["searches"]:
+        fixed = {"max_new_tokens": job["count"], "num_return_sequences": options["num_beams"], "do_sample": False}
+        found = model.generate(
+            torch.tensor([prompt]), return_dict_in_generate=True, output_scores=True, **fixed, **options
+        )
+        for tokens, score, beams in zip(found.sequences, found.sequences_scores, found.beam_indices, strict=True):
+            new = tokens[len(prompt) :][: int((beams >= 0).sum())].tolist()
+            rows.append([float(score), *new, *[-1] * (job["count"] - len(new))])
+    return np.array(rows)
+
+
 def genai_greedy(folder, job):
     """The new tokens, with text as the prompt so that genai's tokenizer is tried too."""
     import onnxruntime_genai as og

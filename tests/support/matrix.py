@@ -8,6 +8,7 @@ import itertools
 import numpy as np
 
 import genloop
+from genloop.prefix import shared_length
 from tests.support.tiny import EOS
 
 PROMPT = "the other one, the other two, the other"
@@ -46,6 +47,7 @@ SAMPLERS = {
 def by_hand(model, sequence, start, sampler, constrained, stop):
     """Returns the tokens and the text. The constraint's output began at `start`."""
     begin, texts = len(sequence), [model.decode([token]) for token in range(model.vocab_size)]
+    before = sequence.text
     for _ in range(COUNT):
         logits = sequence.logits()
         if constrained:
@@ -54,7 +56,7 @@ def by_hand(model, sequence, start, sampler, constrained, stop):
             fits[EOS] = room == 0
             logits[~np.array(fits)] = -np.inf
         sequence.append(sampler(np.array(sequence.tokens), logits) if sampler else logits.argmax())
-        text = model.decode(sequence.tokens[begin:])
+        text = sequence.text[shared_length(before, sequence.text) :]  # a character may straddle the beginning
         if sequence.tokens[-1] == EOS or (stop and stop in text):
             break
     return sequence.tokens[begin:], text.split(stop)[0] if stop else text
