@@ -41,7 +41,7 @@ def llama_cpp(hub_id: str, threads: int) -> list[Contender]:
             settings | {"flash_attention": flash},
             python,
             PEER_PATH,
-            searches=False,
+            batches=False,
         )
         for name, flash in (("llama.cpp", False), ("llama.cpp, flash", True))
     ]

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from genloop.core.content import Inputs
     from genloop.decoding.beams import beam_search
     from genloop.decoding.results import Generation, Stats, Step
+    from genloop.decoding.scheduler import Progress, Request
     from genloop.decoding.stream import Stream
     from genloop.drafters import DraftModel, PromptLookup
+    from genloop.engine import Engine
     from genloop.loading.sources import convert
     from genloop.model import Model, load
     from genloop.runtime.stage import Stage
@@ -39,8 +41,10 @@ _LAZY = {
     "core.content": ["Inputs"],
     "decoding.beams": ["beam_search"],
     "decoding.results": ["Generation", "Stats", "Step"],
+    "decoding.scheduler": ["Progress", "Request"],
     "decoding.stream": ["Stream"],
     "drafters": ["DraftModel", "PromptLookup"],
+    "engine": ["Engine"],
     "loading.sources": ["convert"],
     "model": ["Model", "load"],
     "runtime.stage": ["Stage"],
@@ -64,6 +68,7 @@ __all__ = [
     "ContextLengthError",
     "DeviceError",
     "DraftModel",
+    "Engine",
     "FrequencyPenalty",
     "Generation",
     "GenloopError",
@@ -77,9 +82,11 @@ __all__ = [
     "NoRepeatNgram",
     "NumericsError",
     "PresencePenalty",
+    "Progress",
     "PromptLookup",
     "Regex",
     "RepetitionPenalty",
+    "Request",
     "Sampler",
     "Sequence",
     "Stage",

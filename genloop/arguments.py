@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 import reprlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -51,7 +51,7 @@ def path(name: str, value: Any) -> Path:
 
 def items(name: str, value: Any, what: str) -> list[Any]:
     """The members of a list-like argument."""
-    if isinstance(value, str | bytes) or not isinstance(value, Iterable):
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InputError(f"{name} must be a list of {what}, not {reprlib.repr(value)}.")
     return list(value)
 

@@ -18,6 +18,9 @@ from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import Context, Route
 from genloop.core.selfcheck import choose_route
 from genloop.core.sequence import read_logits
+from genloop.decoding.options import Options
+from genloop.decoding.results import Generation
+from genloop.engine import Engine, generate_all
 from genloop.errors import DeviceError, InputError, ModelError, NumericsError
 from genloop.loading.genai import read_manifest
 from genloop.loading.session import Decoder, Settings, open_decoder
@@ -90,6 +93,15 @@ class Model:
         if content is not None:
             sequence.append(content)
         return sequence
+
+    def generate(
+        self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
+    ) -> list[Generation]:
+        """Generates for each prompt, batched, with the options of `Sequence.generate`. The results are in order.
+
+        No template is applied. With a `Sampler`, prompt i draws from `sampler.spawn(i)`.
+        """
+        return generate_all(Engine(self, max_batch), prompts, Options(**options))
 
     def restore(self, path: Source) -> Sequence:
         """The sequence that `seq.save` wrote. If its cache is from another device or kernels, it is computed anew."""

@@ -13,9 +13,13 @@ def is_visible() -> bool:
 
 def track(work: Sequence[T], description: str) -> Iterable[T]:
     """Iterates over `work`, with a bar if stderr is a terminal."""
+    return track_stream(work, description, 0, len(work))
+
+
+def track_stream(work: Iterable[T], description: str, done: int, total: int) -> Iterable[T]:
     if not is_visible():
         return work
     from rich.console import Console
     from rich.progress import track as bar
 
-    return bar(work, description, console=Console(stderr=True), transient=True)
+    return bar(work, description, total, done, console=Console(stderr=True), transient=True)

@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import numpy as np
 import onnxruntime_genai as og
@@ -14,6 +15,7 @@ class GenaiRunner:
         config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}}))
         self.model = og.Model(config)
         self.tokenizer = og.Tokenizer(self.model)  # genloop's start includes its tokenizer too
+        self.pad = json.loads(Path(source, "genai_config.json").read_bytes())["model"]["pad_token_id"]
         self.generator = None
 
     def start(self, tokens: list[int]) -> NDArray:
@@ -39,3 +41,17 @@ class GenaiRunner:
             generator.generate_next_token()
             count += 1
         return (time.perf_counter() - started) / count
+
+    def many(self, jobs: list[tuple[list[int], int]], max_batch: int) -> float:
+        """Static batches: padded to the longest prompt, and run until the longest answer is done."""
+        started = time.perf_counter()
+        for first in range(0, len(jobs), max_batch):
+            prompts, counts = zip(*jobs[first : first + max_batch], strict=True)
+            width = max(map(len, prompts))
+            params, length = og.GeneratorParams(self.model), width + max(counts)
+            params.set_search_options(batch_size=len(prompts), max_length=length, min_length=length)
+            generator = og.Generator(self.model, params)
+            generator.append_tokens(np.array([p + [self.pad] * (width - len(p)) for p in prompts], np.int32))
+            while not generator.is_done():
+                generator.generate_next_token()
+        return time.perf_counter() - started

@@ -27,6 +27,7 @@ def make_parser(prog: str, description: str) -> Parser:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
     parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
     parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
+    parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
     parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
     parser.add_argument("--profile", action="store_true", help="add the time of each operator")
     parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
@@ -52,10 +53,12 @@ def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
     if args.strategies:
         drafter = drafter_named(args.draft, device=model.device, threads=options["threads"])
         suite.beams()
+    elif args.batches:
+        suite.batches()
     else:
         suite.speed(details=not args.explain)
-    if not args.explain and not args.strategies:
-        suite.start_and_memory()
+        if not args.explain:
+            suite.start_and_memory()
     results = _results(suite, model, args.model, options["threads"])
     if args.strategies:
         results["strategies"] = strategies.measure(model, drafter, args.rounds)
@@ -77,7 +80,7 @@ def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[st
     ours = Contender("genloop", _OURS, {"source": args.model, **options})
     plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
     stock, is_native = ours.settings | {"kernels": "stock"}, model.kernels == "native"
-    if args.strategies:
+    if args.strategies or args.batches:
         return [ours]
     if not args.explain:
         return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, plain]

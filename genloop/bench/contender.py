@@ -56,7 +56,7 @@ class Contender:
     settings: dict[str, Any]
     python: str = sys.executable
     environment: dict[str, str] = field(default_factory=dict)
-    searches: bool = True  # whether its runner has `beam_steps`
+    batches: bool = True  # whether its runner has `beam_steps` and `many`
 
     @contextlib.contextmanager
     def started(self) -> Iterator[Worker]:

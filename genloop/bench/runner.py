@@ -73,3 +73,15 @@ class GenloopRunner:
         never_end = genloop.LogitBias(dict.fromkeys(self.model.eos_ids, -math.inf))
         stats = genloop.beam_search(self.model.sequence(tokens), width, steps, processors=[never_end])[0].stats
         return stats.decode_seconds / max(stats.new_tokens - 1, 1)
+
+    def many(self, jobs: list[tuple[list[int], int]], max_batch: int) -> float:
+        """Seconds for these prompts, each with its number of new tokens. With `max_batch` 1, no engine is used."""
+        started, engine = time.perf_counter(), genloop.Engine(self.model, max_batch)
+        for prompt, count in jobs:
+            if max_batch == 1:
+                self.model.sequence(prompt).generate(max_tokens=count, min_tokens=count)
+            else:
+                engine.submit(prompt, max_tokens=count, min_tokens=count)
+        while engine.pending:
+            engine.step()
+        return time.perf_counter() - started

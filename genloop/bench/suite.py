@@ -1,9 +1,11 @@
 """Measures contenders in turn, round after round, so that a noisy moment hits them all alike."""
 
 import contextlib
+import itertools
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -89,11 +91,25 @@ class Suite:
             self._rounds(f"step of 8 sequences at {length}", ours, 1, "batch_steps", 8, tokens[:16])
             self._rounds("Python in a step", ours, 1, "python_per_step", tokens, unit="us")
 
-    def beams(self) -> None:
+    @contextlib.contextmanager
+    def _batching_workers(self) -> Iterator[dict[str, Worker]]:
         with contextlib.ExitStack() as stack:
-            able = [each for each in self.contenders if each.searches]
-            workers = {each.name: stack.enter_context(each.started()) for each in able}
+            yield {each.name: stack.enter_context(each.started()) for each in self.contenders if each.batches}
+
+    def beams(self) -> None:
+        with self._batching_workers() as workers:
             self._rounds("step of 4 beams", workers, self.plan.rounds, "beam_steps", self.plan.tokens(STEPS), 4, STEPS)
+
+    def batches(self) -> None:
+        """64 unrelated prompts of 10 to 40 tokens, each with 32 to 96 new tokens."""
+        rng, text = random.Random(0), self.plan.text
+        with self._batching_workers() as workers:
+            for _ in range(self.plan.rounds):
+                jobs = [(rng.choices(text, k=rng.randint(10, 40)), rng.randint(32, 96)) for _ in range(64)]
+                self._rounds("64 prompts, 8 at a time", workers, 1, "many", jobs, 8)
+                first = dict(itertools.islice(workers.items(), 1))
+                jobs = [(prompt[::-1], count) for prompt, count in jobs]  # so that no prefix is cached
+                self._rounds("64 prompts, one by one", first, 1, "many", jobs, 1)
 
     def start_and_memory(self) -> None:
         """Each sample is a new process."""

@@ -5,13 +5,11 @@ import sys
 from typing import Any
 
 from genloop.cli.main import load_options
-from genloop.decoding.options import Drafter, Options
+from genloop.decoding.options import Drafter, Options, named_options
 from genloop.decoding.results import Generation
 from genloop.decoding.stream import Stream
 from genloop.drafters import DraftModel, PromptLookup
 from genloop.model import Model, load
-from genloop.sampling.processors import RepetitionPenalty
-from genloop.sampling.sampler import Sampler
 
 
 def load_model(args: argparse.Namespace) -> Model:
@@ -26,13 +24,7 @@ def drafter_named(name: str, **load_options: Any) -> Drafter:
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:
     """Checked here, so that a mistake is reported before a model is loaded."""
-    filters = {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p, "seed": args.seed}
-    temperature = args.temperature
-    if temperature is None:
-        temperature = float(any(value is not None for value in filters.values()))
-    processors = [] if args.repetition_penalty is None else [RepetitionPenalty(args.repetition_penalty)]
-    sampler = Sampler(temperature=temperature, processors=processors, **filters)
-    options = {"max_tokens": args.max_tokens, "min_tokens": args.min_tokens, "stop": args.stop, "sampler": sampler}
+    options = named_options(vars(args))
     Options(**options)
     return options
 

@@ -68,7 +68,16 @@ def _parser() -> Parser:
     shapes.add_argument("--regex", metavar="PATTERN", help="answer with text that matches this pattern")
     chat = command("chat", "talk to a model; /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
     chat.add_argument("model", help=_MODEL_HELP)
-    for generating in (run, chat):
+    batch = command("batch", "answer a file of prompts; run it again to resume")
+    batch.add_argument("model", help=_MODEL_HELP)
+    batch.add_argument("input", help="JSONL, CSV or plain lines")
+    batch.add_argument("output", help="the JSONL file to write")
+    batch.add_argument("--format", choices=["jsonl", "csv", "lines"], help="default: by the input's extension")
+    batch.add_argument("--raw", action="store_true", help="continue prompts as they are, without the chat template")
+    batch.add_argument("--max-batch", type=int, default=8, metavar="N", help="rows that share a pass (default: 8)")
+    batch.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="run on a new local Ray, or join one")
+    batch.add_argument("--actors", type=int, default=2, metavar="N", help="models that Ray runs (default: 2)")
+    for generating in (run, chat, batch):
         _add_generation_options(generating)
 
     convert = command("convert", "convert a safetensors checkpoint to an ONNX folder")
@@ -81,7 +90,7 @@ def _parser() -> Parser:
 
     inspect = command("inspect", "show a model's stages, tensors, cache and rewrites; or, with no model, the devices")
     inspect.add_argument("model", nargs="?", help=_MODEL_HELP)
-    for loading in (run, chat, inspect):
+    for loading in (run, chat, batch, inspect):
         add_load_options(loading)
     return parser
 

@@ -1,5 +1,6 @@
 """The keys and values of all of a model's sequences. It knows no tokens."""
 
+import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,11 +18,12 @@ _KEPT_IDLE_BYTES = 64 << 20
 class Slot:
     """A sequence's claim on a row. The row is free again once the slot is released or collected."""
 
-    __slots__ = ("__weakref__", "cached", "row")
+    __slots__ = ("__weakref__", "cached", "label", "row")
 
     def __init__(self) -> None:
         self.row = -1  # none yet
         self.cached = 0  # the row is valid for exactly this many of the sequence's first tokens
+        self.label: Any = None  # what the row holds, for its owners to compare; the cache never looks at it
 
 
 class Cache:
@@ -95,6 +97,17 @@ class Cache:
             self._device.upload_row(buffer, slot.row, part.view(buffer.dtype))
         slot.cached = length
         return True
+
+    @property
+    def slots(self) -> list[Slot]:
+        return list(self._slots)
+
+    def trim(self) -> None:
+        """Gives the memory back that no slot's cached positions use, where the device can."""
+        self.leftovers.clear()
+        used = {slot.row: _whole_blocks(slot.cached) for slot in self._slots}
+        for buffer, row in itertools.product(self.buffers, range(self.rows)):
+            self._device.discard(buffer, row, used.get(row, 0))
 
     def gather(self, slots: Sequence[Slot]) -> range:
         """Moves these slots into neighbouring rows, which a batch can bind as one tensor."""

@@ -1,6 +1,7 @@
 """The cache, its bindings and a lock. Nothing else calls the decoder."""
 
 import enum
+import itertools
 import math
 import threading
 import weakref
@@ -21,6 +22,8 @@ from genloop.loading.manifest import PLACES, Manifest
 from genloop.prefix import shared_length
 from genloop.runtime.device import Device, Rows
 from genloop.runtime.stage import Binding, Stage
+
+FIRST_TIER = 1024  # tokens; each further tier holds four times as many
 
 
 class Route(enum.Enum):
@@ -57,8 +60,10 @@ class Context:
         self._policy = CapturePolicy[Binding](stage.release_graph) if route is Route.CAPTURED else None
         self._feed = self._new_feed()
         self.cache = self._feed.cache
-        # Where one row of a buffer cannot be bound alone, each sequence has a cache of its own.
-        self._own_feeds: weakref.WeakKeyDictionary[Slot, Feed] = weakref.WeakKeyDictionary()
+        # On the CPU, one cache serves all, since pages that are never written are free. On a GPU a row costs its whole
+        # capacity, so sequences are kept in tiers by length. Without views, each sequence has a cache of its own.
+        self._tiers = {0: self._feed}
+        self._feeds: weakref.WeakKeyDictionary[Slot, Feed] = weakref.WeakKeyDictionary()
         self._steps = stage.device.is_cpu and manifest.names.mask not in stage.inputs
         self._lock = threading.RLock()
         self.passes = 0
@@ -70,16 +75,35 @@ class Context:
         )
         return kind(self._stage, self._manifest, self.device, self._policy)
 
-    def _feed_of(self, slot: Slot) -> Feed:
-        if self.device.has_views:
+    def _feed_of(self, slot: Slot, length: int = 0) -> Feed:
+        """Where the slot is, after moving it to a tier that suits `length` tokens."""
+        if self.device.pages_are_lazy:
             return self._feed
-        return self._own_feeds.get(slot) or self._own_feeds.setdefault(slot, self._new_feed())
+        current = self._feeds.get(slot)
+        if not self.device.has_views:
+            return current or self._feeds.setdefault(slot, self._new_feed())
+        tier = next(tier for tier in itertools.count() if length <= FIRST_TIER << 2 * tier)
+        if current and tier <= next(number for number, feed in self._tiers.items() if feed is current):
+            return current
+        feed = self._tiers.get(tier) or self._tiers.setdefault(tier, self._new_feed())
+        if current and slot.row >= 0:
+            stand_in = Slot()
+            feed.cache.fill(stand_in, current.cache, slot, slot.cached)
+            current.release(slot, None)
+            self._feeds[slot] = feed
+            if stand_in.cached:
+                feed.cache.adopt(slot, stand_in.row, stand_in.cached)
+        self._feeds[slot] = feed
+        return feed
 
     def evaluate(self, reads: list[Read]) -> None:
         """Fills each read's logits, in as few passes as fit. A slot's `cached` advances only after a pass succeeds."""
         with self._lock, self.device.scope():
-            for group in [reads] if self.device.has_views else [[read] for read in reads]:
-                self._evaluate(self._feed_of(group[0].slot), group)
+            groups: dict[Feed, list[Read]] = {}
+            for read in reads:
+                groups.setdefault(self._feed_of(read.slot, len(read.tokens)), []).append(read)
+            for feed, group in groups.items():
+                self._evaluate(feed, group)
 
     def _evaluate(self, feed: Feed, reads: list[Read]) -> None:
         held = reads[0].slot.cached
@@ -119,26 +143,43 @@ class Context:
             self.computed_tokens += 1
             return stepper.logits
 
-    def share(self, slot: Slot, tokens: NDArray[np.int64], source: Slot | None = None, length: int = 0) -> None:
-        """Starts a new slot for `tokens` with the first `length` positions of `source`.
+    def share(self, slot: Slot, tokens: NDArray[np.int64], source: Slot | None, length: int) -> None:
+        """Gives `slot`, which is for `tokens`, what it lacks of the first `length` positions of `source`.
 
-        If a closed sequence has left a row that begins alike, the slot takes that row, and only the rest is copied.
+        If a closed sequence has left a row that begins alike, a new slot takes that row, and only the rest is copied.
         """
         with self._lock:
-            cache = self._feed_of(slot).cache
-            reusable, row = max(
-                ((shared_length(old, tokens), row) for row, old in cache.leftovers.items()), default=(0, 0)
-            )
+            origin = source and self._feed_of(source).cache
+            cache = self._feed_of(slot, max(len(tokens), origin.capacity if origin else 0)).cache
+            leftovers = ((shared_length(old, tokens), row) for row, old in cache.leftovers.items() if slot.row < 0)
+            reusable, row = max(leftovers, default=(0, 0))
             if reusable:
                 cache.adopt(slot, row, reusable)
-            if source is not None:
-                cache.fill(slot, self._feed_of(source).cache, source, min(length, source.cached))
+            if source and origin:
+                cache.fill(slot, origin, source, min(length, source.cached))
 
-    def release(self, slot: Slot, tokens: NDArray[np.int64] | None = None) -> None:
-        """`tokens` begins with what the slot has cached, and lets a later sequence reuse that."""
+    def reuse(self, slot: Slot, tokens: NDArray[np.int64]) -> None:
+        """Gives `slot` the longest prefix of `tokens` that is cached anywhere."""
         with self._lock:
-            label = tokens[: slot.cached].copy() if tokens is not None and slot.cached else None
-            self._own_feeds.pop(slot, self._feed).release(slot, label)
+            others = [other for feed in self._all_feeds() for other in feed.cache.slots if other.label is not None]
+            # Another thread lowers `cached` before it changes a token, so `cached` is read after the comparison.
+            shares = [(min(shared_length(other.label, tokens), other.cached), other) for other in others]
+            length, source = max(shares, key=lambda share: share[0], default=(0, None))
+            self.share(slot, tokens, source if length > slot.cached else None, length)
+
+    def release(self, slot: Slot) -> None:
+        """What the slot has cached stays for a later sequence to reuse, until its row is needed."""
+        with self._lock:
+            label = slot.label[: slot.cached].copy() if slot.label is not None and slot.cached else None
+            self._feeds.pop(slot, self._feed).release(slot, label)
+
+    def trim(self) -> None:
+        with self._lock:
+            for feed in self._all_feeds():
+                feed.cache.trim()
+
+    def _all_feeds(self) -> set[Feed]:
+        return {*self._tiers.values(), *self._feeds.values()}
 
     def download(self, slot: Slot, length: int) -> list[NDArray[Any]]:
         with self._lock:
@@ -146,7 +187,7 @@ class Context:
 
     def upload(self, slot: Slot, parts: list[Any], most: int) -> bool:
         with self._lock:
-            return self._feed_of(slot).cache.upload(slot, parts, most)
+            return self._feed_of(slot, most).cache.upload(slot, parts, most)
 
 
 def _plan(reads: list[Read]) -> list[Chunk]:

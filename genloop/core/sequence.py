@@ -27,6 +27,7 @@ class CachedSequence:
         self._context, self._tokenizer = context, tokenizer
         self._slot = Slot()
         self._ids = np.empty(64, np.int64)  # past the length, it may hold a draft that the cache has read ahead
+        self._slot.label = self._ids
         self._length = 0
         self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
         self._version = 0  # counts changes, so that a stream can tell that it was overtaken
@@ -98,6 +99,7 @@ class CachedSequence:
         self._require_open()
         twin = self._empty_twin()
         twin._ids, twin._length, twin._open_constraint = self._ids.copy(), self._length, self._open_constraint
+        twin._slot.label = twin._ids
         self._context.share(twin._slot, self._history()[: self._slot.cached], self._slot, self._length)
         if self._known is not None:
             with self._context.device.scope():  # a copy, since this sequence's next step overwrites its own
@@ -107,7 +109,7 @@ class CachedSequence:
     def close(self) -> None:
         """Gives the cache row back. The tokens stay readable."""
         self._closed, self._known = True, None
-        self._context.release(self._slot, self._ids)
+        self._give_up_row()
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:
         """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
@@ -156,6 +158,15 @@ class CachedSequence:
     def _empty_twin(self) -> Self:
         return type(self)(self._context, self._tokenizer)
 
+    def _reuse_prefix(self) -> None:
+        """Starts from the longest prefix that any other sequence of the model, open or closed, has in the cache."""
+        if self._uncached > 1:
+            self._context.reuse(self._slot, self._history()[:-1])
+
+    def _give_up_row(self) -> None:
+        """The tokens are computed again when they are needed."""
+        self._context.release(self._slot)
+
     @property
     def _uncached(self) -> int:
         return max(self._length - self._slot.cached, 0)
@@ -187,7 +198,7 @@ class CachedSequence:
         self._require_room(len(ids))
         end = self._length + len(ids)
         if end > len(self._ids):
-            self._ids = np.resize(self._ids, 2 * end)
+            self._ids = self._slot.label = np.resize(self._ids, 2 * end)
         self._slot.cached = min(self._slot.cached, self._length)
         self._ids[self._length : end] = ids
         self._length = end
@@ -216,11 +227,11 @@ class CachedSequence:
             )
 
 
-def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> Rows:
+def read_logits(sequences: Sequence[CachedSequence], counts: list[int], others: Sequence[Read] = ()) -> Rows:
     """The rows after the last `count` tokens of each of a model's distinct sequences, computed together, in order."""
     context = sequences[0]._context
     result = rest = context.device.new_rows(sum(counts), context.vocab_size)
-    reads = []
+    reads = list(others)
     for sequence, count in zip(sequences, counts, strict=True):
         rows, rest = rest[:count], rest[count:]
         if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
@@ -233,16 +244,27 @@ def read_logits(sequences: Sequence[CachedSequence], counts: list[int]) -> Rows:
     return result
 
 
-def read_ahead(sequences: Sequence[CachedSequence], drafts: list[list[int]]) -> list[Rows]:
+def read_ahead(
+    sequences: Sequence[CachedSequence], drafts: list[list[int]], prefills: Sequence[tuple[CachedSequence, int]] = ()
+) -> list[Rows]:
     """For each sequence, the rows after its last token and after each token of its draft.
 
-    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing.
+    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. In the
+    same pass, each sequence of `prefills` caches that many more of its tokens.
     """
+    others = []
+    for sequence, count in prefills:
+        context, slot = sequence._context, sequence._slot
+        others.append(Read(slot, sequence._ids[: slot.cached + count], context.device.new_rows(0, context.vocab_size)))
+    if not sequences:
+        if others:
+            context.evaluate(others)
+        return []
     lengths, counts = list(map(len, sequences)), [len(draft) + 1 for draft in drafts]
     try:
         for sequence, draft in zip(sequences, drafts, strict=True):
             sequence._extend(draft)
-        rows = read_logits(sequences, counts)
+        rows = read_logits(sequences, counts, others)
     finally:
         for sequence, length in zip(sequences, lengths, strict=True):
             sequence._length = length

@@ -1,13 +1,14 @@
 """The options of one generation, checked before anything changes."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from genloop import arguments
 from genloop.decoding.pacing import MAX_DRAFT
 from genloop.errors import InputError
-from genloop.sampling.sampler import Chooser, Tokens
+from genloop.sampling.processors import RepetitionPenalty
+from genloop.sampling.sampler import Chooser, Sampler, Tokens
 from genloop.text.stops import stop_strings
 
 if TYPE_CHECKING:
@@ -50,3 +51,16 @@ class Options:
             raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
         self.sampler, self.constraint, self.drafter, self.draft_tokens = sampler, constraint, drafter, draft_tokens
         self.stop = stop_strings(stop)
+
+
+def named_options(settings: Mapping[str, Any], stream: int | None = None) -> dict[str, Any]:
+    """`generate`'s options from the flat names of the command line and batch files. `stream` goes to `Sampler.spawn`.
+
+    Decoding is greedy unless a temperature, a filter or a seed is given.
+    """
+    given = {name: value for name, value in settings.items() if value is not None}
+    filters = {name: given[name] for name in ("top_k", "top_p", "min_p", "seed") if name in given}
+    processors = [RepetitionPenalty(given["repetition_penalty"])] if "repetition_penalty" in given else []
+    sampler = Sampler(given.get("temperature", float(bool(filters))), processors=processors, **filters)
+    limits = {name: given[name] for name in ("max_tokens", "min_tokens", "stop") if name in given}
+    return limits | {"sampler": sampler if stream is None else sampler.spawn(stream)}

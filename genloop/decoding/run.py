@@ -57,6 +57,13 @@ class Run:
         if self.sequence._version != self._version:
             raise InputError("The sequence was changed while it was being generated into. Start a new stream.")
 
+    def spent(self, seconds: float) -> None:
+        """Counts the time that the last step took."""
+        if self.stats.new_tokens == 1:
+            self.stats.first_token_seconds = seconds
+        else:
+            self.stats.decode_seconds += seconds
+
     def plan(self) -> None:
         """Chooses the draft for the next pass."""
         matcher, room = self.output.matcher, self.output.room - 1
@@ -114,16 +121,18 @@ class Run:
         return token == drafted
 
 
-def compute(runs: Sequence[Run]) -> None:
-    """Gets logits for runs of one model that have made their plans, together."""
-    first, started = runs[0], time.perf_counter()
-    is_timed = len(runs) == 1 and first.sequence._uncached == 1
-    if len(runs) == 1 and not first._draft:
-        blocks = [[first.sequence.device_logits()]]
+def compute(runs: Sequence[Run], prefills: Sequence[tuple[CachedSequence, int]] = ()) -> None:
+    """Gets logits for runs of one model that have made their plans, while other sequences cache some more tokens."""
+    alone, started = runs[0] if len(runs) == 1 and not prefills else None, time.perf_counter()
+    is_step = not prefills and max((run.sequence._uncached for run in runs), default=0) == 1
+    if alone and not alone._draft:
+        blocks = [[alone.sequence.device_logits()]]
     else:
-        blocks = read_ahead([run.sequence for run in runs], [list(run._draft) for run in runs])
-    if first._pacer and is_timed:
-        first._pacer.passed(len(first._draft), time.perf_counter() - started)
+        blocks = read_ahead([run.sequence for run in runs], [list(run._draft) for run in runs], prefills)
+    for run in runs if is_step else ():
+        if run._pacer:  # in a batch, each run answers for its share of the pass
+            share = (len(run._draft) + 1) / sum(len(each._draft) + 1 for each in runs)
+            run._pacer.passed(len(run._draft), share * (time.perf_counter() - started))
     for run, rows in zip(runs, blocks, strict=True):
         run._rows = deque(rows)
         run.stats.passes += 1

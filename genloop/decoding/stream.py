@@ -30,10 +30,7 @@ class Stream:
             step = run.advance()
         except StopIteration as error:  # from a user's callback: it must not pass for the end of the stream
             raise RuntimeError("A sampler or drafter raised StopIteration.") from error
-        if run.stats.new_tokens == 1:
-            run.stats.first_token_seconds = time.perf_counter() - started
-        else:
-            run.stats.decode_seconds += time.perf_counter() - started
+        run.spent(time.perf_counter() - started)
         return step
 
     def close(self) -> None:

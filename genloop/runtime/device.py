@@ -68,6 +68,26 @@ class Device:
             raise self.out_of_memory(size) from error
         return np.frombuffer(memory, dtype).reshape(shape)
 
+    @property
+    def pages_are_lazy(self) -> bool:
+        """Whether only the written part of a buffer takes memory."""
+        return type(self).allocate is Device.allocate
+
+    def free_bytes(self) -> int:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+
+    def discard(self, buffer: Buffer, row: int, start: int) -> None:
+        """Gives back the pages of a cache row from position `start` on, where that is possible."""
+        if not self.pages_are_lazy or not hasattr(mmap, "MADV_DONTNEED"):
+            return
+        memory, (row_bytes, head_bytes, position_bytes, _) = buffer.base.base.obj, buffer.strides
+        for head in range(row * row_bytes, (row + 1) * row_bytes, head_bytes):
+            first = -(-(head + start * position_bytes) // mmap.PAGESIZE) * mmap.PAGESIZE
+            if (size := (head + head_bytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+                memory.madvise(mmap.MADV_DONTNEED, first, size)
+
     def part(self, buffer: Buffer, rows: range) -> Buffer:
         """A view of some rows of the first axis. Without `has_views`, these are always all the rows."""
         return buffer[rows.start : rows.stop]

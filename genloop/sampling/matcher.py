@@ -19,7 +19,7 @@ class Vocabulary:
 
 
 class _PlainText:
-    """A tokenizer as llguidance takes one. Its own would turn forced text that spells a control token into that token."""
+    """A tokenizer as llguidance takes one. Its own turns forced text that spells a control token into that token."""
 
     bos_token_id = None
 

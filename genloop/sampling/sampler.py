@@ -1,9 +1,10 @@
 """The built-in sampler: processors, temperature, top-k, top-p, min-p, one draw."""
 
+import copy
 import math
 import random
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +48,13 @@ class Sampler:
             f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and value not in (None, ())
         )
         return f"Sampler({', '.join(settings)})"
+
+    def spawn(self, index: int) -> Self:
+        """The same sampler with a stream of its own, made from the seed and `index`."""
+        twin, index = copy.copy(self), arguments.integer("index", index, least=0)
+        if self.seed is not None:
+            twin._random = random.Random(f"{self.seed}/{index}")
+        return twin
 
     @property
     def _inverse_temperature(self) -> float:

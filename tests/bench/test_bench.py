@@ -61,3 +61,9 @@ def test_strategies(folder, tmp_path):
     assert rows["explaining, draft of 4"]["accepted"] == rows["explaining, draft of 4"]["drafted"] > 0
     assert all(name in done.stdout and row["speed_up"] > 0 for name, row in rows.items())
     assert "step of 4 beams" in done.stdout
+
+
+def test_batches(folder):
+    table = bench(folder, *SMALL, "--batches").stdout
+    assert "64 prompts, 8 at a time" in table
+    assert "64 prompts, one by one" in table

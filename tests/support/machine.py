@@ -1,5 +1,6 @@
 """The one rule as a state machine: after any operations, the logits equal a fresh run over the same tokens."""
 
+import functools
 import itertools
 import tempfile
 from pathlib import Path
@@ -23,6 +24,11 @@ from tests.support.plain import log_softmax
 picks = st.integers(0, 1000)
 # Short runs, and runs that cross a chunk and a growth of the cache.
 counts = st.sampled_from([1, 1, 1, 2, 3, 7, 16, 17, 40, 130, 255, 270])
+
+
+def _watch(sampler, seen, history, logits):
+    seen.append(logits.copy())
+    return sampler(history, logits)
 
 
 class Sequences(RuleBasedStateMachine):
@@ -124,12 +130,8 @@ class Sequences(RuleBasedStateMachine):
     @rule(index=picks, seed=picks, count=st.integers(1, 6), drafts=st.booleans())
     def generate(self, index, seed, count, drafts):
         sequence, tokens = self.pick(index)
-        sampler, seen = genloop.Sampler(seed=seed), []
-
-        def watch(history, logits):
-            seen.append(logits.copy())
-            return sampler(history, logits)
-
+        seen = []
+        watch = functools.partial(_watch, genloop.Sampler(seed=seed), seen)
         start = len(tokens)
         if drafts:  # right for a while, and left in the middle of a draft
             answer = tokens + list(sequence.fork().generate(max_tokens=3, sampler=genloop.Sampler(seed=seed)).tokens)
@@ -141,6 +143,35 @@ class Sequences(RuleBasedStateMachine):
         assert len(seen) == len(tokens) - start
         if seen:
             self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
+
+    @rule(
+        arrivals=st.lists(st.tuples(picks, st.integers(0, 3), st.booleans(), st.booleans()), min_size=1, max_size=4),
+        budget=st.sampled_from([1, 120, 10**6]),
+    )
+    def engine(self, arrivals, budget):
+        """Requests come late, continue a sequence or share its prefix, are cancelled, and are set aside."""
+        engine = genloop.Engine(self.model, 3, budget * self.model._context.cache.bytes_per_token)
+        jobs = []
+        for index, delay, continues, cancels in arrivals:
+            sequence, tokens = self.pick(index)
+            if any(request.sequence is sequence for request, *_ in jobs):
+                continue
+            sampler, seen = genloop.Sampler(seed=index), []
+            watch = functools.partial(_watch, sampler, seen)
+            request = engine.submit(sequence if continues else tokens, max_tokens=5, sampler=watch)
+            jobs.append((request, tokens if continues else list(tokens), seen))
+            for _ in range(delay):
+                engine.step()
+            if cancels:
+                engine.cancel(request)
+        list(engine.run())
+        for request, tokens, seen in jobs:
+            assert request.error is None
+            assert len(seen) == len(request.steps)
+            start = len(tokens)
+            tokens += [step.token for step in request.steps]
+            if seen:
+                self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
 
     @rule(index=picks)
     def save_and_restore(self, index):

@@ -1,0 +1,1 @@
+"""Files of prompts, on one machine or on Ray."""

@@ -1,0 +1,117 @@
+"""Batches on Ray Data. Needs the extra `ray`."""
+
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import json
+import logging
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from genloop.batch.reading import Row
+from genloop.batch.results import carried
+from genloop.batch.rows import Answer, RowRunner
+from genloop.errors import GenloopError
+from genloop.model import load
+
+_WINDOW = 50_000  # rows handed to Ray at a time
+_BLOCK = 64
+
+
+class Generate:
+    """For `dataset.map_batches(Generate, fn_constructor_args=[model])`, with one model in each actor.
+
+    Rows have the columns of a batch file. `load_options` go to `genloop.load`, and the other options are the rows'
+    defaults. A row's random numbers come from the seed and its `id` column, or without one from its content, so they
+    do not depend on how Ray splits the data.
+    """
+
+    def __init__(self, model: str, *, load_options: Mapping[str, Any] | None = None, **options: Any) -> None:
+        self._runner = RowRunner(load(model, **(load_options or {})), **options)
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        tables = [dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True)]
+        rows = (Row(_stream_of(fields), 0, fields) for fields in tables)
+        answers = [answer for _, answer in self._runner.answers(rows)]
+        # No value is None, since a column of nothing but None has another type than in the next block.
+        texts = {
+            name: np.array([a.get(name, "") for a in answers], object) for name in ("text", "finish_reason", "error")
+        }
+        return (
+            carried(dict(batch)) | texts | {"new_tokens": np.array([a.get("new_tokens", 0) for a in answers], np.int64)}
+        )
+
+
+class _GenerateRows(Generate):
+    """Rows of a file travel as JSON, since their fields need not fit one table."""
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        rows = (Row(**json.loads(row)) for row in batch["row"])
+        return {"pair": [json.dumps([row.index, answer]) for row, answer in self._runner.answers(rows)]}
+
+
+def _plain(value: Any) -> Any:
+    """A table's cell as JSON would have it. NaN is a missing value."""
+    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, dict):
+        return {name: _plain(member) for name, member in value.items()}
+    return None if isinstance(value, float) and value != value else value
+
+
+def _stream_of(fields: Mapping[str, Any]) -> int:
+    if isinstance(fields.get("id"), int) and fields["id"] >= 0:
+        return int(fields["id"])
+    content = json.dumps([fields.get(name) for name in ("id", "prompt", "messages")], default=str)
+    return int.from_bytes(hashlib.sha256(content.encode()).digest()[:8])
+
+
+def answers_on_ray(
+    rows: Iterable[Row], address: str, actors: int, model: str, **options: Any
+) -> Iterator[tuple[Row, Answer]]:
+    """In the rows' order. The address "local" starts a Ray on this machine."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        import ray
+        import ray.data
+    except ImportError as error:
+        raise GenloopError("--ray needs Ray. Run `pip install 'genloop[ray]'`.") from error
+    source = iter(rows)
+    try:
+        local = {"include_dashboard": False} if address == "local" else {}
+        with contextlib.redirect_stdout(sys.stderr):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars, context.execution_options.preserve_order = False, True
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
+        loading = options["load_options"] = dict(options.get("load_options") or {})
+        loading["threads"] = loading.get("threads") or max(min(cores // actors, os.cpu_count() or 1), 1)
+        while window := {row.index: row for row in itertools.islice(source, _WINDOW)}:
+            items = [{"row": json.dumps(dataclasses.asdict(row))} for row in window.values()]
+            answered = ray.data.from_items(items, override_num_blocks=-(-len(items) // _BLOCK)).map_batches(
+                _GenerateRows,
+                batch_size=_BLOCK,
+                fn_constructor_args=[model],
+                fn_constructor_kwargs=options,
+                compute=ray.data.ActorPoolStrategy(size=actors),
+                num_cpus=min(loading["threads"], cores / actors) if cores >= actors else 0,
+                num_gpus=float(str(loading.get("device")).startswith("cuda")),
+            )
+            order, early = iter(list(window)), dict[int, Answer]()
+            due = next(order)
+            for batch in answered.iter_batches(batch_size=None):
+                early |= dict(map(json.loads, batch["pair"]))
+                while due in early:
+                    yield window[due], early.pop(due)
+                    due = next(order, -1)
+    except (ray.exceptions.RayError, ConnectionError) as error:
+        raise GenloopError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        ray.shutdown()
