@@ -17,6 +17,8 @@ from genloop.runtime.stage import Stage
 
 MAX_THREADS = 1024
 _REGISTERED = "genloop.kernels"
+# 1.24 looks for external data only beside a graph's file, whatever the options say. 1.32 is known not to.
+_FINDS_WEIGHTS_ELSEWHERE = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def open_decoder(manifest: Manifest, device: Device, settings: Settings) -> Deco
         ragged=device.honours_token_counts,
         steps_apart=settings.options is not None and settings.options.enable_profiling,
         # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
-        own_weights=settings.options is not None,
+        own_weights=settings.options is not None or not _FINDS_WEIGHTS_ELSEWHERE,
     )
     prepared = prepare(manifest, recipe)
     if settings.kernels == "native" and not prepared.native:
