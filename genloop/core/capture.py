@@ -5,14 +5,16 @@ these in a key, and forgets the key when the buffers go.
 """
 
 import itertools
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 STEPS_BEFORE_CAPTURE = 2  # capturing costs about three passes, so a shape that comes once or twice is not worth it
 MAX_GRAPHS = 32
+_IDS = itertools.count(1)  # 0 is reserved. An id is never used twice, since several policies may serve one session
 
 
 class CapturePolicy(Generic[T]):
@@ -20,11 +22,11 @@ class CapturePolicy(Generic[T]):
 
     def __init__(self, release: Callable[[int], None]) -> None:
         self._release = release
-        self._ids = itertools.count(1)  # 0 is reserved, and an id is never used twice
         self._graphs: OrderedDict[tuple[int, Hashable], tuple[int, T]] = OrderedDict()
         self._sightings: OrderedDict[tuple[int, Hashable], int] = OrderedDict()
         self._gone: deque[int] = deque()
         self._owners = itertools.count()
+        weakref.finalize(self, _release_all, self._graphs, release).atexit = False  # the session may live on
 
     def new_owner(self) -> int:
         """Names one set of buffers."""
@@ -53,7 +55,7 @@ class CapturePolicy(Generic[T]):
             del self._sightings[key]
             if len(self._graphs) == MAX_GRAPHS:
                 self._drop(next(iter(self._graphs)))
-            graph_id = next(self._ids)
+            graph_id = next(_IDS)
             self._graphs[key] = graph_id, make(graph_id)
         self._graphs.move_to_end(key)
         return self._graphs[key][1]
@@ -61,3 +63,8 @@ class CapturePolicy(Generic[T]):
     def _drop(self, key: tuple[int, Hashable]) -> None:
         graph_id, _alive_until_released = self._graphs.pop(key)
         self._release(graph_id)
+
+
+def _release_all(graphs: dict[Any, tuple[int, Any]], release: Callable[[int], None]) -> None:
+    for graph_id, _ in graphs.values():
+        release(graph_id)

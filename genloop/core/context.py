@@ -112,7 +112,7 @@ class Context:
             read.slot.cached = min(read.slot.cached, len(read.tokens) - len(read.logits))
         waiting = reads
         while waiting:
-            chunks = _plan(waiting)
+            chunks = _plan(waiting, self._stage.pass_tokens or PASS_TOKENS)
             feed.run(chunks)
             self.passes += 1
             for chunk in chunks:
@@ -190,10 +190,10 @@ class Context:
             return self._feed_of(slot, most).cache.upload(slot, parts, most)
 
 
-def _plan(reads: list[Read]) -> list[Chunk]:
+def _plan(reads: list[Read], budget: int) -> list[Chunk]:
     """Shares one pass among the reads. Short ones go whole, and long ones split what is left."""
-    chunks, budget = [], PASS_TOKENS
-    reads = sorted(reads, key=lambda read: read.remaining)[:PASS_TOKENS]
+    chunks = []
+    reads = sorted(reads, key=lambda read: read.remaining)[:budget]
     for index, read in enumerate(reads):
         count = min(read.remaining, budget // (len(reads) - index))
         chunks.append(read.chunk(count))

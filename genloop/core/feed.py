@@ -74,12 +74,15 @@ class Feed(ABC):
     def release(self, slot: Slot, label: Any) -> None:
         self._steppers.pop(slot, None)
         self.cache.release(slot, label)
+        if not self._device.has_views:  # this cache was the slot's alone, and its graphs would keep it allocated
+            self.cache.buffers = []
         self._forget_old_buffers()
 
     def _adopt_buffers(self) -> None:
         self._bindings.clear()
         self._steppers.clear()
         if self._policy:
+            self._policy.sweep()
             self._owner = self._policy.new_owner()
             self._retire = weakref.finalize(self, self._policy.retire, self._owner)
         self._bound = self.cache.buffers
@@ -88,7 +91,6 @@ class Feed(ABC):
         if self._bound is not self.cache.buffers:
             if self._policy:
                 self._retire()
-                self._policy.sweep()
             self._adopt_buffers()
 
     def _pass(self, chunks: list[Chunk], rows: range, feeds: Feeds, wanted: list[int]) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from genloop import store
 from genloop.core.cache import Slot
 from genloop.core.context import Context, Read, Route
-from genloop.errors import DeviceError, GenloopError
+from genloop.errors import DeviceError, GenloopError, NumericsError
 from genloop.files import read_json, write_json
 from genloop.loading.manifest import TOTAL_LENGTH, Manifest
 from genloop.loading.prepare import Prepared
@@ -20,6 +20,8 @@ from genloop.runtime.stage import Stage
 # Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
 _SCRIPT = [(5, 3), (6, 4), (7, 5), (8, 6), (9, 7), (10, 8), (13, 9), (11, 7)]
 _LENGTH = 13
+# Providers switch to other kernels for long passes. WebGPU's attention from 32 tokens on is wrong on Mesa's lavapipe.
+_SHORT_PASS, _LONG_PASS = 16, 64
 # The root-mean-square difference that rounding may cause, as a share of the logits' spread.
 _ALLOWED = {"fp32": 0.002, "fp16": 0.03}
 _ALLOWED_OTHERWISE = 0.2
@@ -42,7 +44,10 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
     routes = [Route.CAPTURED] * replayable + [Route.SHARED]
 
     def check(folder: Path) -> list[Path]:
-        write_json(folder / "faults.json", dict(_faults(stage, manifest, prepared.precision, routes)))
+        allowed = _ALLOWED.get(prepared.precision, _ALLOWED_OTHERWISE)
+        faults = dict(_faults(stage, manifest, allowed, routes))
+        difference = _long_pass_difference(stage, manifest, _take_route(stage, routes, faults))
+        write_json(folder / "result.json", {"routes": faults, "long passes": difference if difference > allowed else 0})
         return [prepared.graph]
 
     key = [
@@ -53,8 +58,15 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
         routes,
         store.code_digest("core", "runtime"),
     ]
-    faults = read_json(store.cached("checks", key, check) / "faults.json")
-    route = next((route for route in routes if route.value not in faults), Route.COPYING)
+    result = read_json(store.cached("checks", key, check) / "result.json")
+    faults, route = result["routes"], _take_route(stage, routes, result["routes"])
+    if difference := result["long passes"]:
+        stage.pass_tokens = _SHORT_PASS
+        warnings.warn(
+            f"{device.name} computes long passes wrongly (logits are off by {difference:.0%} of their spread). "
+            f"Reading prompts {_SHORT_PASS} tokens at a time, which is slower.",
+            stacklevel=5,
+        )
     if faults:
         found = "; ".join(f"with {name}, {fault}" for name, fault in faults.items())
         warnings.warn(
@@ -63,30 +75,61 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
     return route
 
 
-def _faults(stage: Stage, manifest: Manifest, precision: str, routes: list[Route]) -> Iterator[tuple[str, str]]:
+def _take_route(stage: Stage, routes: list[Route], faults: dict[str, str]) -> Route:
+    route = next((route for route in routes if route.value not in faults), Route.COPYING)
+    stage.set_capture(route is Route.CAPTURED)
+    return route
+
+
+def _faults(stage: Stage, manifest: Manifest, allowed: float, routes: list[Route]) -> Iterator[tuple[str, str]]:
     """What is wrong with each route, until one is right."""
     tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, _LENGTH))
-    script = [lengths for lengths in _SCRIPT if max(lengths) <= manifest.context_length]
-    plain = Context(stage, manifest, Route.COPYING)
-    whole = [_read(plain, [Slot()], [row], len(row))[0] for row in tokens[:, : manifest.context_length]]
+    stage.set_capture(False)
+    whole = [
+        _read(Context(stage, manifest, Route.COPYING), [Slot()], [row], len(row))[0]
+        for row in tokens[:, : manifest.context_length]
+    ]
     for route in routes:
-        context, slots, worst = Context(stage, manifest, route), [Slot(), Slot()], 0.0
+        stage.set_capture(route is Route.CAPTURED)
         try:
-            for lengths in script:
-                rows = _read(context, slots, [row[:n] for row, n in zip(tokens, lengths, strict=True)], 1)
-                for got, want, length in zip(rows, whole, lengths, strict=True):
-                    worst = max(worst, float(np.std(got[0] - want[length - 1]) / np.std(want[length - 1])))
+            worst = _difference(Context(stage, manifest, route), tokens, whole)
         except DeviceError:
             raise  # out of memory says nothing about the route, and must not be remembered
         except GenloopError as error:
             yield route.value, str(error).rstrip(".")
             continue
-        finally:
-            for slot in slots:
-                context.release(slot)
-        if worst <= _ALLOWED.get(precision, _ALLOWED_OTHERWISE):
+        if worst <= allowed:
             return
         yield route.value, f"logits are off by {worst:.0%} of their spread"
+
+
+def _difference(context: Context, tokens: NDArray[np.int64], whole: list[NDArray[np.float32]]) -> float:
+    """The worst of the script's rows against `whole`, which has every position's logits."""
+    slots, worst = [Slot(), Slot()], 0.0
+    for lengths in (lengths for lengths in _SCRIPT if max(lengths) <= context.length):
+        rows = _read(context, slots, [row[:n] for row, n in zip(tokens, lengths, strict=True)], 1)
+        for got, want, length in zip(rows, whole, lengths, strict=True):
+            worst = max(worst, _share(got[0], want[length - 1]))
+    return worst
+
+
+def _long_pass_difference(stage: Stage, manifest: Manifest, route: Route) -> float:
+    """The worst row of one long pass against the same tokens in short ones."""
+    tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, min(_LONG_PASS, manifest.context_length))
+    results = []
+    for limit in (_SHORT_PASS, None):
+        stage.pass_tokens = limit
+        try:
+            results += _read(Context(stage, manifest, route), [Slot()], [tokens], len(tokens))
+        except NumericsError:
+            if limit:
+                raise
+            return 1.0
+    return max(_share(got, want) for want, got in zip(*results, strict=True))
+
+
+def _share(got: NDArray[np.float32], want: NDArray[np.float32]) -> float:
+    return float(np.std(got - want)) / max(float(np.std(want)), 1e-30)
 
 
 def _read(

@@ -17,6 +17,7 @@ from genloop.runtime.device import Device, Rows, is_on
 from genloop.runtime.dtypes import ONNX_TYPES
 
 _EXTRA = "`pip install 'genloop[cuda]'`"
+_STREAMS: list[Any] = []  # never destroyed: a session holds only the address, and uses it until its own end
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +62,7 @@ class CudaDevice(Device):
         self.cupy = cupy
         with cupy.cuda.Device(index):
             self._stream = cupy.cuda.Stream()  # a blocking one, so that a user's work on the default stream is in order
+        _STREAMS.append(self._stream)
         self.kernels = CudaKernels(cupy)
 
     def require_provider(self) -> None:
@@ -86,6 +88,7 @@ class CudaDevice(Device):
         settings = {
             "use_tf32": 0,
             **self.options,
+            "enable_cuda_graph": int(self.captures),
             "device_id": self.index,
             "user_compute_stream": str(self._stream.ptr),
         }
@@ -111,6 +114,10 @@ class CudaDevice(Device):
             self.cupy.get_default_memory_pool().free_all_blocks()  # outgrown caches, which onnxruntime could not use
         held = np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
         return CudaBuffer(self._new(self.cupy.zeros, shape, held), dtype)
+
+    def free_bytes(self) -> int:
+        with self.scope():
+            return int(self.cupy.cuda.runtime.memGetInfo()[0])
 
     def part(self, buffer: CudaBuffer, rows: range) -> CudaBuffer:
         return CudaBuffer(buffer.array[rows.start : rows.stop], buffer.dtype)

@@ -32,12 +32,13 @@ class DirectMlDevice(OpaqueDevice):
         self.captures = is_on(self.options.get(_CAPTURE))
 
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        return self._open(graph, options, self.options)
+        return self._open(graph, options, self.captures)
 
     def _open_helper(self, graph: Path) -> ort.InferenceSession:
-        return self._open(graph, ort.SessionOptions(), {k: v for k, v in self.options.items() if k != _CAPTURE})
+        return self._open(graph, ort.SessionOptions(), False)
 
-    def _open(self, graph: Path, options: ort.SessionOptions, settings: dict[str, Any]) -> ort.InferenceSession:
+    def _open(self, graph: Path, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
+        settings = self.options | {_CAPTURE: str(capture).lower()}
         options.enable_mem_pattern = False  # the provider requires it
         return ort.InferenceSession(str(graph), options, providers=[(self.provider, settings)], enable_fallback=False)
 

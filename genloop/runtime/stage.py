@@ -1,5 +1,6 @@
 """One InferenceSession and its signature. Every graph runs through a Stage."""
 
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -32,21 +33,41 @@ class TensorSpec:
 
 class Stage:
     def __init__(self, name: str, graph: Path, device: Device, options: ort.SessionOptions) -> None:
-        self.name, self.device = name, device
-        try:
-            self.session = device.open_session(graph, options)
-        except Exception as error:  # onnxruntime's errors have no common base
-            raise (ModelError if device.is_cpu else DeviceError)(
-                f"onnxruntime {ort.__version__} cannot load the {name} on {device.name}: {error} "
-                "Use an export made for this device, or upgrade onnxruntime."
-            ) from error
-        if device.provider not in self.session.get_providers():
-            raise device.not_used()
+        self.name, self.device, self._graph, self._options = name, device, graph, options
+        self.session = self._open()
+        self.pass_tokens: int | None = None  # a limit, where the device computes longer passes wrongly
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
         self.outputs = {arg.name: self._spec(arg) for arg in self.session.get_outputs()}
 
     def __repr__(self) -> str:
         return f"<Stage {self.name}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
+
+    def _open(self) -> ort.InferenceSession:
+        device = self.device
+        try:
+            session = device.open_session(self._graph, self._options)
+        except Exception as error:  # onnxruntime's errors have no common base
+            if device.captures:  # refused for a graph with control flow, or with operators that stay on the CPU
+                logging.getLogger("genloop").info("The %s cannot use graph capture: %s", self.name, error)
+                device.captures = False
+                return self._open()
+            raise (ModelError if device.is_cpu else DeviceError)(
+                f"onnxruntime {ort.__version__} cannot load the {self.name} on {device.name}: {error} "
+                "Use an export made for this device, or upgrade onnxruntime."
+            ) from error
+        if device.provider not in session.get_providers():
+            raise device.not_used()
+        return session
+
+    def set_capture(self, on: bool) -> None:
+        """Opens the session anew if that changes anything, so no binding may be in use.
+
+        A session that can capture serves only a shared cache: WebGPU's raises or crashes on a separate present.
+        """
+        if on != self.device.captures:
+            self.device.captures = on
+            del self.session  # first, so that the weights are never on the device twice
+            self.session = self._open()
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
         if (dtype := dtype_of(arg.type)) is None:

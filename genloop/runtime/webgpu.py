@@ -64,11 +64,10 @@ class WebGpuDevice(OpaqueDevice):
         return self._open(graph, ort.SessionOptions(), False)
 
     def _open(self, graph: Path, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
-        if not options.has_providers():  # a user's options may have served an earlier model
-            settings = {name: str(value) for name, value in self.options.items()} | {_CAPTURE: str(int(capture))}
-            options.add_provider_for_devices([self._adapter], settings)
+        # By name: adding the provider to `options` would tie them to this device and to this choice of capture.
+        settings = {name: str(value) for name, value in self.options.items()} | {_CAPTURE: str(int(capture))}
         options.enable_mem_pattern = False
-        return ort.InferenceSession(str(graph), options, enable_fallback=False)
+        return ort.InferenceSession(str(graph), options, providers=[(self.provider, settings)], enable_fallback=False)
 
     def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue:
         return ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, memory_info=self._memory)
