@@ -76,7 +76,8 @@ class Feed(ABC):
         self.cache.release(slot, label)
         if not self._device.has_views:  # this cache was the slot's alone, and its graphs would keep it allocated
             self.cache.buffers = []
-        self._forget_old_buffers()
+        with self._device.exclusive:
+            self._forget_old_buffers()
 
     def _adopt_buffers(self) -> None:
         self._bindings.clear()

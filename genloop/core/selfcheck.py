@@ -23,7 +23,7 @@ _LENGTH = 13
 # Providers switch to other kernels for long passes. WebGPU's attention from 32 tokens on is wrong on Mesa's lavapipe.
 _SHORT_PASS, _LONG_PASS = 16, 64
 # The root-mean-square difference that rounding may cause, as a share of the logits' spread.
-_ALLOWED = {"fp32": 0.002, "fp16": 0.03}
+_ALLOWED = {"float32": 0.002, "float16": 0.03}  # by the type of the cache
 _ALLOWED_OTHERWISE = 0.2
 
 
@@ -44,7 +44,7 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
     routes = [Route.CAPTURED] * replayable + [Route.SHARED]
 
     def check(folder: Path) -> list[Path]:
-        allowed = _ALLOWED.get(prepared.precision, _ALLOWED_OTHERWISE)
+        allowed = _allowed(stage, manifest, prepared.graph)
         faults = dict(_faults(stage, manifest, allowed, routes))
         difference = _long_pass_difference(stage, manifest, _take_route(stage, routes, faults))
         write_json(folder / "result.json", {"routes": faults, "long passes": difference if difference > allowed else 0})
@@ -65,14 +65,25 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
         warnings.warn(
             f"{device.name} computes long passes wrongly (logits are off by {difference:.0%} of their spread). "
             f"Reading prompts {_SHORT_PASS} tokens at a time, which is slower.",
-            stacklevel=5,
+            stacklevel=6,
         )
     if faults:
         found = "; ".join(f"with {name}, {fault}" for name, fault in faults.items())
         warnings.warn(
-            f"{device.name} failed its self-check ({found}). Using {route.value}, which is slower.", stacklevel=5
+            f"{device.name} failed its self-check ({found}). Using {route.value}, which is slower.", stacklevel=6
         )
     return route
+
+
+def _allowed(stage: Stage, manifest: Manifest, graph: Path) -> float:
+    """Rounded weights are the same on both sides of a comparison. Only rounded activations excuse a difference."""
+    import onnx_ir as ir
+
+    for node in ir.load(graph).graph.all_nodes():
+        level = node.attributes.get_int("accuracy_level", 0)
+        if level > 1 or node.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
+            return _ALLOWED_OTHERWISE
+    return _ALLOWED.get(stage.inputs[manifest.names.cache[0][0]].dtype.name, _ALLOWED_OTHERWISE)
 
 
 def _take_route(stage: Stage, routes: list[Route], faults: dict[str, str]) -> Route:

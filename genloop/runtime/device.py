@@ -32,6 +32,7 @@ class Device:
     honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
     captures = False  # decode steps replay a captured graph
     samples = False  # logits stay on the device, and sampling runs there
+    exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(provider_options or {})
@@ -51,7 +52,7 @@ class Device:
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """Work on `Rows` and buffers happens inside this."""
-        return _NO_SCOPE
+        return self.exclusive
 
     def out_of_memory(self, size: int) -> DeviceError:
         return DeviceError(
@@ -140,9 +141,6 @@ class ProviderDevice(Device):
     def __init__(self, provider: str, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
         self.provider, self.name = provider, provider.removesuffix("ExecutionProvider").lower()
-
-
-_NO_SCOPE = contextlib.nullcontext()
 
 
 def is_on(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Devices whose buffers are handles: no address, no view of a part. Copies between them run as a small graph."""
 
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Handle:
 
 class OpaqueDevice(Device, ABC):
     is_cpu = has_views = honours_token_counts = False
+    exclusive = threading.RLock()  # WebGPU's sessions share one command encoder, and crash if two threads use it
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
@@ -44,7 +46,8 @@ class OpaqueDevice(Device, ABC):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Handle:
         """A cache tensor is zeroed: the provider reuses memory, and its attention may multiply stale bits by zero."""
         try:
-            buffer = Handle(self._new_value(shape, dtype), shape, dtype)
+            with self.exclusive:
+                buffer = Handle(self._new_value(shape, dtype), shape, dtype)
             if len(shape) == 4:
                 self._pad(np.zeros((1, 1, 1, 1), dtype), buffer)
         except Exception as error:  # onnxruntime's errors have no common base
@@ -69,7 +72,8 @@ class OpaqueDevice(Device, ABC):
             raise DeviceError(f"Copying the cache on {self.name} failed. onnxruntime says: {error}") from error
 
     def download_row(self, buffer: Handle, row: int, length: int) -> NDArray[Any]:
-        return super().download_row(self._download(buffer), row, length)
+        with self.exclusive:
+            return super().download_row(self._download(buffer), row, length)
 
     def upload_row(self, buffer: Handle, row: int, array: NDArray[Any]) -> None:
         self._pad(array[None], buffer)
@@ -79,17 +83,19 @@ class OpaqueDevice(Device, ABC):
 
     def _pad(self, source: Handle | NDArray[Any], target: Handle) -> None:
         """Writes `source` into the beginning of `target`, and zeros into the rest."""
-        if target.dtype not in self._padders:
-            self._padders[target.dtype] = self._open_helper(_pad_graph(ONNX_TYPES[target.dtype.name]))
-        session = self._padders[target.dtype]
-        io, pads = session.io_binding(), np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
-        if isinstance(source, Handle):
-            io.bind_ortvalue_input("source", source.value)
-        else:
-            io.bind_cpu_input("source", source)
-        io.bind_cpu_input("pads", pads)
-        io.bind_ortvalue_output("target", target.value)
-        session.run_with_iobinding(io)
+        with self.exclusive:
+            if target.dtype not in self._padders:
+                self._padders[target.dtype] = self._open_helper(_pad_graph(ONNX_TYPES[target.dtype.name]))
+            session = self._padders[target.dtype]
+            io, pads = session.io_binding(), np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
+            if isinstance(source, Handle):
+                io.bind_ortvalue_input("source", source.value)
+            else:
+                io.bind_cpu_input("source", source)
+            io.bind_cpu_input("pads", pads)
+            io.bind_ortvalue_output("target", target.value)
+            session.run_with_iobinding(io)
+            del io  # and with it the copy of a host source
 
 
 def _pad_graph(onnx_type: int) -> Path:

@@ -45,7 +45,8 @@ class Stage:
     def _open(self) -> ort.InferenceSession:
         device = self.device
         try:
-            session = device.open_session(self._graph, self._options)
+            with device.exclusive:
+                session = device.open_session(self._graph, self._options)
         except Exception as error:  # onnxruntime's errors have no common base
             if device.captures:  # refused for a graph with control flow, or with operators that stay on the CPU
                 logging.getLogger("genloop").info("The %s cannot use graph capture: %s", self.name, error)
@@ -66,7 +67,8 @@ class Stage:
         """
         if on != self.device.captures:
             self.device.captures = on
-            del self.session  # first, so that the weights are never on the device twice
+            with self.device.exclusive:
+                del self.session  # first, so that the weights are never on the device twice
             self.session = self._open()
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
@@ -83,7 +85,8 @@ class Stage:
 
     def release_graph(self, graph_id: int) -> None:
         if hasattr(self.session, "release_captured_graph"):  # older releases keep every graph until the session ends
-            self.session.release_captured_graph(graph_id)
+            with self.device.exclusive:
+                self.session.release_captured_graph(graph_id)
 
     def conform(self, name: str, value: ArrayLike) -> NDArray[Any]:
         """`value` as the graph declares that input: its dtype, contiguous, and of a shape that fits."""
@@ -132,7 +135,8 @@ class Binding:
     def _attach(self, name: str, buffer: Buffer, *, output: bool) -> None:
         self.attached.pop(name, None)
         try:
-            self._memory.bind(self._io, name, buffer, output=output)
+            with self._stage.device.exclusive:
+                self._memory.bind(self._io, name, buffer, output=output)
         except Exception as error:
             raise self._stage.failure(error, {name: buffer}) from error
         self.attached[name] = buffer
@@ -141,9 +145,10 @@ class Binding:
         """Runs the graph on the attached buffers and these small host inputs."""
         arrays = {name: self._stage.conform(name, value) for name, value in feeds.items()}
         try:
-            for name, array in arrays.items():
-                self._io.bind_cpu_input(name, array)
-            self._stage.session.run_with_iobinding(self._io, self._options)
+            with self._stage.device.exclusive:
+                for name, array in arrays.items():
+                    self._io.bind_cpu_input(name, array)
+                self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
             raise self._stage.failure(error, arrays) from error
 

@@ -1,11 +1,14 @@
 """All of genloop's CUDA path, with the CPU provider in place of onnxruntime's."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import genloop
 from genloop.bench import sampling
 from genloop.core.context import Route
+from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.stage import Binding
 from tests.support.devices import count_replays, walk
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
@@ -44,6 +47,20 @@ def test_wrong_long_passes_are_found_and_avoided(folder, plain, monkeypatch, tmp
     walk(model, plain.logits, assert_close)
 
 
+@pytest.mark.parametrize(("made_for", "warns"), [("webgpu", True), ("cpu", False)])
+def test_only_rounded_activations_excuse_a_small_fault(checkpoint, made_for, warns, monkeypatch, tmp_path):
+    read = CudaDevice.read_rows
+
+    def off_when_long(self, buffer):
+        rows = read(self, buffer)
+        return self.cupy.asarray(rows.get() * np.float32(1.05)) if len(rows) >= 32 else rows
+
+    monkeypatch.setattr(CudaDevice, "read_rows", off_when_long)
+    exported = genloop.convert(checkpoint, tmp_path, precision="int8", device=made_for)
+    with pytest.warns(UserWarning, match="off by 5%") if warns else contextlib.nullcontext():
+        load(exported)
+
+
 def test_beams(folder, model):
     got, want = (genloop.beam_search(each.sequence([5, 6]), 3, 6) for each in (load(folder, capture=True), model))
     assert [beam.tokens for beam in got] == [beam.tokens for beam in want]
@@ -72,6 +89,7 @@ def test_the_built_in_sampler_sends_at_most_16_bytes_a_step(folder, model, emula
 
 def test_the_benchmark_counts_the_same_bytes(folder, emulated):
     assert sampling.bytes_per_step(load(folder), emulated.ndarray) == 12
+    assert sampling.draw_microseconds(CudaDevice(), genloop.Sampler(top_p=0.9), rounds=1) > 0
 
 
 def test_callables_get_the_arrays_that_they_ask_for(folder, plain, emulated):

@@ -3,6 +3,7 @@
 import gc
 import logging
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime as ort
@@ -78,6 +79,16 @@ def test_quantized_models(checkpoint, precision, plain, tmp_path):
     assert model._context.route is Route.CAPTURED
     walk(model, PlainModel(exported).logits, lambda got, want: assert_near(got, want, 0.01))
     assert_near(model.sequence(tokens).logits(last=30), plain.logits(tokens), {"int8": 0.05, "int4": 0.5}[precision])
+
+
+def test_fp16(checkpoint, plain):
+    walk(load(checkpoint, precision="fp16"), plain.logits, lambda got, want: assert_near(got, want, 0.03))
+
+
+def test_threads_with_several_models(folder, plain):
+    models = [load(folder), load(folder, capture=False)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda model: walk(model, plain.logits, assert_close), models * 4))
 
 
 def test_saving_across_devices(webgpu, model, plain, tmp_path):
