@@ -1,4 +1,4 @@
-"""Sets up .venv if needed, and runs pytest with these arguments."""
+"""Sets up .venv if needed, and runs pytest with these arguments. `--extra NAME`, if first, also installs that extra."""
 
 import os
 import sys
@@ -6,4 +6,5 @@ import sys
 from environments import ROOT, hand_over, product
 
 os.chdir(ROOT)
-hand_over(product("[dev]"), "-m", "pytest", *sys.argv[1:])
+extra, rest = ([sys.argv[2]], sys.argv[3:]) if sys.argv[1:2] == ["--extra"] else ([], sys.argv[1:])
+hand_over(product(f"[{','.join(['dev', *extra])}]"), "-m", "pytest", *rest)

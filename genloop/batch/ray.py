@@ -1,13 +1,11 @@
 """Batches on Ray Data. Needs the extra `ray`."""
 
-import contextlib
 import dataclasses
 import hashlib
 import itertools
 import json
 import logging
 import os
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -85,8 +83,7 @@ def answers_on_ray(
     source = iter(rows)
     try:
         local = {"include_dashboard": False} if address == "local" else {}
-        with contextlib.redirect_stdout(sys.stderr):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars, context.execution_options.preserve_order = False, True
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)

@@ -94,8 +94,8 @@ def _finite(text: str) -> float:
 
 def _csv_rows(lines: Iterator[str], path: Path) -> Found:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    skipped, delimiter, header = _find_header(lines, path)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+    skipped, delimiter, spaced, header = _find_header(lines, path)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         number = skipped + reader.line_num + 1
         try:
@@ -114,15 +114,18 @@ def _csv_rows(lines: Iterator[str], path: Path) -> Found:
             yield number, {name or f"column {place}": cell for place, (name, cell) in pairs if name or cell}
 
 
-def _find_header(lines: Iterator[str], path: Path) -> tuple[int, str, list[str]]:
-    """The first line that names a prompt column, under whichever delimiter makes it do so."""
+def _find_header(lines: Iterator[str], path: Path) -> tuple[int, str, bool, list[str]]:
+    """The first line that names a prompt column, under whichever delimiter makes it do so.
+
+    Also whether a space follows its delimiters: then one in a row is no part of the text.
+    """
     for number, line in enumerate(itertools.islice(lines, _HEADER_SEARCH), 1):
         for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
             names = [name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
             if {"prompt", "messages"} & {name.lower() for name in names}:
                 if repeated := next((name for name in names if name and names.count(name) > 1), None):
                     raise InputError(f"{path} has two columns named {repeated!r}. Rename one.")
-                return number, delimiter, names
+                return number, delimiter, f"{delimiter} " in line, names
     raise InputError(
         f"{path} has no column named prompt. Add a header, or pass --format lines for a prompt on each line."
     )

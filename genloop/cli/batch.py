@@ -1,6 +1,7 @@
 """`genloop batch`"""
 
 import argparse
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -27,7 +28,7 @@ def execute(args: argparse.Namespace) -> None:
     options |= {"raw": args.raw, "max_batch": args.max_batch}
     runner = RowRunner(load_model(args), **options)  # with Ray too: it converts once, and explains a failure best
 
-    with open_results(target) as results:
+    with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices
         rows = read_rows(source, args.format)
         results.skip_done(rows)
         resumed = results.count

@@ -54,6 +54,7 @@ CLEAN = jsonl(*({"id": str(index), "prompt": prompt} for index, prompt in enumer
         ("a.JSONL", "\ufeff" + CLEAN.replace("\n", "\r\n\r\n").rstrip()),
         ("a.ndjson", CLEAN.encode("utf-16")),
         ("a.csv", csv_text(",")),
+        ("a.csv", csv_text(", ")),
         ("a.csv", "\ufeffsep=;\r\n" + csv_text(";").replace("\n", "\r\n") + ";\r\n"),
         ("a.csv", "My prompts,\n\n" + csv_text(",", ("id ", " prompt", ""))),
         ("a.tsv", csv_text("\t").encode("utf-16")),
