@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,6 +39,7 @@ class Cache:
         self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
         self.buffers: list[Buffer] = []  # a new list after each growth, which outdates all bindings
         self.leftovers: dict[int, Any] = {}  # free rows that still hold something, each with its last owner's label
+        self.is_awaited: Callable[[], bool] = bool  # whether more sequences are about to come; by default, no
         self.bytes_per_token = sum(dtype.itemsize for dtype in dtypes) * heads * head_dim
 
     @property
@@ -152,7 +153,11 @@ class Cache:
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:
-        if not self._slots and self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES:
+        if (
+            not self._slots
+            and self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES
+            and not self.is_awaited()
+        ):
             self.leftovers.clear()
             self.buffers = []
 

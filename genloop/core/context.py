@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 import weakref
+from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,7 @@ class Context:
         self.route, self._stage, self._manifest = route, stage, manifest
         self.device = Device() if route is Route.COPYING else stage.device  # where the cache and the logits are
         self._policy = CapturePolicy[Binding](stage.release_graph) if route is Route.CAPTURED else None
+        self._queues: weakref.WeakSet[Sized] = weakref.WeakSet()
         self._feed = self._new_feed()
         self.cache = self._feed.cache
         # On the CPU, one cache serves all, since pages that are never written are free. On a GPU a row costs its whole
@@ -73,7 +75,14 @@ class Context:
         kind = (
             CopyingFeed if self.route is Route.COPYING else PackedFeed if PLACES in self._stage.inputs else PaddedFeed
         )
-        return kind(self._stage, self._manifest, self.device, self._policy)
+        feed, queues = kind(self._stage, self._manifest, self.device, self._policy), self._queues
+        feed.cache.is_awaited = lambda: any(map(len, queues))
+        return feed
+
+    def keep_cache_for(self, queue: Sized) -> None:
+        """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
+        with self._lock:
+            self._queues.add(queue)
 
     def _feed_of(self, slot: Slot, length: int = 0) -> Feed:
         """Where the slot is, after moving it to a tier that suits `length` tokens."""

@@ -255,7 +255,9 @@ def read_ahead(
     others = []
     for sequence, count in prefills:
         context, slot = sequence._context, sequence._slot
-        others.append(Read(slot, sequence._ids[: slot.cached + count], context.device.new_rows(0, context.vocab_size)))
+        if sequence._uncached:
+            tokens = sequence._history()[: slot.cached + count]
+            others.append(Read(slot, tokens, context.device.new_rows(0, context.vocab_size)))
     if not sequences:
         if others:
             context.evaluate(others)

@@ -63,6 +63,7 @@ class Scheduler:
         self._open: dict[CachedSequence, Request] = {}
         self._left_behind = 0  # tokens whose pages may still be resident, in rows that were given up
         self._lock = threading.RLock()
+        context.keep_cache_for(self)
 
     def __len__(self) -> int:
         return len(self._open)

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.core import context
+from genloop.core import cache, context
 from genloop.runtime.device import Device
 from tests.support.helpers import assert_fresh, copy_of, some_tokens
 from tests.support.machine import run_machine
@@ -104,8 +104,8 @@ def test_nan_in_one_prompt_spares_the_others(checkpoint, tmp_path):
     data.flush()
     model = genloop.load(folder, device="cpu")
     with pytest.raises(genloop.NumericsError) as caught:
-        model.generate([PROMPTS[0], [5, 290, 6], PROMPTS[1]], max_tokens=3)
-    want = [model.sequence(prompt).generate(3).tokens for prompt in PROMPTS[:2]]
+        model.generate([PROMPTS[0], [5, 290, 6], PROMPTS[3]], max_tokens=3)
+    want = [model.sequence(prompt).generate(3).tokens for prompt in (PROMPTS[0], PROMPTS[3])]
     assert [result and result.tokens for result in caught.value.results] == [want[0], None, want[1]]
 
 
@@ -196,13 +196,18 @@ def test_where_capacity_costs_memory_rows_are_grouped_by_length(tiered, plain):
     run_machine(tiered, plain.logits, 1e-3, examples=12)
 
 
-def test_a_shared_prefix_is_computed_once(model):
+@pytest.mark.parametrize("max_tokens", [1, 2])
+def test_a_shared_prefix_is_computed_once(model, monkeypatch, max_tokens):
+    monkeypatch.setattr(cache, "_KEPT_IDLE_BYTES", 0)  # as for a large model, whose idle cache is given back
     system = some_tokens(500)
     prompts = [system + some_tokens(10, seed + 1) for seed in range(32)]
-    results = model.generate(prompts, max_tokens=2)
+    results = model.generate(prompts, max_tokens=max_tokens)
+    assert not model._context.cache.buffers
     assert sum(result.stats.prompt_tokens for result in results) <= 500 + 32 * 10
     assert model._context.computed_tokens <= 500 + 32 * 11
-    assert [result.tokens for result in results] == [model.sequence(prompt).generate(2).tokens for prompt in prompts]
+    assert [result.tokens for result in results] == [
+        model.sequence(prompt).generate(max_tokens).tokens for prompt in prompts
+    ]
 
 
 def test_the_prefix_may_be_an_open_or_a_closed_sequence(model):
