@@ -62,7 +62,9 @@ class Contender:
     def started(self) -> Iterator[Worker]:
         command = [self.python, "-m", "genloop.bench.worker", self.runner, json.dumps(self.settings)]
         pipe = subprocess.PIPE
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=os.environ | self.environment)
+        # An installed package has its bytecode, so a working copy must not be timed compiling its own.
+        environment = os.environ | self.environment | {"PYTHONDONTWRITEBYTECODE": ""}
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
         try:
             yield Worker(self.name, process)
         finally:
