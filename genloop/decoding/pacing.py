@@ -2,42 +2,11 @@
 
 import weakref
 
+from genloop.decoding.pass_cost import PassCost
+
 MAX_DRAFT = 16
 _MARGIN = 1.04  # a draft must promise this much more than a plain step
 _PROBE_SHARE = 0.02  # of the time in passes, for finding out whether an idle drafter has become right
-
-
-class PassCost:
-    """seconds = base + slope * drafted tokens, by least squares over a model's recent passes."""
-
-    _DECAY = 0.98
-    _USUAL_SLOPE = 0.12  # as a share of the base; it holds until passes of different widths have been seen
-    _PRIOR_WEIGHT = 1.0  # as much as one pass that is one token wider
-
-    def __init__(self) -> None:
-        self._sums = [0.0] * 5  # weighted: 1, k, k * k, t, k * t
-
-    def add(self, drafted: int, seconds: float) -> None:
-        if line := self.line():  # one stall must not look like a trend
-            seconds = min(seconds, 2 * (line[0] + line[1] * drafted))
-        terms = (1, drafted, drafted * drafted, seconds, drafted * seconds)
-        self._sums = [self._DECAY * total + term for total, term in zip(self._sums, terms, strict=True)]
-
-    @property
-    def needs_contrast(self) -> bool:
-        """Whether recent passes were all about as wide, so that a plain one would show what width costs."""
-        count, k, kk = self._sums[:3]
-        return count > 2 and k > count / 2 and kk - k * k / count < 4
-
-    def line(self) -> tuple[float, float] | None:
-        if not self._sums[0]:
-            return None
-        k, kk, t, kt = (total / self._sums[0] for total in self._sums[1:])
-        prior = self._USUAL_SLOPE * t / (1 + self._USUAL_SLOPE * k)
-        weight = self._PRIOR_WEIGHT / self._sums[0]
-        slope = (kt - k * t + weight * prior) / (kk - k * k + weight)
-        slope = min(max(slope, 0.01 * t), t / (k + 1))
-        return t - slope * k, slope
 
 
 _COSTS: weakref.WeakKeyDictionary[object, PassCost] = weakref.WeakKeyDictionary()
@@ -61,10 +30,10 @@ class Pacer:
         line = self._cost.line()
         if self._fixed is not None or line is None:
             return self._FIRST_DRAFT if self._fixed is None else self._fixed
-        if self._cost.needs_contrast:
+        if self._cost.needs_plain_step:
             return 0
         acceptance, each = self._right / self._judged, line[1] + (self._token_seconds or 0)
-        best, best_rate, expected = 0, _MARGIN / line[0], 1.0
+        best, best_rate, expected = 0, _MARGIN / (self._cost.plain or line[0]), 1.0
         for length in range(1, MAX_DRAFT + 1):
             expected += acceptance**length
             if (rate := expected / (line[0] + each * length)) > best_rate:

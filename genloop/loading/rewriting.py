@@ -33,7 +33,9 @@ def rewrite(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path) -
     matmuls = attention = False
     if recipe.lanes:
         matmuls = native_matmuls(graph)
-        attention = native_attention(graph, manifest, ir.DataType.FLOAT16 if matmuls else ir.DataType.FLOAT)
+        attention = native_attention(
+            graph, manifest, ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
+        )
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / "packed.bin", recipe.lanes, apart=recipe.steps_apart)

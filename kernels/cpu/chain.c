@@ -30,7 +30,8 @@ static const void *packed(const Call *call, int64_t offset, int64_t bytes) {
 static const char *bind_linear(const Call *call, const Step *step, Matmul *m, Tensor *y) {
     const LinearStep *s = &step->linear;
     const Tensor *x = operand(call, s->x), *residual = operand(call, s->residual);
-    REQUIRE(is_size(s->inputs) && is_size(s->columns) && (s->bits == 4 || s->bits == 8) &&
+    REQUIRE(is_size(s->inputs) && is_size(s->columns) &&
+                (s->bits == 4 || s->bits == 8 || (s->bits == 32 && s->depth == 32)) &&
                 (s->depth == 16 || s->depth == 32) && is_flag(s->zero_shifts) && is_flag(s->gated),
             "the weight format is unknown");
     REQUIRE(x && width_of(x) == s->inputs, "the input is empty, or not as wide as the weights");

@@ -7,7 +7,7 @@
 
 typedef struct {
     const Matmul *m;
-    Block *activations;  // [rows, blocks]
+    uint8_t *activations;  // [rows, blocks]
     Cursor weights;
     int64_t blocks, panels, task_panels, tasks_across;
 } Job;
@@ -17,6 +17,8 @@ static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static int64_t block_bytes(Format f) { return header_bytes(f) + code_pairs(f) * PAIR_BYTES; }
 
+static int64_t activation_bytes(Format f) { return f.bits == 32 ? BLOCK_DEPTH * sizeof(float) : sizeof(Block); }
+
 int64_t matmul_panels(const Matmul *m) { return ceil_div(m->columns, m->gated ? LANES : PANEL); }
 
 int64_t matmul_weight_bytes(const Matmul *m) {
@@ -24,7 +26,7 @@ int64_t matmul_weight_bytes(const Matmul *m) {
 }
 
 int64_t matmul_scratch_bytes(const Matmul *m) {
-    return m->rows * ceil_div(m->inputs, m->format.depth) * (int64_t)sizeof(Block);
+    return m->rows * ceil_div(m->inputs, m->format.depth) * activation_bytes(m->format);
 }
 
 INLINE vfloat silu(vfloat x) { return x / (1 + vexp2(-vmax(splat(-100), x * LOG2_E))); }
@@ -42,12 +44,13 @@ INLINE void finish(const Matmul *m, int64_t row, int64_t panel, const vfloat sum
 }
 
 // Adds the product with some blocks to every row's sums.
-static void multiply_rows(Tile *const *tiles, TileArgs args, int64_t left) {
+static void multiply_rows(Tile *const *tiles, TileArgs args, Format format, int64_t left) {
     while (left) {
         int64_t rows =
             left <= TILE_ROWS ? left : min(TILE_ROWS, (left + 1) / 2);  // two even tiles beat a full and a thin one
         tiles[rows - 1](&args);
-        args.x += rows * args.stride, args.sums += rows, left -= rows;
+        args.x = (const uint8_t *)args.x + rows * args.stride * activation_bytes(format);
+        args.sums += rows, left -= rows;
     }
 }
 
@@ -56,9 +59,11 @@ static void multiply_task(const void *data, int64_t task) {
     const Matmul *m = job->m;
     const int64_t first_row = task / job->tasks_across * TASK_ROWS, rows = min(TASK_ROWS, m->rows - first_row);
     const int64_t first = task % job->tasks_across * job->task_panels, end = min(first + job->task_panels, job->panels);
-    const int spread = SPREADS && rows >= SPREAD_ROWS;
-    const int64_t slice = spread ? SPREAD_BYTES / spread_bytes(m->format) : job->blocks;
-    Tile *const *tiles = tiles_for(m->format, spread);
+    const int dense = m->format.bits == 32, spread = SPREADS && !dense && rows >= SPREAD_ROWS;
+    const int64_t slice = spread                      ? SPREAD_BYTES / spread_bytes(m->format)
+                          : dense && rows > TILE_ROWS ? SPREAD_BYTES / block_bytes(m->format)
+                                                      : job->blocks;
+    Tile *const *tiles = dense ? dense_tiles() : tiles_for(m->format, spread);
     _Alignas(LINE) uint8_t nibbles[SPREAD_BYTES];
     vfloat sums[TASK_ROWS][2];
     for (int64_t panel = first; panel < end; panel++) {
@@ -67,13 +72,13 @@ static void multiply_task(const void *data, int64_t task) {
             TileArgs args = {
                 .weights = advanced(job->weights, m->format, panel * job->blocks + block),
                 .spread = nibbles,
-                .x = job->activations + first_row * job->blocks + block,
+                .x = job->activations + (first_row * job->blocks + block) * activation_bytes(m->format),
                 .stride = job->blocks,
                 .blocks = min(slice, job->blocks - block),
                 .sums = sums,
             };
             if (spread) spread_blocks(args.weights, m->format, args.blocks, nibbles);
-            multiply_rows(tiles, args, rows);
+            multiply_rows(tiles, args, m->format, rows);
         }
         for (int64_t r = 0; r < rows; r++) finish(m, first_row + r, panel, sums[r]);
     }
@@ -82,8 +87,11 @@ static void multiply_task(const void *data, int64_t task) {
 static void quantize_task(const void *data, int64_t row) {
     const Job *job = data;
     const Matmul *m = job->m;
-    quantize_row(m->x + row * m->inputs, m->inputs, m->format.depth, m->gain, m->epsilon,
-                 job->activations + row * job->blocks);
+    void *blocks = job->activations + row * job->blocks * activation_bytes(m->format);
+    if (m->format.bits == 32)
+        normalize_row(m->x + row * m->inputs, m->inputs, m->gain, m->epsilon, blocks);
+    else
+        quantize_row(m->x + row * m->inputs, m->inputs, m->format.depth, m->gain, m->epsilon, blocks);
 }
 
 void matmul_run(Worker *worker, const Matmul *m, void *scratch) {
@@ -97,7 +105,7 @@ void matmul_run(Worker *worker, const Matmul *m, void *scratch) {
 
     // Memory works on the first weights while the step before ends and the activations are quantized.
     int64_t next = team_first_task(worker, tasks) % job.tasks_across * job.task_panels * job.blocks;
-    for (int block = 0; block < PREFETCH_BLOCKS; block++)
+    for (int block = 0; block < (m->format.bits == 32 ? 1 : PREFETCH_BLOCKS); block++)
         prefetch_block(advanced(job.weights, m->format, next + block), m->format);
     team_wait(worker);
     team_work(worker, m->rows, quantize_task, &job);

@@ -1,4 +1,5 @@
-// int4 or int8 weights times int8 activations, with the bias, SwiGLU and residual that follow.
+// int4 or int8 weights times int8 activations, or float32 times float32, with the bias, SwiGLU and residual that
+// follow.
 //
 // The weights are cut into panels of two vectors' width. Each lane is one output column, so no sum crosses lanes. In a
 // gated matrix the left vector is the gate and the right one is the matching `up` columns. A panel is a run of

@@ -44,3 +44,11 @@ void quantize_row(const float *x, int64_t columns, int64_t depth, const float *g
             quantize_block(x + i, gains, norm, 32, 32, blocks);
     }
 }
+
+void normalize_row(const float *x, int64_t columns, const float *gain, float epsilon, float *y) {
+    float norm = gain ? inverse_rms(x, columns, epsilon) : 1;
+    for (int64_t i = 0; i < columns || i % BLOCK_DEPTH; i += LANES) {
+        vfloat values = load_some(x + i, columns - i);
+        store(y + i, gain ? values * norm * load_some(gain + i, columns - i) : values);
+    }
+}

@@ -16,3 +16,6 @@ typedef struct {
 
 // One row of `columns` values into ceil(columns / depth) blocks. `gain` is the norm's weight, or NULL for no norm.
 void quantize_row(const float *x, int64_t columns, int64_t depth, const float *gain, float epsilon, Block *blocks);
+
+// The same without rounding, for float32 weights: `y` is padded with zeros to whole blocks.
+void normalize_row(const float *x, int64_t columns, const float *gain, float epsilon, float *y);

@@ -18,7 +18,7 @@ typedef struct {
     int64_t plane_bytes;
 } Cursor;
 
-INLINE int64_t header_bytes(Format f) { return (1 + f.zero_shifts) * VECTOR_BYTES; }
+INLINE int64_t header_bytes(Format f) { return f.bits == 32 ? 0 : (1 + f.zero_shifts) * VECTOR_BYTES; }
 INLINE int64_t code_pairs(Format f) { return f.depth * f.bits / 32; }
 INLINE int64_t planes(Format f) { return code_pairs(f) < 4 ? code_pairs(f) : 4; }
 INLINE int64_t plane_share(Format f) { return code_pairs(f) / planes(f) * PAIR_BYTES; }
@@ -45,7 +45,7 @@ void spread_blocks(Cursor w, Format f, int64_t blocks, uint8_t *spread);
 typedef struct {
     Cursor weights;
     const uint8_t *spread;   // if the tile is for spread codes
-    const Block *x;          // the first row's first block
+    const void *x;           // the first row's first block
     int64_t stride, blocks;  // blocks from one row to the next, and blocks to multiply
     vfloat (*sums)[2];       // for each row, added to
 } TileArgs;
@@ -54,3 +54,4 @@ typedef void Tile(const TileArgs *);
 
 // The tiles for a format, by number of rows less one.
 Tile *const *tiles_for(Format f, int spread);
+Tile *const *dense_tiles(void);  // for 32 bits, where a block of activations is 32 floats

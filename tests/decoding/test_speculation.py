@@ -135,7 +135,7 @@ def test_prompt_lookup_after_any_rewinds_equals_a_new_one(edits):
         assert lookup.propose(tokens, 6) == genloop.PromptLookup().propose(tokens, 6)
 
 
-def simulated(accuracy, slope, drafting, steps=400):
+def simulated(accuracy, slope, drafting, steps=400, jump=0):
     """Speed against plain decoding on a simulated clock, and the last draft length. `accuracy` takes the position."""
     rng, pacer, done, clock = np.random.default_rng(0), Pacer(Proposing(None)), 0, 0.0
     while done < steps:
@@ -143,8 +143,8 @@ def simulated(accuracy, slope, drafting, steps=400):
         guesses = length or int(pacer.may_probe())
         if guesses:
             pacer.drafted(guesses, guesses * drafting, probe=not length)
-        pacer.passed(length, 1 + slope * length)
-        clock, done = clock + 1 + slope * length + guesses * drafting, done + 1
+        pacer.passed(length, cost := 1 + slope * length + jump * bool(length))
+        clock, done = clock + cost + guesses * drafting, done + 1
         for _ in range(guesses):
             pacer.judged(right := rng.random() < accuracy(done))
             if not right:
@@ -163,4 +163,5 @@ def test_the_length_follows_acceptance_and_cost():
     assert simulated(lambda position: 1.0, 0.1, 0.002)[1] == MAX_DRAFT
     assert simulated(lambda position: 0.8, 0.1, 0.05)[0] > 1.7
     assert simulated(lambda position: 0.8, 1.0, 0.05)[0] > 0.95  # checking a token costs as much as decoding it
+    assert simulated(lambda position: 0.4, 0.03, 0.07, jump=1)[0] > 0.95  # any draft doubles the cost of a pass
     assert simulated(lambda position: position > 100, 0.1, 0.002)[0] > 2

@@ -38,6 +38,19 @@ def test_any_shape(inputs, columns, tmp_path, library):
     assert_close(product(weights, tmp_path, library)[0](x), weights.apply(x))
 
 
+@pytest.mark.parametrize(("inputs", "columns"), [(1, 1), (33, 17), (64, 32), (500, 2100)])
+def test_float_weights(inputs, columns, tmp_path, library):
+    (graph, x), weight, rows = new_graph("x"), random(inputs, columns, seed=2), random(1, 140, inputs)
+    session, operators = open_session(
+        graph, [add_node(graph, "MatMul", [x, constant(graph, weight)])], tmp_path, library
+    )
+    whole = session.run(None, {"x": rows})[0]
+    assert operators == ["Chain"]
+    assert_close(whole, rows.astype(float) @ weight)
+    for count in range(1, 8):
+        np.testing.assert_array_equal(session.run(None, {"x": rows[:, :count]})[0], whole[:, :count])
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_extreme_codes_do_not_overflow(bits, tmp_path, library):
     weights = Weights(32, 4, bits)

@@ -96,11 +96,15 @@ def test_attention_settings_mean_what_they_mean_to_onnxruntime(name, value, kern
     edited = shutil.copytree(folder, tmp_path / "edited")
     edit_graph(edited, set_attention(name, value))
     model = genloop.load(edited, device="cpu")
-    assert model.kernels == kernels
+    assert ("native attention" in model._prepared.rewrites) == (kernels == "native")
     np.testing.assert_allclose(all_logits(model), PlainModel(edited).logits(TOKENS), rtol=0, atol=1e-4)
-    if kernels == "stock":
-        with pytest.raises(genloop.ModelError, match="cover no operator"):
-            genloop.load(edited, kernels="native")
+
+
+def test_native_is_refused_for_a_graph_that_it_does_not_cover(checkpoint, tmp_path):
+    half = genloop.convert(checkpoint, tmp_path, precision="fp16", device="cuda")
+    assert genloop.load(half, device="cpu").kernels == "stock"
+    with pytest.raises(genloop.ModelError, match="cover no operator"):
+        genloop.load(half, kernels="native")
 
 
 def test_native_matmuls_around_stock_attention(int8, tmp_path):

@@ -1,11 +1,11 @@
-"""Turns MatMulNBits nodes into Linear steps, and folds their neighbours into them."""
+"""Turns products with constant weights into Linear steps, and folds their neighbours into them."""
 
 import dataclasses
 
 import numpy as np
 import onnx_ir as ir
 
-from genloop.loading.native.packing import QuantizedMatrix
+from genloop.loading.native.packing import Matrix
 from genloop.loading.native.steps import Linear, put_step, step_of
 from genloop.loading.rewrites.nodes import attribute, constant, input_at, nodes_of, remove_dead_nodes
 
@@ -14,8 +14,8 @@ _FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
 
 def native_matmuls(graph: ir.Graph) -> bool:
     found = False
-    for node in nodes_of(graph, "MatMulNBits"):
-        if matrix := _matrix(node):
+    for node in nodes_of(graph, "MatMulNBits") + nodes_of(graph, "MatMul"):
+        if matrix := _dense(node) if node.op_type == "MatMul" else _matrix(node):
             put_step(graph, Linear([matrix]), [node.inputs[0]], node.outputs[0])
             found = True
     for fold in (_fold_bias, _fold_swiglu, _fold_norm):
@@ -26,7 +26,16 @@ def native_matmuls(graph: ir.Graph) -> bool:
     return found
 
 
-def _matrix(node: ir.Node) -> QuantizedMatrix | None:
+def _dense(node: ir.Node) -> Matrix | None:
+    """onnxruntime's own MatMul takes twice as long for two rows as for one, which would spoil drafts and batches."""
+    weight = constant(node.inputs[1])
+    if weight is None or weight.dtype != _FLOAT or len(weight.shape) != 2 or not weight.size:
+        return None
+    inputs, columns = weight.shape.numpy()
+    return Matrix(inputs, columns, 32, 32, weight)
+
+
+def _matrix(node: ir.Node) -> Matrix | None:
     """The node's weight, if the kernels cover it. What is malformed is left for onnxruntime to explain."""
     inputs, columns = attribute(node, "K", 0), attribute(node, "N", 0)
     bits, block_size = attribute(node, "bits", 4), attribute(node, "block_size", 0)
@@ -56,7 +65,7 @@ def _matrix(node: ir.Node) -> QuantizedMatrix | None:
         )
     ):
         return None
-    return QuantizedMatrix(inputs, columns, bits, block_size, codes, scales, points, bias)
+    return Matrix(inputs, columns, bits, block_size, codes, scales, points, bias)
 
 
 def _is(tensor: ir.TensorProtocol, dtype: ir.DataType, size: int) -> bool:

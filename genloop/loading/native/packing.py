@@ -1,4 +1,4 @@
-"""Rearranges MatMulNBits weights into the panels that kernels/cpu/matmul.h draws."""
+"""Rearranges weights into the panels that kernels/cpu/matmul.h draws."""
 
 import math
 from dataclasses import dataclass
@@ -14,21 +14,28 @@ _SLAB_PANELS = 64  # rearranged at a time, which bounds the temporary arrays
 
 
 @dataclass
-class QuantizedMatrix:
-    """A MatMulNBits weight, as the file has it."""
+class Matrix:
+    """A weight as the file has it: MatMulNBits' codes and scales or, with 32 bits, MatMul's `[inputs, columns]`."""
 
     inputs: int
     columns: int
     bits: int
     block_size: int
     codes: ir.TensorProtocol
-    scales: ir.TensorProtocol
+    scales: ir.TensorProtocol | None = None
     zero_points: ir.TensorProtocol | None = None
     bias: ir.TensorProtocol | None = None
 
     @property
     def depth(self) -> int:
         return min(self.block_size, 32)
+
+    def code_rows(self, columns: slice) -> NDArray[np.uint8]:
+        """The bytes of each of these columns, in whole blocks."""
+        if self.bits < 32:
+            return self.codes.numpy().reshape(self.columns, -1)[columns]
+        floats = np.pad(self.codes.numpy()[:, columns].T, ((0, 0), (0, -self.inputs % self.depth)))
+        return np.ascontiguousarray(floats).view(np.uint8)
 
     def zero_shifts(self) -> NDArray[np.float32]:
         """[columns, blocks]: how far each zero point lies below the middle code."""
@@ -70,28 +77,25 @@ class PackedWeights:
         self._file.write(array.tobytes())
         return offset
 
-    def add_matrices(self, matrices: list[QuantizedMatrix]) -> Packed:
+    def add_matrices(self, matrices: list[Matrix]) -> Packed:
         """One matrix, or a gate and its `up` matrix."""
         first = matrices[0]
-        scales = [matrix.per_kernel_block(matrix.scales.numpy()) for matrix in matrices]
-        magnitude = 2.0 ** max(math.frexp(max(float(np.abs(part).max()) for part in scales))[1] - 15, -120)
-        headers = [[(part / np.float32(magnitude)).astype(np.float16) for part in scales]]
-        shifts = [matrix.per_kernel_block(matrix.zero_shifts()).astype(np.float16) for matrix in matrices]
-        if any(part.any() for part in shifts):
-            headers.append(shifts)
-        codes = [matrix.codes.numpy().reshape(matrix.columns, -1) for matrix in matrices]
+        magnitude, headers = (1.0, []) if first.bits == 32 else _headers(matrices)
 
         pairs = first.depth * first.bits // 32
         planes, stride = min(pairs, _PLANES), _SLAB_PANELS * 2 * self.lanes // len(matrices)
         slabs = [
-            self._arranged(self._panels([part[start : start + stride] for part in codes]), first)
+            self._arranged(self._panels([matrix.code_rows(slice(start, start + stride)) for matrix in matrices]), first)
             for start in range(0, first.columns, stride)
         ]
         offset = self.add(np.empty(0))
         for plane in range(planes):
             for slab in slabs:
                 self._file.write(slab.reshape(-1, planes, 8 * self.lanes)[:, plane].tobytes())
-        self._file.write(np.concatenate([self._panels(header).swapaxes(1, 2) for header in headers], axis=2).tobytes())
+        if headers:
+            self._file.write(
+                np.concatenate([self._panels(header).swapaxes(1, 2) for header in headers], axis=2).tobytes()
+            )
         bias = None
         if any(matrix.bias is not None for matrix in matrices):
             biases = [np.zeros(m.columns, np.float32) if m.bias is None else m.bias.numpy() for m in matrices]
@@ -105,7 +109,7 @@ class PackedWeights:
         return np.concatenate(padded, axis=1)
 
     @staticmethod
-    def _arranged(codes: NDArray[np.uint8], matrix: QuantizedMatrix) -> NDArray[np.uint8]:
+    def _arranged(codes: NDArray[np.uint8], matrix: Matrix) -> NDArray[np.uint8]:
         panels, width, _ = codes.shape
         blocks = -(-matrix.inputs // matrix.depth)
         codes = codes[..., : blocks * matrix.depth * matrix.bits // 8]
@@ -114,6 +118,17 @@ class PackedWeights:
             codes = np.asarray(eights[..., 0, :] | eights[..., 1, :] << 4, np.uint8)
         words = np.ascontiguousarray(codes).reshape(panels, width, -1).view(np.uint32)
         return words.swapaxes(1, 2).copy().view(np.uint8).reshape(panels, blocks, -1)
+
+
+def _headers(matrices: list[Matrix]) -> tuple[float, list[list[NDArray[np.float16]]]]:
+    """The magnitude; and the scales, then the zero shifts if there are any, for each matrix."""
+    scales = [matrix.per_kernel_block(matrix.scales.numpy()) for matrix in matrices if matrix.scales is not None]
+    magnitude = 2.0 ** max(math.frexp(max(float(np.abs(part).max()) for part in scales))[1] - 15, -120)
+    headers = [[(part / np.float32(magnitude)).astype(np.float16) for part in scales]]
+    shifts = [matrix.per_kernel_block(matrix.zero_shifts()).astype(np.float16) for matrix in matrices]
+    if any(part.any() for part in shifts):
+        headers.append(shifts)
+    return magnitude, headers
 
 
 def _nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from genloop.loading.manifest import NATIVE_DOMAIN
-from genloop.loading.native.packing import PackedWeights, QuantizedMatrix
+from genloop.loading.native.packing import Matrix, PackedWeights
 
 NONE = -1
 _WORDS = 16
@@ -20,7 +20,7 @@ _WORDS = 16
 class Linear:
     """Operands: x, and perhaps a residual. With two matrices, the result is SwiGLU of the first and the second."""
 
-    matrices: list[QuantizedMatrix]
+    matrices: list[Matrix]
     gain: ir.TensorProtocol | None = None  # of an RMS norm on x
     epsilon: float = 0.0
 
