@@ -16,6 +16,7 @@ from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
 
 MAX_THREADS = 1024
+_SPIN_MICROSECONDS = 1000  # longer than the Python between two steps
 _REGISTERED = "genloop.kernels"
 # 1.24 looks for external data only beside a graph's file, whatever the options say. 1.32 is known not to.
 _FINDS_WEIGHTS_ELSEWHERE = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
@@ -79,6 +80,9 @@ def open_decoder(manifest: Manifest, device: Device, settings: Settings) -> Deco
 
 def _open_stage(prepared: Prepared, device: Device, library: Library | None, settings: Settings) -> Stage:
     options = settings.options or ort.SessionOptions()
+    if settings.options is None:
+        # Idle threads spin for long by default, and would hold the cores that another model, such as a drafter, needs.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", str(_SPIN_MICROSECONDS))
     if library:
         _register(library, options)
     if folder := prepared.weights_folder:

@@ -27,7 +27,6 @@ def native_matmuls(graph: ir.Graph) -> bool:
 
 
 def _dense(node: ir.Node) -> Matrix | None:
-    """onnxruntime's own MatMul takes twice as long for two rows as for one, which would spoil drafts and batches."""
     weight = constant(node.inputs[1])
     if weight is None or weight.dtype != _FLOAT or len(weight.shape) != 2 or not weight.size:
         return None
