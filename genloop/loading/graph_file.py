@@ -24,8 +24,8 @@ def map_tensors(model: ir.Model, change: Callable[[ir.TensorProtocol], ir.Tensor
                     node.attributes[name] = ir.AttrTensor(name, change(attribute.value))
 
 
-def _relocated(tensor: ir.ExternalTensor, file: Path, base: Path) -> ir.ExternalTensor:
-    location = file.relative_to(base).as_posix()
+def _relocated(tensor: ir.ExternalTensor, file: Path, base: Path | str) -> ir.ExternalTensor:
+    location = (file.relative_to(base) if base else file).as_posix()
     return ir.ExternalTensor(
         location, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name=tensor.name or "", base_dir=base
     )
@@ -49,7 +49,7 @@ class GraphFile:
         return [self._path, *self._sizes]
 
     def _checked(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        """Points an external tensor at its real file: the hub's cache is made of links, which readers refuse."""
+        """Points an external tensor at its real file: hub caches and deduplicated folders are made of links."""
         if not isinstance(tensor, ir.ExternalTensor):
             return tensor
         location = PurePath(tensor.location)
@@ -64,8 +64,7 @@ class GraphFile:
             raise damaged(
                 file, f"it is truncated: it has {self._sizes[file]:,} bytes, and {tensor.name} ends at {end:,}"
             )
-        real = file.resolve()
-        return _relocated(tensor, real, real.parent)
+        return _relocated(tensor, file.resolve(), "")
 
     def save_graph(self, folder: Path) -> Path | None:
         """Writes the graph alone. Returns the folder to which its references to the original weights are relative."""

@@ -180,3 +180,14 @@ def test_importing_is_light():
     code = "import sys, genloop; print([name for name in ('numpy', 'onnxruntime') if name in sys.modules])"
     assert python("-c", code).strip() == "[]"
     assert all(getattr(genloop, name).__name__ == name for name in genloop.__all__)
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+@pytest.mark.parametrize("precision", ["fp32", "int4"])
+def test_a_folder_of_hard_links(checkpoint, tmp_path, precision, kernels):
+    original = genloop.convert(checkpoint, tmp_path / "original", precision=precision)
+    want = genloop.load(original, kernels=kernels).sequence([5, 6]).logits()
+    (linked := tmp_path / "linked").mkdir()
+    for path in original.iterdir():
+        (linked / path.name).hardlink_to(path)
+    assert genloop.load(linked, kernels=kernels).sequence([5, 6]).logits().tolist() == want.tolist()
