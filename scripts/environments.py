@@ -17,7 +17,9 @@ OUTSIDE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ge
 REFERENCE = [
     ["torch==2.13.0"],
     ["transformers", "onnxruntime-genai==0.18.0", "onnx", "onnx-ir", "outlines", "psutil", "llguidance"],
+    ["mobius-onnx==0.1.0", "peft", "pillow", "soundfile", "soxr", "librosa", "num2words", "onnxscript"],
 ]
+OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers<4.58", "onnxscript", "psutil"]]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -52,6 +54,11 @@ def product(extras: str = "") -> Path:
 def reference() -> Path:
     """transformers, torch and onnxruntime-genai."""
     return ensure(OUTSIDE / "reference", REFERENCE)
+
+
+def optimum() -> Path:
+    """optimum's exporter and its own generation loop, which need an older transformers."""
+    return ensure(OUTSIDE / "optimum", OPTIMUM)
 
 
 def hand_over(*command: str | Path) -> None:

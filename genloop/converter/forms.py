@@ -1,6 +1,7 @@
 """Which types a graph gets, for a precision and a device."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,8 @@ from genloop import arguments
 from genloop.errors import DeviceError
 
 DEFAULT_PRECISION = "int8"
+
+Precision = str | Mapping[str, str] | None  # for all stages, or by role
 
 # The float type that each device computes in. CUDA's attention is 16-bit only; a WebGPU adapter may lack float16.
 _FLOATS = {
@@ -39,6 +42,11 @@ class Form:
     def accuracy_level(self) -> int:
         """Level 4 rounds activations to int8, without which the CPU is many times slower. GPUs do without."""
         return 4 if self.device == "cpu" else 0
+
+
+def precision_for(precision: Precision, role: str) -> str | None:
+    """What was asked for one stage, if anything."""
+    return precision.get(role) if isinstance(precision, Mapping) else precision
 
 
 def form_for(precision: str | None, device: str) -> Form:

@@ -1,6 +1,7 @@
 """What a folder holds, whichever tool exported it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 # Inputs that graph rewrites add.
@@ -10,29 +11,47 @@ TOTAL_LENGTH = "genloop.total_length"  # int32 [1]: past and new tokens of the l
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
 PLACES = "genloop.places"  # int64 [tokens, 2]: each token's cache row and position, for the native attention
 CACHE = "genloop.cache"  # [rows, heads of all layers, capacity, head_dim], which the native attention writes in place
+COSINES, SINES = "genloop.cosines", "genloop.sines"  # a long-rope graph's tables, for one side of its threshold
+FEATURES = "genloop.features"  # float32 [rows, hidden]: what the vision stage made of one image
+FEATURE_ROWS = "genloop.feature_rows"  # int64 [batch, tokens]: the row that replaces each token's embedding, or -1
+HIDDEN_STATES = "hidden_states"  # the output that holds what the head reads
 NATIVE_DOMAIN = "genloop"
+
+Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
 
 
 @dataclass(frozen=True)
 class TensorNames:
-    ids: str
-    mask: str
-    positions: str
-    logits: str
-    cache: tuple[tuple[str, str], ...]  # (past input, present output)
+    """The decoder's. It has either `ids` or `embeds`, and may lack `mask` and `positions`."""
+
+    ids: str = "input_ids"
+    embeds: str = "inputs_embeds"
+    mask: str = "attention_mask"
+    positions: str = "position_ids"
+    logits: str = "logits"
+    cache: Pairs = ()  # each layer's keys, then its values
+    states: Pairs = ()  # of conv and recurrent layers
 
 
 @dataclass(frozen=True)
 class Manifest:
-    folder: Path
+    """A reader opens no graph. What it leaves empty or 0 is filled in from the decoder's signature."""
+
+    folder: Path  # has the tokenizer and the configs
     layout: str
-    decoder: Path
-    names: TensorNames
-    vocab_size: int
-    context_length: int
-    kv_heads: int
-    head_dim: int
-    eos_ids: tuple[int, ...]
+    decoder: Path  # the graph that gives the logits
+    names: TensorNames = TensorNames()
+    vocab_size: int = 0
+    context_length: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    eos_ids: tuple[int, ...] = ()
+    family: str = ""  # the config's model type
+    stages: Mapping[str, Path] = field(default_factory=dict)  # the other graphs, by role, such as "vision"
+    first_pass: Path | None = None  # a split export's decoder without a past
+    start_id: int | None = None  # the first token of an encoder-decoder's output
+    long_rope: int = 0  # past this many tokens, every position is rotated by other tables
+    walks_frames: bool = False  # CTC or a transducer, which has no token decoder
 
 
 @dataclass(frozen=True)
