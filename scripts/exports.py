@@ -1,9 +1,11 @@
 """Exports made by other tools, for the tests and the benchmark. Each is made once, and kept outside the checkout."""
 
+import hashlib
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 if __package__:
@@ -38,4 +40,17 @@ def build_genai(checkpoint: Path, folder: Path, precision: str) -> Path:
             raise RuntimeError(f"onnxruntime-genai's builder failed on {checkpoint}:\n{done.stderr[-3000:]}")
         if not folder.is_dir():  # unless another process was faster
             Path(scratch, "export").rename(folder)
+    return folder
+
+
+def made_once(name: str, script: Path, make: Callable[[Path], object]) -> Path:
+    """A folder that `make` fills, kept until `script` changes. It appears whole or not at all."""
+    folder = environments.OUTSIDE / "made" / f"{name}-{hashlib.sha256(script.read_bytes()).hexdigest()[:12]}"
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (partial := Path(scratch, "partial")).mkdir()
+            make(partial)
+            if not folder.is_dir():
+                partial.rename(folder)
     return folder

@@ -49,6 +49,7 @@ class Manifest:
     family: str = ""  # the config's model type
     stages: Mapping[str, Path] = field(default_factory=dict)  # the other graphs, by role, such as "vision"
     first_pass: Path | None = None  # a split export's decoder without a past
+    single_steps: bool = False  # once there is a past, the decoder is right for only one token at a time
     start_id: int | None = None  # the first token of an encoder-decoder's output
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
     walks_frames: bool = False  # CTC or a transducer, which has no token decoder

@@ -15,9 +15,9 @@ from tests.support.helpers import SMOL
 def outside(tmp_path_factory):
     """Calls a function of outside.py in the environment that has transformers and onnxruntime-genai."""
 
-    def call(task, folder, argument):
+    def call(task, folder, argument, script="outside.py"):
         result = tmp_path_factory.mktemp("outside") / "result.npy"
-        command = [reference(), Path(__file__).with_name("outside.py"), task, folder, result]
+        command = [reference(), Path(__file__).with_name(script), task, folder, result]
         done = subprocess.run(command, input=json.dumps(argument), capture_output=True, encoding="utf-8")
         assert done.returncode == 0, done.stderr
         array = np.load(result)
