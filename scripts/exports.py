@@ -21,23 +21,55 @@ _DOWNLOAD = (
 
 def genai_export(hub_id: str, precision: str) -> Path:
     """The folder that onnxruntime-genai's builder makes of that model, for the CPU."""
+    return _export("genai", hub_id, precision, lambda checkpoint, folder: build_genai(checkpoint, folder, precision))
+
+
+def optimum_export(hub_id: str, task: str = "text-generation") -> Path:
+    """The folder that optimum makes of that model, in float32 and with a cache."""
+    return _export("optimum", hub_id, "fp32", lambda checkpoint, folder: build_optimum(checkpoint, folder, task))
+
+
+def mobius_export(hub_id: str) -> Path:
+    """The folder that mobius makes of that model, in float32 and for the CPU."""
+    return _export("mobius", hub_id, "fp32", build_mobius)
+
+
+def checkpoint_of(hub_id: str) -> Path:
+    """The transformers folder in the hub's cache."""
+    printed = subprocess.check_output([environments.reference(), "-c", _DOWNLOAD, hub_id], text=True)
+    return Path(printed.splitlines()[-1])
+
+
+def _export(tool: str, hub_id: str, precision: str, build: Callable[[Path, Path], Path]) -> Path:
     smol = re.fullmatch(r"HuggingFaceTB/SmolLM2-(\w+)-Instruct", hub_id)
-    folder = environments.OUTSIDE / f"genai-{smol[1] if smol else hub_id.replace('/', '--')}-{precision}"
+    folder = environments.OUTSIDE / f"{tool}-{smol[1] if smol else hub_id.replace('/', '--')}-{precision}"
     if not folder.is_dir():
         print(f"Exporting {hub_id} to {folder} ...", file=sys.stderr)
-        checkpoint = subprocess.check_output([environments.reference(), "-c", _DOWNLOAD, hub_id], text=True)
-        build_genai(Path(checkpoint.splitlines()[-1]), folder, precision)
+        build(checkpoint_of(hub_id), folder)
     return folder
 
 
 def build_genai(checkpoint: Path, folder: Path, precision: str) -> Path:
-    """Runs the builder on a transformers folder. `folder` appears whole or not at all."""
     command = [environments.reference(), "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", "export"]
-    command += ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # the builder also litters its working folder
+    return _build([*command, "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"], folder)
+
+
+def build_optimum(checkpoint: Path, folder: Path, task: str = "text-generation", *options: str) -> Path:
+    command = [environments.optimum().with_name("optimum-cli"), "export", "onnx", "-m", checkpoint]
+    return _build([*command, "--task", f"{task}-with-past", *options, "export"], folder)
+
+
+def build_mobius(checkpoint: Path, folder: Path, provider: str = "cpu") -> Path:
+    command = [environments.reference().with_name("mobius"), "build", "--config", checkpoint, "--dtype", "f32"]
+    return _build([*command, "--ep", provider, "--runtime", "ort-genai", "export"], folder)
+
+
+def _build(command: list[str | Path], folder: Path) -> Path:
+    """Runs an exporter that writes to `export`. `folder` appears whole or not at all."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # exporters also litter their working folder
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
         if done.returncode:
-            raise RuntimeError(f"onnxruntime-genai's builder failed on {checkpoint}:\n{done.stderr[-3000:]}")
+            raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
         if not folder.is_dir():  # unless another process was faster
             Path(scratch, "export").rename(folder)
     return folder
