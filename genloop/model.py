@@ -22,9 +22,8 @@ from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all
 from genloop.errors import DeviceError, InputError, ModelError, NumericsError
-from genloop.loading.genai import read_manifest
 from genloop.loading.session import Decoder, Settings, open_decoder
-from genloop.loading.sources import Source, resolve
+from genloop.loading.sources import Source, find_manifest
 from genloop.runtime.device import Device
 from genloop.runtime.devices import automatic_devices, open_device
 from genloop.sequence import Sequence
@@ -181,6 +180,6 @@ def load(
 def _load(source: Source, device: Device, settings: Settings) -> Model:
     if settings.kernels == "native" and not device.is_cpu:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
-    manifest = read_manifest(resolve(source, device.kind, settings.precision))
+    manifest = find_manifest(source, device.kind, settings.precision)
     tokenizer = Tokenizer(manifest.folder)
     return Model(open_decoder(manifest, device, settings), tokenizer)

@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.loading.genai import read_manifest
+from genloop.loading.sources import find_manifest
 from genloop.runtime.device import Device
 from genloop.runtime.devices import open_device
 
@@ -16,7 +16,7 @@ class PlainLoop:
     """`session.run`, with the cache passed in and out as NumPy arrays."""
 
     def __init__(self, source: str, threads: int, device: str = "cpu") -> None:
-        self.manifest = read_manifest(Path(source))
+        self.manifest = find_manifest(Path(source), "cpu", None)
         self.names = self.manifest.names
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads

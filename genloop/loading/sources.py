@@ -1,41 +1,75 @@
-"""Turns what the user names into a folder of ONNX files, downloading and converting where needed."""
+"""Turns what the user names into a manifest, downloading and converting where needed."""
 
+import contextlib
 import os
 from pathlib import Path
 
 from genloop import arguments, store
 from genloop.converter.format import TEXT_FILES
-from genloop.converter.forms import DEFAULT_PRECISION, Form, form_for
+from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for, precision_for
 from genloop.errors import InputError, ModelError
 from genloop.files import building, read_json, write_json
-from genloop.loading.hub import Repository, is_hub_id
-from genloop.loading.variants import PRECISIONS, no_variant, pick_variant
+from genloop.loading.hub import Repository, is_convertible, is_hub_id
+from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
+from genloop.loading.layouts.wanted import Wanted
+from genloop.loading.manifest import Manifest
+from genloop.loading.variants import PRECISIONS
 
 Source = str | os.PathLike[str]
 
 
-def resolve(source: Source, device: str, precision: str | None) -> Path:
-    """A folder that holds one export, or an .onnx file in one."""
-    path = _local(source)
+def find_manifest(source: Source, device: str, precision: Precision) -> Manifest:
+    """`device` is a kind, such as "cpu"."""
+    wanted, path = Wanted(device, precision), _local(source)
     if path is None:
-        return _from_hub(os.fspath(source), device, precision)
-    if path.is_file():
-        if path.suffix.lower() != ".onnx":
-            raise ModelError(f"{path} is not an .onnx file. Pass the folder that holds the model.")
-        return path
-    if (path / "genai_config.json").exists():
-        return path
-    configs = [*path.glob("*/genai_config.json"), *path.glob("*/*/genai_config.json")]
-    exports = [config.parent.relative_to(path).as_posix() for config in configs]
-    if any(path.glob("*.safetensors")) or (path / "model.safetensors.index.json").exists():
-        return _converted(path, form_for(precision, device))
-    if variant := pick_variant(exports, device, precision):
-        return path / variant
-    if exports:
-        raise no_variant(path, exports, device, precision)
-    if any(path.glob("pytorch_model*.bin")):
-        raise ModelError(f"{path} holds pickled weights, which genloop never opens. Save the model as safetensors.")
-    raise ModelError(f"{path} holds no model: it has neither a genai_config.json nor a model.safetensors.")
+        path = _from_hub(os.fspath(source), wanted)
+    return _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+
+
+def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
+    is_inner = folder.name == "onnx" and not any(folder.glob("*config.json"))
+    if is_inner and (export := choose(folder, _listing(folder.parent, 1), wanted, (transformers_js,))):
+        return export.read(folder.parent)
+    files = _listing(folder, 2)
+    weights = [name for name in files if "/" not in name and name.endswith((".safetensors", ".safetensors.index.json"))]
+    if weights and genai.CONFIG not in files:
+        has_graphs = any(name.endswith(".onnx") for name in files)
+        if not has_graphs or is_convertible(files, lambda: read_json(folder / "config.json"), wanted):
+            return genai.read(_converted(folder, wanted), {})
+    if export := choose(folder, files, wanted):
+        return export.read(folder)
+    if graphs := sorted(name for name in files if name.endswith(".onnx")):
+        raise ModelError(
+            f"{folder} is in no layout that genloop knows. It has {', '.join(graphs[:6])}. "
+            "Put the export's config.json or genai_config.json there, or pass the decoder's .onnx file."
+        )
+    if any(folder.glob("pytorch_model*.bin")):
+        raise ModelError(f"{folder} holds pickled weights, which genloop never opens. Save the model as safetensors.")
+    raise ModelError(f"{folder} holds no model: it has neither a model.onnx nor a model.safetensors.")
+
+
+def _of_graph(path: Path, wanted: Wanted) -> Manifest:
+    """The export to which that decoder belongs, with it in place of the one that would be picked."""
+    if path.suffix.lower() != ".onnx":
+        raise ModelError(f"{path} is not an .onnx file. Pass the folder that holds the model.")
+    folders = [path.parent] if (path.parent / "tokenizer.json").exists() else path.parents[:2]
+    for folder in folders:
+        named = Wanted(wanted.device, wanted.precision, path.relative_to(folder).as_posix())
+        if export := choose(path, _listing(folder, 1), named, tuple(each for each in LAYOUTS if each is not lone)):
+            return export.read(folder)
+    return lone.read(path.parent, {"decoder": path.name})
+
+
+def _listing(folder: Path, depth: int) -> list[str]:
+    """The files down to that many folders below, without hidden ones."""
+    names: list[str] = []
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        for entry in sorted(entries, key=lambda entry: entry.name):
+            if not entry.is_dir():
+                names.append(entry.name)
+            elif depth and not entry.name.startswith("."):
+                names += [f"{entry.name}/{name}" for name in _listing(Path(entry), depth - 1)]
+    return [name for name in names if not name.startswith(".")]
 
 
 @arguments.explains_options
@@ -65,7 +99,9 @@ def _local(source: Source) -> Path | None:
     raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
 
 
-def _converted(checkpoint: Path, form: Form) -> Path:
+def _converted(checkpoint: Path, wanted: Wanted) -> Path:
+    form = form_for(precision_for(wanted.precision, "decoder"), wanted.device)
+
     def build(folder: Path) -> list[Path]:
         from genloop.converter.folder import write_folder
 
@@ -76,22 +112,22 @@ def _converted(checkpoint: Path, form: Form) -> Path:
     return store.cached("converted", [checkpoint.resolve(), form, store.code_digest("converter")], build)
 
 
-def _from_hub(name: str, device: str, precision: str | None) -> Path:
+def _from_hub(name: str, wanted: Wanted) -> Path:
     """Remembers where the download went, so that a warm start needs neither the network nor the hub's client."""
-    key = [name, device, precision]
+    key = [name, wanted.device, wanted.precision]
     entry = store.entry_path("hub", key)
     if store.intact(entry):
-        return resolve(Path(read_json(entry / "location.json")["path"]), device, precision)
+        return Path(read_json(entry / "location.json")["path"])
     repository = Repository(name)
-    path = repository.download_export(device, precision)
+    path = repository.download_export(wanted)
     if path is None:
-        form_for(precision, device)  # refuses before the download
+        form_for(precision_for(wanted.precision, "decoder"), wanted.device)  # refuses before the download
         path = repository.download_checkpoint()
 
     def remember(folder: Path) -> list[Path]:
         write_json(folder / "location.json", {"path": str(path)})
-        return list(path.iterdir())
+        return [path / name for name in _listing(path, 1)]
 
     if not repository.offline:  # what an offline cache holds may be half a download
         store.cached("hub", key, remember)
-    return resolve(path, device, precision)
+    return path

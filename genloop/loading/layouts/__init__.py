@@ -1,0 +1,63 @@
+"""The ways in which tools lay out a model's folder. A layout is a module with two functions, and a line below."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from genloop.converter.forms import precision_for
+from genloop.errors import ModelError
+from genloop.loading.layouts import genai, lone, mobius, optimum, transformers_js
+from genloop.loading.layouts.wanted import Files, Graphs, Wanted
+from genloop.loading.manifest import Manifest
+from genloop.loading.variants import no_variant, pick_variant
+
+
+class Layout(Protocol):
+    def pick(self, files: Files, wanted: Wanted) -> Graphs | None:
+        """The graphs to use, judging by names alone, or None if the folder is not in this layout."""
+
+    def read(self, folder: Path, graphs: Graphs) -> Manifest:
+        """Reads the configs, and opens no graph."""
+
+
+LAYOUTS: tuple[Layout, ...] = (  # the first that picks anything is used
+    mobius,
+    genai,
+    transformers_js,
+    optimum,
+    lone,
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    layout: Layout
+    folder: str  # within the one that was listed
+    graphs: Graphs  # within `folder`
+
+    def read(self, root: Path) -> Manifest:
+        return self.layout.read(root / self.folder, self.graphs)
+
+
+def choose(source: object, files: Files, wanted: Wanted, layouts: tuple[Layout, ...] = LAYOUTS) -> Export | None:
+    """The export at the top of `files`, or else in the subfolder whose name fits best. None if there is no export."""
+    paths, precision = list(map(PurePosixPath, files)), precision_for(wanted.precision, "decoder")
+    configured = {path.parent.as_posix() for path in paths if path.name in ("genai_config.json", "config.json")}
+    listings = {".": files}
+    for folder in sorted(configured - {"."}) if wanted.graph is None else ():
+        listings[folder] = [name.removeprefix(f"{folder}/") for name in files if name.startswith(f"{folder}/")]
+    refusal = None
+    for layout in layouts:
+        found = [folder for folder, inside in listings.items() if layout.pick(inside, Wanted(graph=wanted.graph))]
+        variant = "." if "." in found else pick_variant(found, wanted.device, precision)
+        try:
+            if variant is not None:
+                return Export(layout, variant, layout.pick(listings[variant], wanted) or {})
+            if found:
+                raise no_variant(source, found, wanted.device, precision)
+        except ModelError as error:
+            refusal = refusal or error
+        listings = {folder: inside for folder, inside in listings.items() if folder not in found}
+    if refusal:
+        raise refusal
+    return None
