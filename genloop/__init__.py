@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from genloop.drafters import DraftModel, PromptLookup
     from genloop.engine import Engine
     from genloop.loading.sources import convert
-    from genloop.model import Model, load
+    from genloop.model import Model
+    from genloop.opening import load
     from genloop.runtime.stage import Stage
     from genloop.sampling.constraints import Choice, Grammar, JsonSchema, Regex
     from genloop.sampling.processors import (
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     )
     from genloop.sampling.sampler import Sampler
     from genloop.sequence import Sequence
+    from genloop.speech.transcript import Segment, Transcript
 
 # Imported on first use, so that `import genloop` loads neither NumPy nor onnxruntime.
 _LAZY = {
@@ -46,7 +48,8 @@ _LAZY = {
     "drafters": ["DraftModel", "PromptLookup"],
     "engine": ["Engine"],
     "loading.sources": ["convert"],
-    "model": ["Model", "load"],
+    "model": ["Model"],
+    "opening": ["load"],
     "runtime.stage": ["Stage"],
     "sampling.constraints": ["Choice", "Grammar", "JsonSchema", "Regex"],
     "sampling.processors": [
@@ -59,6 +62,7 @@ _LAZY = {
     ],
     "sampling.sampler": ["Sampler"],
     "sequence": ["Sequence"],
+    "speech.transcript": ["Segment", "Transcript"],
 }
 
 __all__ = [
@@ -88,11 +92,13 @@ __all__ = [
     "RepetitionPenalty",
     "Request",
     "Sampler",
+    "Segment",
     "Sequence",
     "Stage",
     "Stats",
     "Step",
     "Stream",
+    "Transcript",
     "beam_search",
     "convert",
     "load",

@@ -19,7 +19,7 @@ from genloop.sequence import Sequence
 class _Model(Protocol):
     _context: Context
 
-    def sequence(self, content: Content | None = None) -> Sequence: ...
+    def _prompted(self, prompt: Content) -> Sequence: ...
 
 
 class Engine:
@@ -50,7 +50,7 @@ class Engine:
 
     def _submit(self, prompt: Content | Sequence, options: Options) -> Request:
         if not isinstance(prompt, CachedSequence):
-            return self._scheduler.add(self._model.sequence(prompt), options, owned=True)
+            return self._scheduler.add(self._model._prompted(prompt), options, owned=True)
         if prompt._context is not self._model._context:
             raise InputError("This sequence belongs to another model. Submit its tokens instead.")
         return self._scheduler.add(prompt, options, owned=False)

@@ -1,9 +1,8 @@
-"""Loading a model, and what belongs to the model as a whole."""
+"""What belongs to a model as a whole."""
 
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,50 +12,71 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments, store
+from genloop.conditions import Conditions
 from genloop.core.cache import Slot
 from genloop.core.content import Content, Inputs, token_ids
-from genloop.core.context import Context, Route
+from genloop.core.context import Context
+from genloop.core.given import Given
+from genloop.core.placement import Route
 from genloop.core.selfcheck import choose_route
 from genloop.core.sequence import read_logits
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all
-from genloop.errors import DeviceError, InputError, ModelError, NumericsError
-from genloop.loading.session import Decoder, Settings, open_decoder
-from genloop.loading.sources import Source, find_manifest
+from genloop.errors import InputError, ModelError, NumericsError
+from genloop.loading.decoder import Decoder, open_decoder
+from genloop.loading.manifest import Manifest
+from genloop.loading.session import Settings
+from genloop.loading.sources import Source
+from genloop.loading.stages import open_encoder
 from genloop.runtime.device import Device
-from genloop.runtime.devices import automatic_devices, open_device
+from genloop.runtime.stage import Stage
 from genloop.sequence import Sequence
 from genloop.text.template import ChatTemplate, Messages
 from genloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from genloop.core.saving import Identity
-
-_log = logging.getLogger("genloop")
+    from genloop.speech.transcript import Transcript
+    from genloop.vision.pipeline import Vision
 
 
 class Model:
     """Made by `genloop.load`. Threads may share it."""
 
-    def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
-        manifest = dataclasses.replace(decoder.manifest, eos_ids=decoder.manifest.eos_ids or tokenizer.eos_ids)
+    def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
+        tokenizer = Tokenizer(manifest.folder)
+        decoder = open_decoder(manifest, device, settings)
+        manifest = dataclasses.replace(decoder.manifest, eos_ids=manifest.eos_ids or tokenizer.eos_ids)
+        decoder = dataclasses.replace(decoder, manifest=manifest)
         self.vocab_size = manifest.vocab_size
         self.context_length = manifest.context_length
         self.eos_ids = manifest.eos_ids
-        self.device = decoder.stage.device.name
+        self.device = device.name
         self.kernels = "native" if decoder.library else "stock"
         self.instruction_set = decoder.library.instruction_set if decoder.library else None
         self.precision = decoder.prepared.precision
-        self.stages = {"decoder": decoder.stage}
         self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
         self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length)
-        self._context = Context(decoder.stage, manifest, choose_route(decoder.stage, manifest, decoder.prepared))
-        self._identity = functools.cache(functools.partial(_identify, decoder, self._context.route))
-        if "native matmuls" in decoder.prepared.rewrites:
+
+        self._vision: Vision | None = None
+        if "vision" in manifest.stages:
+            from genloop.vision import pipeline
+
+            self._vision = pipeline.Vision(manifest, device, settings, tokenizer, self._template)
+        encoder = open_encoder(manifest, decoder.stage, settings) if "encoder" in manifest.stages else None
+        if encoder and manifest.start_id is not None:
+            tokenizer.bos = [manifest.start_id]
+        others = [stage for stage in (self._vision and self._vision.stage, encoder, decoder.embedding) if stage]
+        self.stages = {stage.name: stage for stage in (*others, decoder.first_pass, decoder.stage) if stage}
+
+        self._context = Context(decoder, choose_route(decoder), self._vision and self._vision.split)
+        self._conditions = Conditions(decoder, encoder, tokenizer, self._context.ports)
+        self._identity = functools.cache(functools.partial(_identify, decoder, others, self._context.route))
+        if "native matmuls" in decoder.prepared.rewrites and not self._context.ports.inputs:
             # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
             with contextlib.suppress(NumericsError):
-                Context(decoder.stage, manifest, Route.SHARED).next_logits(Slot(), np.zeros(1, np.int64), 1)
+                Context(decoder, self._context.route).next_logits(Slot(), np.zeros(1, np.int64), 1)
 
     def __repr__(self) -> str:
         return f"<Model {self._manifest.folder.name}: {self.precision} on {self.device}>"
@@ -79,19 +99,72 @@ class Model:
         """With `special=True`, control tokens are shown."""
         return self._tokenizer.decode(token_ids(tokens, self.vocab_size).tolist(), special=special)
 
-    @arguments.explains_options
-    def prepare(self, messages: Messages) -> Inputs:
-        """The chat template applied, ready for the reply. A str is one user message."""
+    def prepare(self, messages: Messages, images: Any = None, **options: Any) -> Inputs:
+        """The chat template applied, ready for the reply. A str is one user message.
+
+        `images` are paths, bytes, PIL images or arrays, and `options` are for their tiles and resolution.
+        """
+        if self._vision:
+            return self._vision.prepare(messages, images, **options)
+        arguments.refuse_unknown(options, ["messages", "images"])
+        self._refuse_images(images)
         ids = self._template.encode(self._template.render(messages))
         return Inputs(input_ids=np.array([ids], np.int64))
 
+    def _refuse_images(self, images: Any) -> None:
+        if images is not None and not (isinstance(images, list | tuple) and not images):
+            raise InputError(f"{self._manifest.folder.name} has no vision stage, so it takes no images.")
+
     @arguments.explains_options
-    def sequence(self, content: Content | None = None) -> Sequence:
-        """A new sequence. No template is applied."""
-        sequence = Sequence(self._context, self._tokenizer, self._identity)
-        if content is not None:
-            sequence.append(content)
+    def sequence(
+        self,
+        content: Content | None = None,
+        *,
+        adapter: Source | None = None,
+        inputs: Mapping[str, Any] | None = None,
+        outputs: Iterable[str] = (),
+        source: Any = None,
+        sample_rate: int | None = None,
+    ) -> Sequence:
+        """A new sequence. No template is applied.
+
+        Options:
+            adapter: a PEFT LoRA folder.
+            inputs: further inputs of the decoder, each an array or a callback `(tokens) -> array` for the last token.
+            outputs: further outputs that are computed at each step, for `seq.output`.
+            source: an encoder's text, its audio (with `sample_rate`, for an array), or its inputs by name.
+        """
+        sequence = self._empty(self._conditions.given(adapter, inputs, source, sample_rate), outputs)
+        if content is not None or source is not None:
+            sequence.append(self._tokenizer.bos if content is None else content)
         return sequence
+
+    def _empty(self, given: Given, outputs: Iterable[str] = ()) -> Sequence:
+        sequence = Sequence(self._context, self._tokenizer, self._identity)
+        sequence._slot.given, sequence._watched = given, self._context.ports.checked_outputs(outputs)
+        return sequence
+
+    def _prompted(self, prompt: Any) -> Sequence:
+        """To an encoder-decoder, a prompt is its source."""
+        return self.sequence(source=prompt) if "encoder" in self.stages else self.sequence(prompt)
+
+    def transcribe(
+        self,
+        audio: Any,
+        sample_rate: int | None = None,
+        language: str | None = None,
+        task: str = "transcribe",
+        timestamps: bool = False,
+        **options: Any,
+    ) -> "Transcript":
+        """Speech of any length as text. docs/speech.md has the options."""
+        if "encoder" not in self.stages or "input_ids" in self.stages["encoder"].inputs:
+            raise ModelError(f"{self._manifest.folder.name} is not a speech model. Load Whisper or Parakeet.")
+        from genloop.speech.whisper import transcribe
+
+        return transcribe(
+            self, audio, sample_rate=sample_rate, language=language, task=task, timestamps=timestamps, **options
+        )
 
     def generate(
         self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
@@ -102,12 +175,19 @@ class Model:
         """
         return generate_all(Engine(self, max_batch), prompts, Options(**options))
 
-    def restore(self, path: Source) -> Sequence:
-        """The sequence that `seq.save` wrote. If its cache is from another device or kernels, it is computed anew."""
-        from genloop.core.saving import restore
+    @arguments.explains_options
+    def restore(
+        self, path: Source, *, adapter: Source | None = None, inputs: Mapping[str, Any] | None = None
+    ) -> Sequence:
+        """The sequence that `seq.save` wrote. If its cache is from another device or kernels, it is computed anew.
 
-        sequence = self.sequence()
-        restore(sequence, arguments.path("path", path), self._identity)
+        `adapter` says where its adapter is, if that has moved. `inputs` has its callbacks, which no file holds.
+        """
+        from genloop.core.saving import SavedSequence
+
+        saved = SavedSequence(arguments.path("path", path), self._identity)
+        sequence = self._empty(saved.given(self._conditions.given, adapter, inputs), saved.outputs)
+        saved.fill(sequence)
         return sequence
 
     def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
@@ -128,58 +208,13 @@ class Model:
         return logits if len(rows) == len(members) else logits[[rows[member] for member in members]]
 
 
-def _identify(decoder: Decoder, route: Route) -> "Identity":
+def _identify(decoder: Decoder, others: list[Stage], route: Route) -> "Identity":
     from genloop.core.saving import Identity
     from genloop.loading.identity import files_digest, model_digest
 
+    sources = list(dict.fromkeys(source for stage in (decoder.stage, *others) for source in stage.sources))
     # Everything that shapes the cache's layout or its last bits.
     maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
-    cache = [
-        files_digest(decoder.prepared),
-        decoder.stage.device.kind,
-        decoder.stage.device.provider,
-        route.value,
-        maker,
-    ]
-    return Identity(model_digest(decoder.manifest, decoder.prepared), store.digest(cache))
-
-
-@arguments.explains_options
-def load(
-    source: Source,
-    *,
-    device: str = "auto",
-    precision: str | None = None,
-    threads: int | None = None,
-    kernels: str = "auto",
-    session_options: ort.SessionOptions | None = None,
-    provider_options: Mapping[str, Any] | None = None,
-) -> Model:
-    """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached."""
-    settings = Settings(precision, threads, kernels, session_options)
-    if provider_options is not None and not isinstance(provider_options, Mapping):
-        raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
-    if device != "auto" or kernels == "native":
-        return _load(source, open_device("cpu" if device == "auto" else device, provider_options), settings)
-    for kind, candidate in automatic_devices(provider_options):
-        try:
-            if isinstance(candidate, DeviceError):
-                raise candidate
-            model = _load(source, candidate, settings)
-        except (DeviceError, ModelError) as error:
-            if kind == "cpu":
-                raise
-            # A GPU that is there and still goes unused deserves notice.
-            _log.log(logging.INFO if error is candidate else logging.WARNING, "Not using %s: %s", kind, error)
-        else:
-            break
-    _log.info("Running on %s, with %s operators.", model.device, model.kernels)
-    return model
-
-
-def _load(source: Source, device: Device, settings: Settings) -> Model:
-    if settings.kernels == "native" and not device.is_cpu:
-        raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
-    manifest = find_manifest(source, device.kind, settings.precision)
-    tokenizer = Tokenizer(manifest.folder)
-    return Model(open_decoder(manifest, device, settings), tokenizer)
+    device = decoder.stage.device
+    cache = [files_digest(sources), device.kind, device.provider, route.value, maker, decoder.prepared.rewrites]
+    return Identity(model_digest(decoder.manifest, sources), store.digest(cache))

@@ -5,17 +5,19 @@ import hashlib
 import itertools
 import json
 import logging
+import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from genloop.batch.images import IMAGE_COLUMNS
 from genloop.batch.reading import Row
 from genloop.batch.results import carried
-from genloop.batch.rows import Answer, RowRunner
+from genloop.batch.rows import Answer, RowRunner, column_name
 from genloop.errors import GenloopError
-from genloop.model import load
+from genloop.opening import load
 
 _WINDOW = 50_000  # rows handed to Ray at a time
 _BLOCK = 64
@@ -33,7 +35,9 @@ class Generate:
         self._runner = RowRunner(load(model, **(load_options or {})), **options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        tables = [dict(zip(batch, map(_plain, values), strict=True)) for values in zip(*batch.values(), strict=True)]
+        readers = [_image_cell if column_name(name) in IMAGE_COLUMNS else _plain for name in batch]
+        cells = (map(operator.call, readers, values) for values in zip(*batch.values(), strict=True))
+        tables = [dict(zip(batch, values, strict=True)) for values in cells]
         rows = (Row(_stream_of(fields), 0, fields) for fields in tables)
         answers = [answer for _, answer in self._runner.answers(rows)]
         # No value is None, since a column of nothing but None has another type than in the next block.
@@ -61,6 +65,13 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _plain(member) for name, member in value.items()}
     return None if isinstance(value, float) and value != value else value
+
+
+def _image_cell(value: Any) -> Any:
+    """Pixels stay an array."""
+    if isinstance(value, np.ndarray):
+        return value if value.dtype.kind in "biuf" and value.ndim > 1 else list(map(_image_cell, value))
+    return _plain(value)
 
 
 def _stream_of(fields: Mapping[str, Any]) -> int:

@@ -9,7 +9,8 @@ from genloop.decoding.options import Drafter, Options, named_options
 from genloop.decoding.results import Generation
 from genloop.decoding.stream import Stream
 from genloop.drafters import DraftModel, PromptLookup
-from genloop.model import Model, load
+from genloop.model import Model
+from genloop.opening import load
 
 
 def load_model(args: argparse.Namespace) -> Model:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from genloop.cli.generating import load_model
+from genloop.model import Model
 from genloop.runtime.devices import describe_devices
 from genloop.runtime.stage import TensorSpec
 
@@ -15,27 +16,45 @@ def execute(args: argparse.Namespace) -> None:
             print(f"{name:<10} {state}")
         return
     model = load_model(args)
-    facts = {
+    facts: dict[str, object] = {
         "folder": model._manifest.folder,
         "layout": model._manifest.layout,
         "precision": model.precision,
         "device": model.device,
         "kernels": f"native ({model.instruction_set})" if model.instruction_set else model.kernels,
         "vocabulary": f"{model.vocab_size} tokens",
+    }
+    if not model._manifest.walks_frames:
+        facts |= _decoder_facts(model)
+    for name, value in facts.items():
+        print(f"{name:<15} {value or 'none'}")
+    for stage in model.stages.values():
+        print(f"\nstage {stage.name} ({stage.precision}, {'native kernels' if stage.is_native else 'stock operators'})")
+        for side, specs in (("input", stage.inputs), ("output", stage.outputs)):
+            for name, description in _folded(specs.values()):
+                print(f"  {side:<7} {name:<36} {description}")
+
+
+def _decoder_facts(model: Model) -> dict[str, object]:
+    manifest = model._manifest
+    return {
         "context length": f"{model.context_length} tokens",
+        "long rope": manifest.long_rope and f"past {manifest.long_rope} tokens",
         "end tokens": ", ".join(f"{token} {model.decode([token], special=True)!r}" for token in model.eos_ids),
         "chat template": "yes" if model.has_chat_template else "no",
         "cache": f"{model._context.cache.bytes_per_token} bytes per token",
         "runs with": model._context.route.value,
+        "because": _why(model),
         "rewrites": ", ".join(model._prepared.rewrites),
     }
-    for name, value in facts.items():
-        print(f"{name:<15} {value or 'none'}")
-    for stage in model.stages.values():
-        print(f"\nstage {stage.name}")
-        for side, specs in (("input", stage.inputs), ("output", stage.outputs)):
-            for name, description in _folded(specs.values()):
-                print(f"  {side:<7} {name:<36} {description}")
+
+
+def _why(model: Model) -> str:
+    if model._prepared.obstacle:
+        return f"past and present cannot share a buffer: {model._prepared.obstacle}"
+    if "shared cache" in model._prepared.rewrites:
+        return "its concatenating attention matches GroupQueryAttention exactly, and was rewritten"
+    return "its attention is GroupQueryAttention, which writes in place"
 
 
 def _folded(specs: Iterable[TensorSpec]) -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.core.given import NOTHING, Given
 from genloop.runtime.device import Buffer, Device
 
 BLOCK = 16  # capacities and copies are whole blocks of positions
@@ -18,12 +19,20 @@ _KEPT_IDLE_BYTES = 64 << 20
 class Slot:
     """A sequence's claim on a row. The row is free again once the slot is released or collected."""
 
-    __slots__ = ("__weakref__", "cached", "label", "row")
+    __slots__ = ("__weakref__", "cached", "given", "label", "long", "row", "snapshots")
 
     def __init__(self) -> None:
         self.row = -1  # none yet
         self.cached = 0  # the row is valid for exactly this many of the sequence's first tokens
         self.label: Any = None  # what the row holds, for its owners to compare; the cache never looks at it
+        self.given: Given = NOTHING
+        self.long = False  # the row was computed with the tables for past a long rope's threshold
+        self.snapshots: dict[int, list[Buffer]] = {}  # a hybrid's state after so many tokens; stale beyond `cached`
+
+    def forget_stale_snapshots(self) -> None:
+        """Before `cached` rises over them."""
+        if self.snapshots:
+            self.snapshots = {length: state for length, state in self.snapshots.items() if length <= self.cached}
 
 
 class Cache:
@@ -40,6 +49,7 @@ class Cache:
         self.buffers: list[Buffer] = []  # a new list after each growth, which outdates all bindings
         self.leftovers: dict[int, Any] = {}  # free rows that still hold something, each with its last owner's label
         self.is_awaited: Callable[[], bool] = bool  # whether more sequences are about to come; by default, no
+        self.edits = 0  # counts the times that a row got content other than by a pass
         self.bytes_per_token = sum(dtype.itemsize for dtype in dtypes) * heads * head_dim
 
     @property
@@ -62,7 +72,7 @@ class Cache:
             self._grow(self.rows, length)
 
     def release(self, slot: Slot, label: Any = None) -> None:
-        row, slot.row, slot.cached = slot.row, -1, 0
+        row, slot.row, slot.cached, slot.snapshots = slot.row, -1, 0, {}
         if row >= 0 and label is not None:
             self.leftovers[row] = label
         self._slots.discard(slot)
@@ -71,12 +81,14 @@ class Cache:
     def adopt(self, slot: Slot, row: int, length: int) -> None:
         """Gives a new slot a row of the leftovers, whose first `length` positions are right for it."""
         self._assign(slot, row)
-        slot.cached = length
+        slot.cached, self.edits = length, self.edits + 1
 
     def fill(self, slot: Slot, source_cache: "Cache", source: Slot, length: int) -> None:
         """Copies what `slot` lacks of the first `length` positions of `source`, which is here or in another cache."""
         if length > slot.cached:
-            self.reserve([slot], source_cache.capacity)
+            # An opaque device copies whole buffers.
+            self.reserve([slot], length if self._device.has_views else source_cache.capacity)
+            self.edits += 1
             self._copy(source_cache.buffers, source.row, self.buffers, slot.row, length, slot.cached)
             slot.cached = length
 
@@ -94,6 +106,7 @@ class Cache:
         if any(part.dtype != np.uint8 for part in parts):
             return False
         self.reserve([slot], most)
+        self.edits += 1
         for buffer, part in zip(self.buffers, parts, strict=True):
             self._device.upload_row(buffer, slot.row, part.view(buffer.dtype))
         slot.cached = length

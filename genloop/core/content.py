@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.core.context import Context
+from genloop.core.given import IMAGE_MASK, Piece, Span
 from genloop.errors import InputError
 
 _BOOLS = {bool, np.bool_}
@@ -23,7 +25,7 @@ class Inputs(UserDict[str, NDArray[Any]]):
         return "\n".join(f"{name:<{names}}  {shape:<{shapes}}  {dtype}" for name, shape, dtype in rows)
 
 
-Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any]
+Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any] | Piece
 
 
 def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
@@ -53,10 +55,37 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
     return ids.astype(np.int64)
 
 
-def ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> NDArray[np.int64]:
-    """The tokens in `Inputs`, or in what a transformers tokenizer returns for one text."""
-    if unknown := [name for name in inputs if name not in ("input_ids", "attention_mask")]:
+def piece_of_inputs(inputs: Mapping[str, Any], context: Context) -> Piece:
+    """The content of `Inputs`, or of what a transformers tokenizer or processor returns for one text."""
+    ports, spans = context.ports, list[Span]()
+    if context.read_images:
+        inputs, spans = context.read_images(inputs)
+    if unknown := [name for name in inputs if name not in ("input_ids", "attention_mask", *ports.token_axes)]:
         raise InputError(f"This model takes no input {unknown[0]!r}. Remove it from the inputs.")
+    ids = _ids_of_inputs(inputs, context.vocab_size)
+    rows = {name: ports.rows(name, inputs[name]) for name in ports.token_axes if name in inputs and len(ids)}
+    for name in (name for name in rows if len(rows[name]) != len(ids)):
+        raise InputError(f"{name} has {len(rows[name])} positions and input_ids has {len(ids)}. Edit them together.")
+    if context.embedder:
+        context.embedder.check(spans)
+    if ports.sees_images and (spans or IMAGE_MASK in rows):
+        rows[IMAGE_MASK] = _image_mask(rows.get(IMAGE_MASK), spans)
+    return Piece(ids, tuple(spans), rows)
+
+
+def _image_mask(mask: NDArray[Any] | None, spans: list[Span]) -> NDArray[Any]:
+    """A column for each image."""
+    if mask is None or mask.shape[1] < len(spans) or mask[:, len(spans) :].any():
+        width = "none" if mask is None else f"one of {mask.shape[1]} columns"
+        raise InputError(
+            f"There are {len(spans)} images, so {IMAGE_MASK} needs a column for each, and there is {width}."
+        )
+    if any(mask[: span.positions[0], index].any() for index, span in enumerate(spans)):
+        raise InputError(f"{IMAGE_MASK} lets a token see a later image, which a rewind would take away. Clear that.")
+    return mask[:, : len(spans)]
+
+
+def _ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> NDArray[np.int64]:
     if "input_ids" not in inputs:
         raise InputError("The inputs have no 'input_ids'.")
     ids = inputs["input_ids"]

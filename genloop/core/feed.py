@@ -3,41 +3,41 @@
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.core import states
 from genloop.core.cache import Cache, Slot
 from genloop.core.capture import CapturePolicy
+from genloop.core.chunks import Chunk, Read
+from genloop.core.embedder import Embedder
+from genloop.core.ports import Ports
 from genloop.core.stepper import Stepper
-from genloop.loading.manifest import CACHE, LOGIT_ROWS, TOTAL_LENGTH, Manifest
-from genloop.runtime.device import Buffer, Device, Rows
+from genloop.loading.decoder import Decoder
+from genloop.loading.manifest import CACHE, LOGIT_ROWS, PLACES, TOTAL_LENGTH
+from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import NO_CAPTURE, Binding, Stage
 
-PASS_TOKENS = 256  # the most tokens in one pass: bounds scratch memory, and the wait after Ctrl-C
 _KEPT_BINDINGS = 64
 _KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are given back after their pass
 
 Feeds = dict[str, NDArray[Any]]
 
 
-@dataclass(slots=True)
-class Chunk:
-    """Tokens of one sequence that go through the decoder together. They follow the slot's cached ones."""
-
-    slot: Slot
-    tokens: NDArray[np.int64]
-    logits: Rows  # [k, vocab], to be filled for the last k tokens; k may be 0
-
-
 class Feed(ABC):
     """Turns chunks into the inputs of one kind of graph, over one cache."""
 
-    def __init__(self, stage: Stage, manifest: Manifest, device: Device, policy: CapturePolicy[Binding] | None) -> None:
-        self._stage, self._manifest, self._device, self._policy = stage, manifest, device, policy
+    def __init__(self, decoder: Decoder, device: Device, policy: CapturePolicy[Binding] | None) -> None:
+        stage, manifest = decoder.stage, decoder.manifest
+        self._decoder, self._stage, self._manifest, self._device = decoder, stage, manifest, device
+        self._policy, self.ports = policy, Ports(decoder)
+        self.embedder = decoder.embedding and Embedder(decoder.embedding, stage, manifest.names)
+        self._states = states.States(stage, manifest.names.states, device) if manifest.names.states else None
+        # Such a graph picks its rotary tables by the longest row that it sees.
+        self.picks_tables = bool(manifest.long_rope and not decoder.tables[True])
         # (input, output) for each of the cache's buffers. The native kernels have one, and write it with no output.
         self._tensors: Sequence[tuple[str, str | None]] = manifest.names.cache
         heads = manifest.kv_heads
@@ -54,6 +54,28 @@ class Feed(ABC):
     def run(self, chunks: list[Chunk]) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
 
+    def company(self, slot: Slot) -> Hashable:
+        """Equal for slots that can share a pass."""
+        given = slot.given
+        packs_source = PLACES in self._stage.inputs and given.encoded and not given.inputs and not given.rows
+        if self._states or self.picks_tables or (self.ports.inputs and not packs_source):
+            return slot
+        return given.key
+
+    def share_of(self, read: Read, budget: int) -> int:
+        """How many of the read's tokens its next chunk takes."""
+        slot, count = read.slot, min(read.remaining, budget)
+        if self._manifest.single_steps or (slot.given.inputs and self.ports.steps_singly(slot.given)):
+            return 1
+        if self.picks_tables and slot.long and not slot.cached:
+            count = max(count, self._manifest.long_rope + 1)
+        elif read.outputs and count == read.remaining:
+            count = max(count - 1, 1)
+        if self.embedder and len(slot.given.spans) > 1 and len(spans := read.chunk(count).spans) > 1:
+            span, rows = spans[1]  # a pass takes one image's features
+            return int(span.positions[rows.start]) - slot.cached
+        return count
+
     def stepper(self, slot: Slot, length: int) -> Stepper:
         """The slot's own, with room for `length` tokens."""
         stepper = self._steppers.get(slot)
@@ -67,7 +89,7 @@ class Feed(ABC):
             self._forget_old_buffers()
             rows = range(self.cache.rows) if CACHE in self._stage.inputs else range(slot.row, slot.row + 1)
             stepper = self._steppers[slot] = Stepper(
-                self._stage, self._bind(rows, NO_CAPTURE), self._manifest, slot.row
+                self._stage, self._bind(rows, NO_CAPTURE), self._manifest, slot.row, self._decoder.logit_limit
             )
         return stepper
 
@@ -94,30 +116,70 @@ class Feed(ABC):
                 self._retire()
             self._adopt_buffers()
 
-    def _pass(self, chunks: list[Chunk], rows: range, feeds: Feeds, wanted: list[int]) -> None:
-        """Runs the decoder on some cache rows. `wanted` has the flat index of each logit row of the chunks."""
-        selects, shape = LOGIT_ROWS in self._stage.inputs, feeds[self._manifest.names.ids].shape
+    def _pass(self, chunks: list[Chunk], rows: range, feeds: Feeds, starts: list[int]) -> None:
+        """Runs the decoder on some cache rows. `starts` has the flat index of each chunk's first token."""
+        names, stage, slot = self._manifest.names, self._stage_for(chunks), chunks[0].slot
+        wanted = [
+            index
+            for chunk, start in zip(chunks, starts, strict=True)
+            for index in range(start + len(chunk.tokens) - len(chunk.logits), start + len(chunk.tokens))
+        ]
+        selects, shape = LOGIT_ROWS in stage.inputs, feeds[names.ids].shape
         is_step = shape[1] == 1 and len(wanted) == shape[0]
         if selects:
             feeds[LOGIT_ROWS] = np.array([wanted or [0]], np.int64)
             shape = feeds[LOGIT_ROWS].shape
-        logits = self._device.read_rows(self._execute(rows, feeds, (*shape, self._manifest.vocab_size), is_step))
+        held = {**self._decoder.tables[slot.long], **self.ports.held(slot.given)}
+        if self.ports.inputs:
+            feeds |= self.ports.feeds(slot.given, chunks[0].history, slot.cached)
+        if self.embedder:
+            held[names.embeds] = self._embed(self.embedder, chunks, feeds[names.ids], starts)
+        feeds = {name: value for name, value in feeds.items() if name in stage.inputs}
+
+        self._forget_old_buffers()
+        shape, logits = (*shape, self._manifest.vocab_size), None
+        if is_step and self._policy and not (self.ports.inputs or self._states or chunks[0].outputs):
+            logits = self._replay(self._policy, rows, feeds, held, shape)
+        if logits is None:
+            logits = self._execute(stage, chunks, rows, feeds, held, shape)
+        logits = self._device.read_rows(logits)
         logits, start = logits if selects else logits[wanted], 0
         for chunk in chunks:
             chunk.logits[:] = logits[start : start + len(chunk.logits)]
             start += len(chunk.logits)
 
-    def _execute(self, rows: range, feeds: Feeds, shape: tuple[int, ...], is_step: bool) -> Buffer:
-        """Returns the logits' buffer, which the next pass may reuse."""
-        self._forget_old_buffers()
-        name = self._manifest.names.logits
-        if is_step and self._policy and (replay := self._replay(self._policy, rows, feeds, shape)):
-            return replay.attached[name]
+    @staticmethod
+    def _embed(embedder: Embedder, chunks: list[Chunk], ids: NDArray[np.int64], starts: list[int]) -> Buffer:
+        image, feature_rows = None, np.full(ids.size, -1, np.int64)
+        for chunk, start in zip(chunks, starts, strict=True):
+            for image, rows in chunk.spans:
+                feature_rows[image.positions[rows.start : rows.stop] - chunk.slot.cached + start] = rows
+        return embedder.run(ids, image, feature_rows.reshape(ids.shape))
+
+    def _stage_for(self, chunks: list[Chunk]) -> Stage:
+        return self._stage
+
+    def _binding_for(self, stage: Stage, chunks: list[Chunk], rows: range, *, fresh: bool) -> Binding:
+        if fresh:
+            return self._bind(rows, NO_CAPTURE)
         if rows not in self._bindings:
             if len(self._bindings) == _KEPT_BINDINGS:
                 self._bindings.clear()
             self._bindings[rows] = self._bind(rows, NO_CAPTURE)
-        binding = self._bindings[rows]
+        return self._bindings[rows]
+
+    def _execute(
+        self,
+        stage: Stage,
+        chunks: list[Chunk],
+        rows: range,
+        feeds: Feeds,
+        held: dict[str, Buffer],
+        shape: tuple[int, ...],
+    ) -> Buffer:
+        """Returns the logits' buffer, which the next pass may reuse."""
+        name, chunk = self._manifest.names.logits, chunks[0]
+        binding = self._binding_for(stage, chunks, rows, fresh=bool(chunk.outputs))
         output = self._outputs.get(shape)
         if output is None:
             output = self._new_output(shape)
@@ -125,12 +187,21 @@ class Feed(ABC):
                 self._outputs[shape] = output
         if binding.attached.get(name) is not output:
             binding.attach_output(name, output)
-        binding.run(feeds)
+        for held_name, buffer in held.items():
+            binding.attach_held(held_name, buffer)
+        state = self._states and self._states.attach(binding, chunk.slot)
+        if chunk.outputs:
+            arrays = binding.fetch(feeds, list(chunk.outputs), Device())
+            chunk.outputs.update({each: self.ports.at_token(each, array) for each, array in arrays.items()})
+        else:
+            binding.run(feeds)
+        if state:
+            states.remember(chunk.slot, len(chunk.history), state)
         return output
 
     def _replay(
-        self, policy: CapturePolicy[Binding], rows: range, feeds: Feeds, shape: tuple[int, ...]
-    ) -> Binding | None:
+        self, policy: CapturePolicy[Binding], rows: range, feeds: Feeds, held: dict[str, Buffer], shape: tuple[int, ...]
+    ) -> Buffer | None:
         """Runs the step as a captured graph, if the policy has one. Its inputs are fixed buffers, written in place."""
 
         def capture(graph_id: int) -> Binding:
@@ -138,16 +209,18 @@ class Feed(ABC):
             binding.attach_output(self._manifest.names.logits, self._new_output(shape))
             for name in feeds.keys() - on_host:
                 binding.attach_input(name, self._device.allocate(feeds[name].shape, self._stage.inputs[name].dtype))
+            for name, buffer in held.items():
+                binding.attach_held(name, buffer)
             return binding
 
-        binding = policy.graph_for(self._owner, (rows, threading.get_ident()), capture)
+        binding = policy.graph_for(self._owner, (rows, threading.get_ident(), *map(id, held.values())), capture)
         if binding is not None:
             for name in feeds.keys() & binding.attached.keys():
                 self._device.write(binding.attached[name], self._stage.conform(name, feeds[name]))
             # A replay never sees a host input again, so there the total length is the most that it can become.
             most = min(self.cache.capacity, self._manifest.context_length)
             binding.run({} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [most]})
-        return binding
+        return binding and binding.attached[self._manifest.names.logits]
 
     def _new_output(self, shape: tuple[int, ...]) -> Buffer:
         return self._device.allocate(shape, self._stage.outputs[self._manifest.names.logits].dtype)

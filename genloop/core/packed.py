@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from genloop.core.feed import Chunk, Feed, Feeds
+from genloop.core.chunks import Chunk
+from genloop.core.feed import Feed, Feeds
 from genloop.loading.manifest import PLACES
 
 
@@ -10,13 +11,13 @@ class PackedFeed(Feed):
     def run(self, chunks: list[Chunk]) -> None:
         names, inputs = self._manifest.names, self._stage.inputs
         places: list[tuple[int, int]] = []
-        wanted: list[int] = []
+        starts = []
         for chunk in chunks:
+            starts.append(len(places))
             row, start = chunk.slot.row, chunk.slot.cached
             places += [(row, position) for position in range(start, start + len(chunk.tokens))]
-            wanted += range(len(places) - len(chunk.logits), len(places))
         ids = chunks[0].tokens if len(chunks) == 1 else np.concatenate([chunk.tokens for chunk in chunks])
         feeds: Feeds = {names.ids: ids[None], PLACES: np.array(places, np.int64)}
         if names.positions in inputs:
             feeds[names.positions] = feeds[PLACES][None, :, 1]
-        self._pass(chunks, range(self.cache.rows), feeds, wanted)
+        self._pass(chunks, range(self.cache.rows), feeds, starts)

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from genloop.core.feed import PASS_TOKENS, Chunk, Feed, Feeds
+from genloop.core.chunks import PASS_TOKENS, Chunk
+from genloop.core.feed import Feed, Feeds
 from genloop.loading.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
@@ -21,11 +22,15 @@ class PaddedFeed(Feed):
         return width == 1 or (
             TOKEN_COUNTS in self._stage.inputs
             and width * len(chunks) <= 2 * PASS_TOKENS
-            and width + max(chunk.slot.cached for chunk in chunks) <= self._manifest.context_length
+            and width + max(chunk.slot.cached for chunk in chunks) <= self._most(chunks[0].slot.long)
         )
 
+    def _most(self, long: bool) -> int:
+        """How far padding may reach: it needs rotary tables too."""
+        return self._manifest.context_length if long else self._manifest.long_rope or self._manifest.context_length
+
     def _run_rectangle(self, chunks: list[Chunk]) -> None:
-        names, inputs, slots = self._manifest.names, self._stage.inputs, [chunk.slot for chunk in chunks]
+        names, inputs, slots = self._manifest.names, self._stage_for(chunks).inputs, [chunk.slot for chunk in chunks]
         counts = [len(chunk.tokens) for chunk in chunks]
         width = max(counts)
         total = max(slot.cached for slot in slots) + width  # padding is written to the cache too
@@ -34,11 +39,11 @@ class PaddedFeed(Feed):
 
         ids = np.zeros((len(rows), width), np.int64)
         starts, ends = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-        wanted: list[int] = []
+        firsts = []
         for chunk, count in zip(chunks, counts, strict=True):
             index = chunk.slot.row - rows.start
             ids[index, :count], starts[index], ends[index] = chunk.tokens, chunk.slot.cached, chunk.slot.cached + count
-            wanted += range(index * width + count - len(chunk.logits), index * width + count)
+            firsts.append(index * width)
         feeds: Feeds = {names.ids: ids}
         if names.mask in inputs:
             feeds[names.mask] = np.arange(total) < ends[:, None]
@@ -48,4 +53,4 @@ class PaddedFeed(Feed):
             feeds[names.positions] = starts[:, None] + np.arange(width)
         if TOKEN_COUNTS in inputs:
             feeds[TOKEN_COUNTS] = ends - starts
-        self._pass(chunks, rows, feeds, wanted)
+        self._pass(chunks, rows, feeds, firsts)

@@ -1,8 +1,9 @@
 """A sequence as one safetensors file. docs/formats.md describes it."""
 
+import json
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from genloop.core.content import token_ids
+from genloop.core.given import NOTHING, Given, Piece, Span, array_digest
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError, ModelError
+from genloop.runtime.device import Device
 
-FORMAT, VERSION = "genloop.sequence", "1"
+FORMAT = "genloop.sequence"
+PLAIN, WITH_GIVEN = "1", "2"  # versions; the first is written wherever it is enough
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,10 @@ def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
         sequence.device_logits()
     parts = sequence._context.download(sequence._slot, len(sequence))
     tensors = {"tokens": sequence._history()} | {f"cache.{i}": part.view(np.uint8) for i, part in enumerate(parts)}
-    metadata = {"format": FORMAT, "version": VERSION, "model": identity.model, "cache": identity.cache}
+    metadata = {"format": FORMAT, "version": PLAIN, "model": identity.model, "cache": identity.cache}
+    if sequence._slot.given is not NOTHING or sequence._watched:
+        metadata["version"] = WITH_GIVEN
+        tensors |= {name: _storable(array) for name, array in _given_tensors(sequence).items()}
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
@@ -45,35 +53,110 @@ def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
             partial.unlink()
 
 
-def restore(sequence: CachedSequence, path: Path, identity: Callable[[], Identity]) -> None:
-    """Fills an empty sequence."""
-    try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_header(path, metadata, identity())
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-    except FileNotFoundError as error:
-        raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
-    except (OSError, SafetensorError, TypeError) as error:
-        raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
-    if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
-        raise _damaged(path, "its content does not match its checksum")
-    try:
-        sequence.append(tensors.pop("tokens"))
-    except InputError as error:
-        raise ModelError(f"{path} does not fit this model. {error}") from error
-    if metadata.get("cache") == identity().cache:  # otherwise the tokens are computed anew, when logits are needed
-        parts = [tensors.get(f"cache.{index}") for index in range(len(tensors))]
-        if parts and not sequence._context.upload(sequence._slot, parts, len(sequence)):
-            raise _damaged(path, "its cache does not have this model's shape")
+def _given_tensors(sequence: CachedSequence) -> dict[str, NDArray[Any]]:
+    given, device = sequence._slot.given, sequence._context.stage.device
+    facts = {
+        "adapter": given.adapter and {"path": str(given.adapter.path), "digest": given.adapter.digest},
+        "callbacks": [name for name, value in given.inputs.items() if callable(value)],
+        "outputs": sequence._watched,
+        "images": [span.key for span in given.spans],
+    }
+    tensors = {"given": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+    tensors |= {f"source.{name}": array for name, array in (given.encoded.source if given.encoded else {}).items()}
+    ports = sequence._context.ports
+    tensors |= {f"inputs.{n}": ports.declared(n, value) for n, value in given.inputs.items() if not callable(value)}
+    tensors |= {f"rows.{name}": ports.declared(name, rows) for name, rows in given.rows.items()}
+    for index, span in enumerate(given.spans):
+        tensors |= {f"positions.{index}": span.positions, f"features.{index}": device.download(span.features)}
+    return tensors
+
+
+def _storable(array: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None, order="C")
+
+
+class SavedSequence:
+    """A file that has been read and checked."""
+
+    def __init__(self, path: Path, identity: Callable[[], Identity]) -> None:
+        try:
+            with safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                _check_header(path, metadata, identity())
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        except FileNotFoundError as error:
+            raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
+        except (OSError, SafetensorError, TypeError) as error:
+            raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+        if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
+            raise _damaged(path, "its content does not match its checksum")
+        self._path, self._tensors, self._is_ours = path, tensors, metadata.get("cache") == identity().cache
+        try:
+            facts = json.loads(tensors["given"].tobytes()) if "given" in tensors else {}
+            adapter = facts.get("adapter")
+            self._adapter = (str(adapter["path"]), str(adapter["digest"])) if adapter else None
+            self._callbacks, self.outputs, self._images = (
+                list(map(str, facts.get(key, ()))) for key in ("callbacks", "outputs", "images")
+            )
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise _damaged(path, f"its tensor 'given' is malformed ({error})") from error
+
+    def _group(self, kind: str) -> dict[str, NDArray[Any]]:
+        return {name[len(kind) + 1 :]: array for name, array in self._tensors.items() if name.startswith(f"{kind}.")}
+
+    def given(self, make: Callable[[Any, Any, Any], Given], adapter: Any, callbacks: Any) -> Given:
+        """`make` takes an adapter, inputs and a source."""
+        if not isinstance(callbacks, Mapping | None) or set(callbacks or ()) != set(self._callbacks):
+            names = ", ".join(self._callbacks) or "there are none"
+            raise InputError(f"inputs must hold the callbacks that {self._path} was saved with, and no more: {names}.")
+        path, digest = self._adapter or (None, None)
+        if path and adapter is None and not Path(path).exists():
+            raise ModelError(f"{self._path} needs the adapter that was in {path}. Say where it is now, with adapter=.")
+        inputs = {**self._group("inputs"), **(callbacks or {})}
+        given = make(path if adapter is None else adapter, inputs or None, self._group("source") or None)
+        if (given.adapter and given.adapter.digest) != digest:
+            was = f"another adapter than is now in {adapter or path}" if digest else "no adapter"
+            raise ModelError(f"{self._path} was saved with {was}. Restore it as it was saved.")
+        return given
+
+    def fill(self, sequence: CachedSequence) -> None:
+        context = sequence._context
+        try:
+            ids = token_ids(self._tensors["tokens"], context.vocab_size)
+            rows = {name: context.ports.rows(name, array) for name, array in self._group("rows").items()}
+            spans = tuple(self._span(index, context.stage.device, len(ids)) for index in range(len(self._images)))
+            sequence.append(Piece(ids, spans, rows))
+        except (InputError, KeyError) as error:
+            raise ModelError(f"{self._path} does not fit this model. {error}") from error
+        cache = self._group("cache")
+        if cache and self._is_ours and not self._callbacks:  # otherwise the tokens are computed anew, when needed
+            parts = [cache.get(str(index)) for index in range(len(cache))]
+            if not context.upload(sequence._slot, parts, len(sequence)):
+                raise _damaged(self._path, "its cache does not have this model's shape")
+
+    def _span(self, index: int, device: Device, length: int) -> Span:
+        positions, features = self._tensors[f"positions.{index}"], self._tensors[f"features.{index}"]
+        is_rising = (
+            positions.dtype == np.int64 and positions.ndim == 1 and (np.diff([-1, *positions, length]) > 0).all()
+        )
+        if (
+            not is_rising
+            or features.dtype != np.float32
+            or features.ndim != 2
+            or not 0 < len(positions) <= len(features)
+        ):
+            raise _damaged(self._path, f"its image {index} does not fit its tokens")
+        # Features that another precision made must not pass for the ones that this model would make.
+        key = self._images[index] if self._is_ours else array_digest({"features": features})
+        return Span(key, positions, device.upload(features))
 
 
 def _check_header(path: Path, metadata: dict[str, str], identity: Identity) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelError(f"{path} is not a saved sequence. Pass a file that seq.save() wrote.")
-    if metadata.get("version") != VERSION:
+    if metadata.get("version") not in (PLAIN, WITH_GIVEN):
         raise ModelError(
-            f"{path} has format {metadata.get('version')}, and this release reads {VERSION}. Upgrade genloop."
+            f"{path} has format {metadata.get('version')}, and this release reads up to {WITH_GIVEN}. Upgrade genloop."
         )
     if metadata.get("model") != identity.model:
         raise ModelError(f"{path} was saved from another model. Restore it with the model that saved it.")

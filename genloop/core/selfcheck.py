@@ -10,11 +10,14 @@ from numpy.typing import NDArray
 
 from genloop import store
 from genloop.core.cache import Slot
-from genloop.core.context import Context, Read, Route
+from genloop.core.chunks import Read
+from genloop.core.context import Context
+from genloop.core.given import Given
+from genloop.core.placement import Route
 from genloop.errors import DeviceError, GenloopError, NumericsError
 from genloop.files import read_json, write_json
-from genloop.loading.manifest import TOTAL_LENGTH, Manifest
-from genloop.loading.prepare import Prepared
+from genloop.loading.decoder import Decoder
+from genloop.loading.manifest import TOTAL_LENGTH
 from genloop.runtime.stage import Stage
 
 # Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
@@ -27,8 +30,10 @@ _ALLOWED = {"float32": 0.002, "float16": 0.03}  # by the type of the cache
 _ALLOWED_OTHERWISE = 0.2
 
 
-def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
-    device = stage.device
+def choose_route(decoder: Decoder) -> Route:
+    stage, manifest, prepared, device = decoder.stage, decoder.manifest, decoder.prepared, decoder.stage.device
+    if prepared.obstacle:
+        return Route.ALTERNATING if device.holds_cache and device.has_views else Route.COPYING
     if device.is_cpu:
         return Route.SHARED
     on_host = stage.host_inputs()
@@ -44,9 +49,9 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
     routes = [Route.CAPTURED] * replayable + [Route.SHARED]
 
     def check(folder: Path) -> list[Path]:
-        allowed = _allowed(stage, manifest, prepared.graph)
-        faults = dict(_faults(stage, manifest, allowed, routes))
-        difference = _long_pass_difference(stage, manifest, _take_route(stage, routes, faults))
+        allowed = _allowed(decoder)
+        faults = dict(_faults(decoder, allowed, routes))
+        difference = _long_pass_difference(decoder, _take_route(stage, routes, faults))
         write_json(folder / "result.json", {"routes": faults, "long passes": difference if difference > allowed else 0})
         return [prepared.graph]
 
@@ -75,11 +80,12 @@ def choose_route(stage: Stage, manifest: Manifest, prepared: Prepared) -> Route:
     return route
 
 
-def _allowed(stage: Stage, manifest: Manifest, graph: Path) -> float:
+def _allowed(decoder: Decoder) -> float:
     """Rounded weights are the same on both sides of a comparison. Only rounded activations excuse a difference."""
     import onnx_ir as ir
 
-    for node in ir.load(graph).graph.all_nodes():
+    stage, manifest = decoder.stage, decoder.manifest
+    for node in ir.load(decoder.prepared.graph).graph.all_nodes():
         level = node.attributes.get_int("accuracy_level", 0)
         if level > 1 or node.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
             return _ALLOWED_OTHERWISE
@@ -92,18 +98,19 @@ def _take_route(stage: Stage, routes: list[Route], faults: dict[str, str]) -> Ro
     return route
 
 
-def _faults(stage: Stage, manifest: Manifest, allowed: float, routes: list[Route]) -> Iterator[tuple[str, str]]:
+def _faults(decoder: Decoder, allowed: float, routes: list[Route]) -> Iterator[tuple[str, str]]:
     """What is wrong with each route, until one is right."""
+    stage, manifest = decoder.stage, decoder.manifest
     tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, _LENGTH))
     stage.set_capture(False)
     whole = [
-        _read(Context(stage, manifest, Route.COPYING), [Slot()], [row], len(row))[0]
+        _read(Context(decoder, Route.COPYING), [Slot()], [row], len(row))[0]
         for row in tokens[:, : manifest.context_length]
     ]
     for route in routes:
         stage.set_capture(route is Route.CAPTURED)
         try:
-            worst = _difference(Context(stage, manifest, route), tokens, whole)
+            worst = _difference(Context(decoder, route), tokens, whole)
         except DeviceError:
             raise  # out of memory says nothing about the route, and must not be remembered
         except GenloopError as error:
@@ -124,14 +131,15 @@ def _difference(context: Context, tokens: NDArray[np.int64], whole: list[NDArray
     return worst
 
 
-def _long_pass_difference(stage: Stage, manifest: Manifest, route: Route) -> float:
+def _long_pass_difference(decoder: Decoder, route: Route) -> float:
     """The worst row of one long pass against the same tokens in short ones."""
+    stage, manifest = decoder.stage, decoder.manifest
     tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, min(_LONG_PASS, manifest.context_length))
     results = []
     for limit in (_SHORT_PASS, None):
         stage.pass_tokens = limit
         try:
-            results += _read(Context(stage, manifest, route), [Slot()], [tokens], len(tokens))
+            results += _read(Context(decoder, route), [Slot()], [tokens], len(tokens))
         except NumericsError:
             if limit:
                 raise
@@ -146,7 +154,9 @@ def _share(got: NDArray[np.float32], want: NDArray[np.float32]) -> float:
 def _read(
     context: Context, slots: list[Slot], tokens: list[NDArray[np.int64]], count: int
 ) -> list[NDArray[np.float32]]:
-    device = context.device
+    device, ports = context.device, context.ports
+    for slot in (slot for slot in slots if ports.inputs and not slot.cached):
+        slot.given = Given(inputs=ports.blanks())
     reads = [
         Read(slot, row, device.new_rows(count, context.vocab_size)) for slot, row in zip(slots, tokens, strict=True)
     ]

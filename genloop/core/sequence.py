@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from genloop import arguments
 from genloop.core.cache import Slot
-from genloop.core.content import Content, ids_of_inputs, token_ids
-from genloop.core.context import Context, Read
-from genloop.core.feed import PASS_TOKENS
+from genloop.core.chunks import PASS_TOKENS, Read
+from genloop.core.content import Content, piece_of_inputs, token_ids
+from genloop.core.context import Context
+from genloop.core.given import NOTHING, Given, Piece
 from genloop.errors import ContextLengthError, InputError
 from genloop.logprobs import logprob
+from genloop.prefix import shared_length
 from genloop.runtime.device import Rows
 from genloop.text.tokenizer import Tokenizer
 
@@ -30,6 +32,8 @@ class CachedSequence:
         self._slot.label = self._ids
         self._length = 0
         self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
+        self._watched: tuple[str, ...] = ()  # further outputs that are computed along with the logits
+        self._outputs: tuple[int, dict[str, Any]] | None = None  # a length, and those outputs at its last token
         self._version = 0  # counts changes, so that a stream can tell that it was overtaken
         self._open_constraint: tuple[object, int] | None = None  # and where its output began
         self._closed = False
@@ -99,7 +103,8 @@ class CachedSequence:
         self._require_open()
         twin = self._empty_twin()
         twin._ids, twin._length, twin._open_constraint = self._ids.copy(), self._length, self._open_constraint
-        twin._slot.label = twin._ids
+        twin._slot.label, twin._slot.given = twin._ids, self._slot.given
+        twin._watched, twin._outputs = self._watched, self._outputs
         self._context.share(twin._slot, self._history()[: self._slot.cached], self._slot, self._length)
         if self._known is not None:
             with self._context.device.scope():  # a copy, since this sequence's next step overwrites its own
@@ -108,8 +113,9 @@ class CachedSequence:
 
     def close(self) -> None:
         """Gives the cache row back. The tokens stay readable."""
-        self._closed, self._known = True, None
+        self._closed, self._known, self._outputs = True, None, None
         self._give_up_row()
+        self._slot.given = NOTHING  # an encoder's output and images' features are large
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:
         """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
@@ -127,7 +133,25 @@ class CachedSequence:
         if self._known is None or self._known[0] != self._length:
             self._require_tokens()
             self._known = None  # its row may be the buffer that this pass writes
+            if self._watched:
+                return self._step_with(self._watched)
             self._known = self._length, self._context.next_logits(self._slot, self._ids, self._length)
+        return self._known[1]
+
+    def output(self, name: str) -> NDArray[Any]:
+        """Another of the decoder's outputs at the last token. Unless it is among `outputs=`, that costs a step."""
+        self._require_tokens()
+        self._context.ports.checked_outputs([name])
+        if self._outputs is None or self._outputs[0] != self._length or name not in self._outputs[1]:
+            self._step_with((*self._watched, name))
+        assert self._outputs
+        return np.array(self._outputs[1][name])
+
+    def _step_with(self, names: tuple[str, ...]) -> Rows:
+        device, outputs = self._context.device, dict.fromkeys(names)
+        rows = device.new_rows(1, self._context.vocab_size)
+        self._context.evaluate([Read(self._slot, self._history(), rows, outputs)])
+        self._known, self._outputs = (self._length, device.frozen(rows[0])), (self._length, outputs)
         return self._known[1]
 
     def logits_at(self, n: int) -> Logits:
@@ -141,16 +165,17 @@ class CachedSequence:
     def score(self, content: Content) -> NDArray[np.float32]:
         """The log-probability of each token of a continuation. The sequence is left as it was."""
         self._require_tokens()
-        ids, start = self._encode(content), self._length
+        piece, start = self._encode(content), self._length
+        ids = piece.ids
         self._require_room(len(ids))
         if not len(ids):
             return np.empty(0, np.float32)
         scores = [logprob(self.logits(), ids[0])]
         try:
+            self._extend(piece)
             for offset in range(1, len(ids), PASS_TOKENS):  # piecewise, since all the rows at once can be gigabytes
                 targets = ids[offset : offset + PASS_TOKENS]
-                self._extend(ids[offset - 1 : offset - 1 + len(targets)])
-                scores += map(logprob, self._read(self._length, len(targets)), targets)
+                scores += map(logprob, self._read(start + offset - 1 + len(targets), len(targets)), targets)
         finally:
             self._truncate(start)
         return np.array(scores, np.float32)
@@ -161,7 +186,16 @@ class CachedSequence:
     def _reuse_prefix(self) -> None:
         """Starts from the longest prefix that any other sequence of the model, open or closed, has in the cache."""
         if self._uncached > 1:
-            self._context.reuse(self._slot, self._history()[:-1])
+            self._context.reuse(self._slot, self._history())
+
+    def _marks(self) -> NDArray[np.int64]:
+        return self._slot.given.marks(self._history())
+
+    def _become(self, other: Self) -> None:
+        """Takes the content of a sequence that has computed nothing, and keeps the cache as far as the two agree."""
+        self.rewind(to=shared_length(self._marks(), other._marks()))
+        self._version += len(other) > self._length
+        self._extend(Piece(other._history()[self._length :]), other._slot.given)
 
     def _give_up_row(self) -> None:
         """The tokens are computed again when they are needed."""
@@ -181,9 +215,11 @@ class CachedSequence:
         self._context.evaluate([Read(self._slot, self._ids[:end], rows)])
         return self._context.device.to_host(rows, copy=False)
 
-    def _encode(self, content: Content) -> NDArray[np.int64]:
+    def _encode(self, content: Content) -> Piece:
+        if isinstance(content, Piece):
+            return content
         if isinstance(content, Mapping):
-            return ids_of_inputs(content, self._context.vocab_size)
+            return piece_of_inputs(content, self._context)
         if isinstance(content, str):
             tokenizer = self._tokenizer
             tokenizer.refuse_oversize(content, self._context.length)
@@ -192,23 +228,25 @@ class CachedSequence:
             content = ids if self._length or ids[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + ids
         elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1:
             self._require_room(len(content))
-        return token_ids(content, self._context.vocab_size)
+        return Piece(token_ids(content, self._context.vocab_size))
 
-    def _extend(self, ids: Any) -> None:
-        self._require_room(len(ids))
-        end = self._length + len(ids)
+    def _extend(self, piece: Piece, given: Given | None = None) -> None:
+        self._require_room(len(piece.ids))
+        end = self._length + len(piece.ids)
         if end > len(self._ids):
             self._ids = self._slot.label = np.resize(self._ids, 2 * end)
         self._slot.cached = min(self._slot.cached, self._length)
-        self._ids[self._length : end] = ids
-        self._length = end
+        self._ids[self._length : end] = piece.ids
+        self._slot.given, self._length = given or self._slot.given.extended(self._length, piece), end
 
     def _truncate(self, length: int) -> None:
         # In this order, an interrupt between the lines loses only work.
         self._slot.cached = min(self._slot.cached, length)
         if self._known is not None and self._known[0] > length:
             self._known = None
-        self._length = length
+        if self._outputs is not None and self._outputs[0] > length:
+            self._outputs = None
+        self._slot.given, self._length = self._slot.given.cut(length), length
 
     def _require_open(self) -> None:
         if self._closed:
@@ -256,8 +294,8 @@ def read_ahead(
     for sequence, count in prefills:
         context, slot = sequence._context, sequence._slot
         if sequence._uncached:
-            tokens = sequence._history()[: slot.cached + count]
-            others.append(Read(slot, tokens, context.device.new_rows(0, context.vocab_size)))
+            whole, nothing = sequence._history(), context.device.new_rows(0, context.vocab_size)
+            others.append(Read(slot, whole[: slot.cached + count], nothing, whole=whole))
     if not sequences:
         if others:
             context.evaluate(others)
@@ -265,7 +303,7 @@ def read_ahead(
     lengths, counts = list(map(len, sequences)), [len(draft) + 1 for draft in drafts]
     try:
         for sequence, draft in zip(sequences, drafts, strict=True):
-            sequence._extend(draft)
+            sequence._extend(Piece(np.array(draft, np.int64)))
         rows = read_logits(sequences, counts, others)
     finally:
         for sequence, length in zip(sequences, lengths, strict=True):

@@ -3,8 +3,6 @@
 A pass streams the weights through the processor's caches, so the Python after it runs cold, at a tenth of its speed.
 """
 
-import math
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -15,7 +13,7 @@ from genloop.runtime.stage import Binding, Stage
 class Stepper:
     """`binding` has the cache attached. The CPU reads bound inputs in place, so a step only writes a few words."""
 
-    def __init__(self, stage: Stage, binding: Binding, manifest: Manifest, row: int) -> None:
+    def __init__(self, stage: Stage, binding: Binding, manifest: Manifest, row: int, limit: float) -> None:
         names = manifest.names
         at_position_zero: dict[str, ArrayLike] = {
             names.ids: [[0]],
@@ -34,6 +32,7 @@ class Stepper:
         self._moving = [(last_words[name], last_words[name][0]) for name in moving]
         self._token, self._binding, self.row = last_words[names.ids], binding, row
 
+        self._limit = limit
         output = np.empty((1, 1, manifest.vocab_size), np.float32)
         binding.attach_output(names.logits, output)
         self._logits = output[0, 0]
@@ -41,10 +40,10 @@ class Stepper:
         self.logits.flags.writeable = False
 
     def run(self, token: int, position: int) -> bool:
-        """Returns whether the largest logit is finite."""
+        """Returns whether the largest logit is within the limit, as NaN never is."""
         self._token[0] = token
         for word, offset in self._moving:
             word[0] = position + offset
         self._binding.run_attached()
         # argmax stops at a NaN, and starts faster than max. It would copy a read-only array.
-        return math.isfinite(self._logits.item(self._logits.argmax()))
+        return bool(abs(self._logits.item(self._logits.argmax())) <= self._limit)

@@ -14,7 +14,7 @@ from genloop.core.content import token_ids
 from genloop.core.sequence import CachedSequence, read_ahead
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
-from genloop.decoding.pacing import MAX_DRAFT, Pacer
+from genloop.decoding.pacing import Pacer
 from genloop.decoding.results import Generation, Stats, Step
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
@@ -92,7 +92,7 @@ class Run:
             raise InputError(f"The drafter's proposal is wrong. {error}") from error
         pacer.drafted(len(ids[:limit]), time.perf_counter() - started, probe=probe)
         self.require_unchanged()
-        return ids[: min(limit, MAX_DRAFT)]
+        return ids[:limit]
 
     def advance(self) -> Step:
         """Chooses one token from logits that are there, and appends it."""

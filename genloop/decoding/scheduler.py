@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from genloop.core.chunks import PASS_TOKENS
 from genloop.core.context import Context
-from genloop.core.feed import PASS_TOKENS
 from genloop.core.sequence import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
@@ -137,7 +137,7 @@ class Scheduler:
     def _is_coming(self, sequence: CachedSequence) -> bool:
         """Whether an active request is about to compute a prefix that this sequence could then copy."""
         return any(
-            shared_length(other._history(), sequence._history()) - max(other._slot.cached, sequence._slot.cached)
+            shared_length(other._marks(), sequence._marks()) - max(other._slot.cached, sequence._slot.cached)
             >= _WORTH_WAITING
             for other in (request.sequence for request in self._active)
             if other._uncached >= _WORTH_WAITING

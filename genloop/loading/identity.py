@@ -7,12 +7,11 @@ from genloop import store
 from genloop.converter.format import FORMAT_FILE
 from genloop.files import read_json, write_json
 from genloop.loading.manifest import Manifest
-from genloop.loading.prepare import Prepared
 
 
-def files_digest(prepared: Prepared) -> str:
-    """Of the graph and its data. Reading them takes a while, so it is done when first needed, and kept."""
-    sources = list(map(Path, prepared.sources))
+def files_digest(files: list[str]) -> str:
+    """Of the graphs and their data. Reading them takes a while, so it is done when first needed, and kept."""
+    sources = list(map(Path, files))
 
     def build(folder: Path) -> list[Path]:
         digests = []
@@ -25,7 +24,7 @@ def files_digest(prepared: Prepared) -> str:
     return str(read_json(store.cached("digests", sources, build) / "digest.json")["sha256"])
 
 
-def model_digest(manifest: Manifest, prepared: Prepared) -> str:
+def model_digest(manifest: Manifest, files: list[str]) -> str:
     """A conversion is the model that its checkpoint is, at any precision, for any device, by any release."""
     checkpoint = read_json(manifest.folder / FORMAT_FILE, optional=True).get("checkpoint")
-    return str(checkpoint or files_digest(prepared))
+    return str(checkpoint or files_digest(files))

@@ -14,6 +14,7 @@ CACHE = "genloop.cache"  # [rows, heads of all layers, capacity, head_dim], whic
 COSINES, SINES = "genloop.cosines", "genloop.sines"  # a long-rope graph's tables, for one side of its threshold
 FEATURES = "genloop.features"  # float32 [rows, hidden]: what the vision stage made of one image
 FEATURE_ROWS = "genloop.feature_rows"  # int64 [batch, tokens]: the row that replaces each token's embedding, or -1
+LORA_DOWN, LORA_UP = "genloop.lora_down.", "genloop.lora_up."  # and a number: [inputs, rank] and [rank, columns]
 HIDDEN_STATES = "hidden_states"  # the output that holds what the head reads
 NATIVE_DOMAIN = "genloop"
 
@@ -57,9 +58,16 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a decoder is to be rewritten."""
+    """How a graph is to be rewritten."""
 
     lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
     ragged: bool = False  # the device's attention honours token counts
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
+    widen: tuple[str, ...] = ()  # 16-bit types that become float32
+    adapted: tuple[str, ...] = ()  # the projections that get LoRA inputs
     own_weights: bool = False  # a copy of the weights, so that no session option is needed to find them
+
+
+def table_file(folder: Path, name: str, long: bool) -> Path:
+    """Where a prepared graph keeps COSINES or SINES."""
+    return folder / f"{name}.{'long' if long else 'short'}.bin"

@@ -1,15 +1,26 @@
-"""Keeps a rewritten decoder on disk, so that a warm start parses no graph in Python."""
+"""Keeps rewritten graphs on disk, so that a warm start parses none in Python."""
 
-from dataclasses import dataclass
+import dataclasses
+import functools
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
 from genloop import store
 from genloop.files import read_json, write_json
-from genloop.loading.manifest import Manifest, Recipe
+from genloop.loading.manifest import Manifest, Recipe, TensorNames
+
+if TYPE_CHECKING:
+    from genloop.loading.graph_file import GraphFile
 
 _FACTS = "prepared.json"
+
+# A function, or a `functools.partial` of one, that changes a stage's graph before the usual passes.
+Edit = Callable[["GraphFile"], object]
 
 
 @dataclass(frozen=True)
@@ -17,22 +28,61 @@ class Prepared:
     graph: Path
     weights_folder: str | None  # where the graph's external data is, if not beside it
     precision: str
-    context_length: int
+    widened: list[str]  # the 16-bit types that it had
     rewrites: list[str]
     native: bool
     sources: list[str]  # the original graph and its data files
+    # The rest is for a decoder.
+    found: dict[str, Any] = field(default_factory=dict)  # fields of the manifest, as the graph has them
+    obstacle: str | None = None  # why past and present cannot share a buffer
+    half_logits: bool = False  # they were declared as float16
+    lora: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # see `add_lora_inputs`
+
+    def completed(self, manifest: Manifest) -> Manifest:
+        names = self.found["names"]
+        pairs = {kind: tuple(map(tuple, names[kind])) for kind in ("cache", "states")}
+        return dataclasses.replace(manifest, **self.found | {"names": TensorNames(**names | pairs)})
 
 
-def prepare(manifest: Manifest, recipe: Recipe) -> Prepared:
-    def build(folder: Path) -> list[Path]:
+def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
+    def rewrite(folder: Path, scratch: Path) -> dict[str, Any]:
         from genloop.loading.graph_file import GraphFile
-        from genloop.loading.rewriting import rewrite
+        from genloop.loading.rewriting import rewrite_decoder
 
-        file = GraphFile(manifest.decoder)
-        write_json(folder / _FACTS, rewrite(file, manifest, recipe, folder))
-        return file.sources
+        return rewrite_decoder(GraphFile(manifest.decoder), manifest, recipe, folder, scratch)
 
-    entry = store.cached(
-        "prepared", [manifest, recipe, ort.__version__, store.code_digest("loading", "converter")], build
-    )
+    return _cached([manifest, recipe], rewrite)
+
+
+def prepare_stage(
+    role: str, manifest: Manifest, recipe: Recipe, edit: Edit | None, output_types: Mapping[str, int]
+) -> Prepared:
+    def rewrite(folder: Path, scratch: Path) -> dict[str, Any]:
+        from genloop.loading.graph_file import GraphFile
+        from genloop.loading.normalize import encoder_graph
+        from genloop.loading.rewriting import rewrite_stage
+
+        feeds_decoder = role == "encoder" and not manifest.walks_frames
+        file = encoder_graph(manifest) if feeds_decoder else GraphFile(manifest.stages.get(role, manifest.decoder))
+        if edit:
+            edit(file)
+        return rewrite_stage(file, recipe, output_types, folder, scratch)
+
+    return _cached([role, manifest, recipe, edit and _identity(edit), output_types], rewrite)
+
+
+def _identity(edit: Any) -> list[Any]:
+    if isinstance(edit, functools.partial):
+        return [*_identity(edit.func), edit.args, edit.keywords]
+    return [edit.__module__, edit.__qualname__, store.code_digest("vision", "speech")]
+
+
+def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> Prepared:
+    def build(folder: Path) -> list[Path]:
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            facts = rewrite(folder, Path(scratch))
+        write_json(folder / _FACTS, facts)
+        return list(map(Path, facts["sources"]))
+
+    entry = store.cached("prepared", [*key, ort.__version__, store.code_digest("loading", "converter")], build)
     return Prepared(graph=entry / "model.onnx", **read_json(entry / _FACTS))

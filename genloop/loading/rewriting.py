@@ -1,58 +1,116 @@
-"""The order of the graph passes."""
+"""The order of the graph passes, for a decoder and for any other stage. Each returns the fields of a `Prepared`."""
 
+import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from genloop.loading import survey
+from genloop.converter.weights import INLINE_BYTES
+from genloop.loading import signature, survey
 from genloop.loading.graph_file import GraphFile
 from genloop.loading.manifest import Manifest, Recipe
 from genloop.loading.native.attention import native_attention
 from genloop.loading.native.chains import join_steps, native_selects
+from genloop.loading.native.encoders import native_encoder
 from genloop.loading.native.linear import native_matmuls
+from genloop.loading.normalize import normalize_decoder, share_cache
+from genloop.loading.rewrites.boundaries import cast_outputs, one_type_for_each_pair
+from genloop.loading.rewrites.hidden_states import expose_hidden_states
 from genloop.loading.rewrites.lengths import direct_lengths
 from genloop.loading.rewrites.logit_rows import wanted_logit_rows
-from genloop.loading.rewrites.logit_type import float32_logits
+from genloop.loading.rewrites.long_rope import tables_as_inputs
+from genloop.loading.rewrites.lora import add_lora_inputs
+from genloop.loading.rewrites.nodes import named
 from genloop.loading.rewrites.ragged import ragged_batches
 from genloop.loading.rewrites.reshapes import fold_weight_reshapes
+from genloop.loading.rewrites.widen import widen
+
+_FOUND = ("names", "vocab_size", "context_length", "kv_heads", "head_dim", "single_steps", "long_rope")
 
 
-def rewrite(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path) -> dict[str, Any]:
-    """Writes the rewritten decoder into `folder`, and returns the fields of its `Prepared`."""
+def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path, scratch: Path) -> dict[str, Any]:
+    manifest = normalize_decoder(file, manifest)
     graph = file.model.graph
-    survey.check_decoder(graph, manifest)
-    precision, context_length = survey.precision_of(graph, manifest), survey.position_limit(graph, manifest)
+    precision, logits = survey.precision_of(graph), named(graph.outputs).get(manifest.names.logits)
+    has_half_logits = logits is not None and logits.dtype == ir.DataType.FLOAT16
+    widened = widen(file.model, recipe.widen, scratch)
+    manifest = signature.completed(graph, manifest)
+    presents = one_type_for_each_pair(graph, manifest.names.cache + manifest.names.states)
+    had_attention = survey.writes_in_place(graph, manifest)
+    obstacle = share_cache(file, manifest)
 
-    applied = {
-        "float32 logits": float32_logits(graph, manifest),
-        "wanted logit rows": wanted_logit_rows(graph, manifest),
-        "direct lengths": direct_lengths(graph, manifest),
-        "weight reshapes": fold_weight_reshapes(graph),
-    }
+    applied = {"float32 arithmetic": bool(widened)}
+    threshold, positions = tables_as_inputs(graph, folder) or (manifest.long_rope, 0)
+    survey.refuse_unknown_branches(graph, manifest)
+    applied["long rope tables"] = bool(positions)
+    applied["hidden states"] = expose_hidden_states(graph, manifest)
+    applied["cast outputs"] = cast_outputs(graph, presents)
+    if in_place := survey.writes_in_place(graph, manifest):
+        applied["shared cache"], obstacle = not had_attention, None
+    else:
+        obstacle = obstacle or "more than one operator touches its cache"
+    limit = survey.position_limit(graph, manifest, positions)
+    single_steps = manifest.single_steps and (had_attention or not in_place)
+    if threshold and single_steps and not positions and not manifest.first_pass:
+        limit = min(limit, threshold)  # nothing could compute the first positions with the long tables
+    manifest = dataclasses.replace(
+        manifest, context_length=limit, single_steps=single_steps, long_rope=threshold if threshold < limit else 0
+    )
+
+    applied["wanted logit rows"] = wanted_logit_rows(graph, manifest)
+    applied["direct lengths"] = in_place and direct_lengths(graph, manifest)
+    applied["weight reshapes"] = fold_weight_reshapes(graph)
+    lora = add_lora_inputs(graph, manifest, recipe.adapted)
     matmuls = attention = False
     if recipe.lanes:
         matmuls = native_matmuls(graph)
-        attention = native_attention(
-            graph, manifest, ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
-        )
+        cache_type = ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
+        attention = in_place and native_attention(graph, manifest, cache_type)
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / "packed.bin", recipe.lanes, apart=recipe.steps_apart)
     applied |= {"native matmuls": matmuls, "native attention": attention}
-    applied["ragged batches"] = recipe.ragged and ragged_batches(graph)
+    applied["ragged batches"] = in_place and recipe.ragged and ragged_batches(graph)
 
-    # A graph's data must lie under one folder, so beside packed weights the others are copied too.
+    found = dataclasses.asdict(manifest)
+    return _saved(file, folder, applied, whole=recipe.own_weights or matmuls or bool(widened)) | {
+        "precision": precision,
+        "widened": widened,
+        "native": matmuls or attention,
+        "found": {name: found[name] for name in _FOUND},
+        "obstacle": obstacle,
+        "half_logits": has_half_logits,
+        "lora": lora,
+    }
+
+
+def rewrite_stage(
+    file: GraphFile, recipe: Recipe, output_types: Mapping[str, int], folder: Path, scratch: Path
+) -> dict[str, Any]:
+    graph = file.model.graph
+    precision, widened = survey.precision_of(graph), widen(file.model, recipe.widen, scratch)
+    applied = {"float32 arithmetic": bool(widened), "cast outputs": cast_outputs(graph, output_types)}
+    applied["weight reshapes"] = fold_weight_reshapes(graph)
+    native = applied["native kernels"] = bool(recipe.lanes) and native_encoder(
+        graph, folder, recipe.lanes, recipe.steps_apart
+    )
+    facts = {"precision": precision, "widened": widened, "native": native}
+    return _saved(file, folder, applied, whole=recipe.own_weights or native or bool(widened)) | facts
+
+
+def _saved(file: GraphFile, folder: Path, applied: dict[str, bool], *, whole: bool) -> dict[str, Any]:
+    """A graph's data must lie under one folder, so beside packed or new weights the others are copied too."""
+    tensors = (value.const_value for value in file.model.graph.initializers.values())
+    inline = sum(t.nbytes for t in tensors if t is not None and not isinstance(t, ir.ExternalTensor))
     weights_folder = None
-    if recipe.own_weights or matmuls:
+    if whole or inline > 1024 * INLINE_BYTES:
         file.save_whole(folder)
     else:
         weights_folder = file.save_graph(folder)
     return {
         "weights_folder": weights_folder and str(weights_folder),
-        "precision": precision,
-        "context_length": context_length,
         "rewrites": [name for name, changed in applied.items() if changed],
-        "native": matmuls or attention,
         "sources": list(map(str, file.sources)),
     }

@@ -122,6 +122,23 @@ class CudaDevice(Device):
     def part(self, buffer: CudaBuffer, rows: range) -> CudaBuffer:
         return CudaBuffer(buffer.array[rows.start : rows.stop], buffer.dtype)
 
+    def shaped(self, buffer: CudaBuffer, shape: tuple[int, ...]) -> CudaBuffer:
+        return CudaBuffer(super().shaped(buffer.array, shape), buffer.dtype)
+
+    def download(self, buffer: CudaBuffer) -> NDArray[Any]:
+        with self.scope():
+            return np.asarray(buffer.array.get()).view(buffer.dtype)
+
+    def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
+        io.bind_output(name, self.memory_kind, self.index)
+
+    def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> CudaBuffer:
+        buffer, runtime = self.allocate(tuple(value.shape()), dtype), self.cupy.cuda.runtime
+        with self.scope():
+            runtime.memcpy(buffer.array.data.ptr, value.data_ptr(), buffer.array.nbytes, runtime.memcpyDefault)
+            self._stream.synchronize()  # onnxruntime reuses the memory once the value has gone
+        return buffer
+
     def bind(self, io: ort.IOBinding, name: str, buffer: CudaBuffer, *, output: bool) -> None:
         method = io.bind_output if output else io.bind_input
         method(name, self.memory_kind, self.index, ONNX_TYPES[buffer.dtype.name], buffer.shape, buffer.array.data.ptr)

@@ -1,12 +1,13 @@
 """A device owns memory and opens sessions. Nothing above this layer asks which device it has, only what it can do."""
 
 import contextlib
+import copy
 import math
 import mmap
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -46,6 +47,12 @@ class Device:
         providers = [(self.provider, self.options)]
         return ort.InferenceSession(str(graph), options, providers=providers, enable_fallback=False)
 
+    def without_capture(self) -> Self:
+        """The same device and memory, for a session whose shapes and addresses vary."""
+        twin = copy.copy(self)
+        twin.captures = False
+        return twin
+
     def not_used(self) -> DeviceError:
         """For when onnxruntime has dropped the provider from a session, which it does without raising."""
         return DeviceError(f"onnxruntime could not start {self.provider}. Its log says why; or use device='cpu'.")
@@ -68,6 +75,31 @@ class Device:
         except (OSError, OverflowError, MemoryError) as error:
             raise self.out_of_memory(size) from error
         return np.frombuffer(memory, dtype).reshape(shape)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
+        """For a buffer that is about to be written in full."""
+        return np.empty(shape, dtype) if self.pages_are_lazy else self.allocate(shape, dtype)
+
+    def upload(self, array: NDArray[Any]) -> Buffer:
+        """A buffer that is never written. On the host it may be `array` itself."""
+        array = np.asarray(array, order="C")
+        if self.pages_are_lazy:
+            return array
+        buffer = self.allocate(array.shape, array.dtype)
+        self.write(buffer, array)
+        return buffer
+
+    def download(self, buffer: Buffer) -> NDArray[Any]:
+        """Not to be written: on the host it is the buffer itself."""
+        return np.asarray(buffer)
+
+    def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
+        """Has onnxruntime allocate an output on this device."""
+        io.bind_output(name, "cpu")
+
+    def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> Buffer:
+        """Such an output, as a buffer."""
+        return np.array(value.numpy())  # a copy, since the session's arena would otherwise be pinned
 
     @property
     def pages_are_lazy(self) -> bool:
@@ -92,6 +124,10 @@ class Device:
     def part(self, buffer: Buffer, rows: range) -> Buffer:
         """A view of some rows of the first axis. Without `has_views`, these are always all the rows."""
         return buffer[rows.start : rows.stop]
+
+    def shaped(self, buffer: Buffer, shape: tuple[int, ...]) -> Buffer:
+        """The beginning of a flat buffer, seen in that shape. It needs `has_views`."""
+        return buffer[: math.prod(shape)].reshape(shape)
 
     def bind(self, io: ort.IOBinding, name: str, buffer: Buffer, *, output: bool) -> None:
         method = io.bind_output if output else io.bind_input

@@ -24,3 +24,14 @@ def dtype_of(declared: str) -> np.dtype[Any] | None:
     if name == "bfloat16":
         import ml_dtypes  # noqa: F401 (teaches NumPy that name)
     return np.dtype(name) if name in ONNX_TYPES else None
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind == "f" or dtype.name == "bfloat16"
+
+
+def is_castable(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    """Numbers become any float, and integers and bools any integer."""
+    if is_float(target):
+        return is_float(source) or source.kind in "iub"
+    return bool(np.can_cast(source, target, "same_kind"))

@@ -48,7 +48,7 @@ class OpaqueDevice(Device, ABC):
         try:
             with self.exclusive:
                 buffer = Handle(self._new_value(shape, dtype), shape, dtype)
-            if len(shape) == 4:
+            if len(shape) == 4 and dtype.kind == "f":
                 self._pad(np.zeros((1, 1, 1, 1), dtype), buffer)
         except Exception as error:  # onnxruntime's errors have no common base
             raise self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
@@ -56,6 +56,21 @@ class OpaqueDevice(Device, ABC):
 
     def part(self, buffer: Handle, rows: range) -> Handle:
         assert len(rows) == buffer.shape[0]
+        return buffer
+
+    def download(self, buffer: Handle) -> NDArray[Any]:
+        with self.exclusive:
+            return self._download(buffer)
+
+    def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
+        io.bind_output(name, self.kind, int(self.options.get("device_id", 0)))
+
+    def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> Handle:
+        return Handle(value, tuple(value.shape()), dtype)
+
+    def upload(self, array: NDArray[Any]) -> Handle:
+        with self.exclusive:
+            buffer: Handle = super().upload(array)
         return buffer
 
     def bind(self, io: ort.IOBinding, name: str, buffer: Handle, *, output: bool) -> None:

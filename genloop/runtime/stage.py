@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.errors import DeviceError, GenloopError, InputError, ModelError
+from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError
 from genloop.runtime.device import Buffer, Device
-from genloop.runtime.dtypes import dtype_of
+from genloop.runtime.dtypes import dtype_of, is_castable, is_float
 
 NO_CAPTURE = -1
 _OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate|bad_alloc|outofmemory", re.IGNORECASE)
@@ -36,6 +36,8 @@ class Stage:
         self.name, self.device, self._graph, self._options = name, device, graph, options
         self.session = self._open()
         self.pass_tokens: int | None = None  # a limit, where the device computes longer passes wrongly
+        self.precision, self.is_native = "fp32", False  # of most of its weights; whether it uses the native kernels
+        self.sources: list[str] = []  # the files that it was made from
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
         self.outputs = {arg.name: self._spec(arg) for arg in self.session.get_outputs()}
 
@@ -97,9 +99,26 @@ class Stage:
         fits = array.ndim == len(spec.shape) and all(
             want == got for want, got in zip(spec.shape, array.shape, strict=True) if isinstance(want, int)
         )
-        if not fits or (array.dtype != spec.dtype and not np.can_cast(array.dtype, spec.dtype, "same_kind")):
+        if not fits or (array.dtype != spec.dtype and not is_castable(array.dtype, spec.dtype)):
             raise InputError(f"The {self.name}'s input {name!r} is {spec}, not {array.dtype} {list(array.shape)}.")
-        return np.asarray(array, spec.dtype, order="C")
+        if array.dtype == spec.dtype or not is_float(spec.dtype):
+            return np.asarray(array, spec.dtype, order="C")
+        with np.errstate(over="ignore"):
+            cast = array.astype(np.float32 if spec.dtype.itemsize == 2 else spec.dtype).astype(spec.dtype, "C")
+        if (np.isinf(cast) & ~np.isinf(array)).any():
+            raise NumericsError(
+                f"The {self.name}'s input {name!r} is {spec.dtype}, and these values overflow it. "
+                "Check their scale, or use a graph of a wider type."
+            )
+        return cast
+
+    def run(self, feeds: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Runs the graph once, from host arrays of any float type and strides to new host arrays."""
+        return Binding(self, Device()).fetch(feeds, self.outputs, Device())
+
+    def run_held(self, feeds: Mapping[str, ArrayLike]) -> dict[str, Buffer]:
+        """Like `run`, but the outputs stay on the device."""
+        return Binding(self, Device()).fetch(feeds, self.outputs, self.device)
 
     def failure(self, error: Exception, feeds: Mapping[str, NDArray[Any]]) -> GenloopError:
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
@@ -127,16 +146,21 @@ class Binding:
             self._options.add_run_config_entry("gpu_graph_id", str(graph_id))
 
     def attach_input(self, name: str, buffer: Buffer) -> None:
-        self._attach(name, buffer, output=False)
+        self._attach(self._memory, name, buffer, output=False)
+
+    def attach_held(self, name: str, buffer: Buffer) -> None:
+        """An input that lies on the stage's own device. Attaching the same one again costs nothing."""
+        if self.attached.get(name) is not buffer:
+            self._attach(self._stage.device, name, buffer, output=False)
 
     def attach_output(self, name: str, buffer: Buffer) -> None:
-        self._attach(name, buffer, output=True)
+        self._attach(self._memory, name, buffer, output=True)
 
-    def _attach(self, name: str, buffer: Buffer, *, output: bool) -> None:
+    def _attach(self, memory: Device, name: str, buffer: Buffer, *, output: bool) -> None:
         self.attached.pop(name, None)
         try:
             with self._stage.device.exclusive:
-                self._memory.bind(self._io, name, buffer, output=output)
+                memory.bind(self._io, name, buffer, output=output)
         except Exception as error:
             raise self._stage.failure(error, {name: buffer}) from error
         self.attached[name] = buffer
@@ -151,6 +175,18 @@ class Binding:
                 self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
             raise self._stage.failure(error, arrays) from error
+
+    def fetch(self, feeds: Mapping[str, ArrayLike], names: Collection[str], memory: Device) -> dict[str, Buffer]:
+        """Runs once, and returns these outputs, whose shapes need not be known. The binding is used up."""
+        if missing := self._stage.inputs.keys() - feeds.keys() - self.attached.keys():
+            raise InputError(f"The {self._stage.name} needs the input {min(missing)!r}. Add it.")
+        with self._stage.device.exclusive:
+            for name in names:
+                memory.bind_unsized(self._io, name)
+            self.run(feeds)
+            values = list(self._io.get_outputs())[-len(names) :]
+            specs = self._stage.outputs
+            return {name: memory.adopt(value, specs[name].dtype) for name, value in zip(names, values, strict=True)}
 
     def run_attached(self) -> None:
         try:

@@ -39,9 +39,9 @@ class ChatTemplate:
             raise ModelError(f"{self._folder} has no chat template, so it can only continue plain text.")
         return self._source
 
-    def render(self, messages: Messages) -> str:
-        """The conversation, up to where the assistant's reply begins."""
-        template, shielded = self._template, self._shielded(_checked(messages))
+    def render(self, messages: Messages, *, parts: bool = False) -> str:
+        """The conversation, up to where the assistant's reply begins. With `parts`, lists of parts stay lists."""
+        template, shielded = self._template, self._shielded(_checked(messages, parts))
         names = [name for name in self._tokenizer.config if name.endswith("_token")]
         tokens = {name: spelling for name in names if (spelling := self._tokenizer.named_token(name))}
         try:
@@ -111,7 +111,7 @@ def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
     return source if isinstance(source, str) else None
 
 
-def _checked(messages: Messages) -> list[Message]:
+def _checked(messages: Messages, parts: bool) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
     checked = []
@@ -119,6 +119,9 @@ def _checked(messages: Messages) -> list[Message]:
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
             raise InputError(f"A message must be a dict with a 'role' and a 'content', not {reprlib.repr(message)}.")
         content = message.get("content")
+        if parts and isinstance(content, list):
+            checked.append(dict(message))
+            continue
         if isinstance(content, list) and all(
             isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
         ):

@@ -62,6 +62,12 @@ class Tokenizer:
         ids = self._run(text, True, continuation)
         return ids if special or self.control.keys().isdisjoint(ids) else self._run(text, False, continuation)
 
+    def encode_source(self, text: str) -> list[int]:
+        """For an encoder: with whatever the tokenizer puts around a text, such as T5's end token."""
+        self._refuse_unencodable(text)
+        ids: list[int] = self.backend.encode(text).ids
+        return ids
+
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         if self._byte_values:
             tokens = self._mend_bytes([token for token in tokens if special or token not in self.control])

@@ -112,7 +112,7 @@ def test_damage_anywhere_is_an_error(model, saved):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors, metadata: metadata.update(version="2"), "Upgrade genloop"),
+        (lambda tensors, metadata: metadata.update(version="3"), "Upgrade genloop"),
         (lambda tensors, metadata: metadata.pop("format"), "not a saved sequence"),
         (lambda tensors, metadata: tensors.update(tokens=tensors["tokens"] + 300), "outside the vocabulary"),
         (lambda tensors, metadata: tensors.update(tokens=tensors["tokens"][:20]), "shape"),

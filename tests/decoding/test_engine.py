@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.core import cache, context
+from genloop.core import cache, placement
 from genloop.runtime.device import Device
 from tests.support.helpers import assert_fresh, copy_of, some_tokens
 from tests.support.machine import run_machine
@@ -175,7 +175,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
 def tiered(folder, monkeypatch):
     """Loads a model whose cache is kept as a GPU's is."""
     monkeypatch.setattr(Device, "pages_are_lazy", False)
-    monkeypatch.setattr(context, "FIRST_TIER", 32)
+    monkeypatch.setattr(placement, "FIRST_TIER", 32)
 
     def load():
         model = genloop.load(folder, device="cpu", kernels="stock")
@@ -189,7 +189,7 @@ def test_where_capacity_costs_memory_rows_are_grouped_by_length(tiered, plain):
     model = tiered()
     members = [model.sequence(some_tokens(length)) for length in (600, 5, 6, 7)]
     model.logits(members)
-    assert sorted((feed.cache.rows, feed.cache.capacity) for feed in model._context._all_feeds()) == [
+    assert sorted((feed.cache.rows, feed.cache.capacity) for feed in model._context._placement.feeds) == [
         (1, 704),
         (4, 256),
     ]

@@ -7,7 +7,7 @@ import pytest
 
 import genloop
 from genloop.bench import sampling
-from genloop.core.context import Route
+from genloop.core.placement import Route
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.stage import Binding
 from tests.support.devices import count_replays, walk

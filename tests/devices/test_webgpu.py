@@ -10,8 +10,8 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.core.context import Route
 from genloop.core.feed import Feed
+from genloop.core.placement import Route
 from genloop.runtime.devices import open_device
 from genloop.runtime.webgpu import WebGpuDevice
 from tests.support.devices import assert_near, count_replays, walk
@@ -62,7 +62,7 @@ def test_a_sequence_that_has_gone_frees_its_cache(folder, politely):
     model = load(folder)
     sequence = model.sequence(some_tokens(5))
     sequence.generate(max_tokens=6, min_tokens=6)
-    value = weakref.ref(model._context._feed_of(sequence._slot).cache.buffers[0].value)
+    value = weakref.ref(model._context._placement.feed_of(sequence._slot).cache.buffers[0].value)
     if politely:
         sequence.close()
     else:

@@ -3,12 +3,12 @@
 import onnx_ir as ir
 
 from genloop.loading.manifest import LAST_POSITIONS, TOTAL_LENGTH, Manifest
-from genloop.loading.rewrites.nodes import add_input, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import add_input, named, nodes_of, remove_dead_nodes
 
 
 def direct_lengths(graph: ir.Graph, manifest: Manifest) -> bool:
-    mask = next(value for value in graph.inputs if value.name == manifest.names.mask)
-    if not _gives_only_lengths(mask):
+    mask = named(graph.inputs).get(manifest.names.mask)
+    if mask is None or not _gives_only_lengths(mask):
         return False
     last = add_input(graph, LAST_POSITIONS, ir.DataType.INT32, "batch_size")
     total = add_input(graph, TOTAL_LENGTH, ir.DataType.INT32, 1)

@@ -7,12 +7,14 @@ begins, which spares the head and the last layer's feed-forward part for all the
 import onnx_ir as ir
 
 from genloop.loading.manifest import LOGIT_ROWS, Manifest
+from genloop.loading.rewrites.hidden_states import head_of
 from genloop.loading.rewrites.nodes import add_input, attribute, constant
 
 _MATMULS = {"MatMul", "MatMulNBits"}
 _NORMS = {"SimplifiedLayerNormalization", "LayerNormalization", "RMSNormalization"}
 _SKIP_NORMS = {"SkipSimplifiedLayerNormalization", "SkipLayerNormalization"}
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Cast", "Identity", "Sigmoid", "Tanh", "Gelu", "FastGelu", "QuickGelu"}
+_ELEMENTWISE |= {"BiasGelu"}
 
 
 def _varying(node: ir.Node) -> list[ir.Value]:
@@ -28,9 +30,10 @@ def _treats_tokens_apart(node: ir.Node) -> bool:
     return node.op_type in _NORMS | _SKIP_NORMS | _ELEMENTWISE and all(rank <= 1 for rank in ranks)
 
 
-def _per_token_values(graph: ir.Graph) -> set[ir.Value]:
+def _per_token_values(graph: ir.Graph, logits: ir.Value) -> set[ir.Value]:
     """The values that are sure to be `[batch, tokens, features]`."""
-    found: set[ir.Value] = set()
+    head = head_of(logits) if logits.shape is not None and len(logits.shape) == 3 else None
+    found = {value for value in head.inputs[:1] if value is not None} if head else set()
     for node in graph:
         if node.op_type == "GroupQueryAttention":
             found.add(node.outputs[0])
@@ -43,12 +46,13 @@ def _per_token_values(graph: ir.Graph) -> set[ir.Value]:
 
 def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
     logits = next(value for value in graph.outputs if value.name == manifest.names.logits)
-    per_token = _per_token_values(graph)
+    per_token = _per_token_values(graph, logits)
+    presents = {present for _, present in manifest.names.cache + manifest.names.states}
     tail: dict[ir.Node, None] = {}
     for node in reversed(graph):
+        # Further outputs may lie in the tail: they are read only from passes of one token.
         feeds_only_tail = all(
-            (value is logits or not value.is_graph_output()) and all(user in tail for user in value.consumers())
-            for value in node.outputs
+            value.name not in presents and all(user in tail for user in value.consumers()) for value in node.outputs
         )
         if feeds_only_tail and _treats_tokens_apart(node) and per_token.issuperset(_varying(node)):
             tail[node] = None
@@ -67,6 +71,6 @@ def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
                 graph.insert_before(node, [flat, ir.node("Gather", [flat.outputs[0], rows], outputs=[gathered[value]])])
             node.replace_input_with(index, gathered[value])
         for value in node.outputs:
-            value.shape = None
+            value.shape = ir.Shape([1, "logit_rows", f"{value.name}_size"]) if value.is_graph_output() else None
     logits.shape = ir.Shape([1, "logit_rows", manifest.vocab_size])
     return True

@@ -1,5 +1,6 @@
 """Small questions about nodes and values."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import onnx_ir as ir
@@ -39,3 +40,38 @@ def remove_dead_nodes(graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
             del graph.initializers[name]
+
+
+def named(values: Iterable[ir.Value]) -> dict[str, ir.Value]:
+    return {value.name: value for value in values if value.name}
+
+
+def required_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
+    return named(value for value in graph.inputs if not value.is_initializer())
+
+
+def replace_output(graph: ir.Graph, output: ir.Value, by: ir.Value) -> None:
+    """`by` takes over that graph output's place and name."""
+    name = output.name
+    output.name = f"{name}/before"
+    by.name = name
+    graph.outputs[list(graph.outputs).index(output)] = by
+
+
+def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
+    cast = ir.node("Cast", [output], {"to": dtype}, outputs=[ir.val("cast", dtype, output.shape)])
+    graph.append(cast)
+    replace_output(graph, output, cast.outputs[0])
+
+
+def drop_cast(graph: ir.Graph, cast: ir.Node) -> None:
+    """For one that changes nothing. It stays where its input and its output both need their names."""
+    source, result = cast.inputs[0], cast.outputs[0]
+    assert source is not None
+    if result.is_graph_output():
+        if source.is_graph_output() or source.producer() is None:
+            return
+        source.type, source.shape = result.type, result.shape
+        replace_output(graph, result, source)
+    result.replace_all_uses_with(source)
+    graph.remove(cast, safe=True)

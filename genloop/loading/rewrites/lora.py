@@ -1,0 +1,57 @@
+"""Adds `x @ down @ up` to some products, with both matrices as inputs, so that each pass can have another adapter.
+
+onnxruntime's own adapters have no effect on a bound run.
+"""
+
+from collections.abc import Collection
+
+import onnx_ir as ir
+
+from genloop.errors import InputError
+from genloop.loading.manifest import LORA_DOWN, LORA_UP, Manifest
+from genloop.loading.projections import projections
+from genloop.loading.rewrites.nodes import add_input, attribute, constant
+
+Parts = list[tuple[str, int]]
+
+
+def add_lora_inputs(graph: ir.Graph, manifest: Manifest, wanted: Collection[str]) -> dict[str, Parts]:
+    """Returns the projections in each adapted product, by the suffix of its two inputs."""
+    slots: dict[str, Parts] = {}
+    for node in list(graph) if wanted else ():
+        if (shape := _product(node)) is None:
+            continue
+        inputs, columns, dtype = shape
+        names = (node.inputs[1].name if node.inputs[1] else "", node.name)
+        found = (projections(name or "", columns, manifest.kv_heads * manifest.head_dim) for name in names)
+        parts = next(filter(None, found), [])
+        if not any(part in wanted for part, _ in parts):
+            continue
+        suffix = str(len(slots))
+        slots[suffix] = parts
+        down = add_input(graph, LORA_DOWN + suffix, dtype, inputs, f"rank{suffix}")
+        up = add_input(graph, LORA_UP + suffix, dtype, f"rank{suffix}", columns)
+        low = ir.node("MatMul", [node.inputs[0], down], outputs=[ir.val(f"lora{suffix}/low")])
+        change = ir.node("MatMul", [low.outputs[0], up], outputs=[ir.val(f"lora{suffix}/change")])
+        product, total = node.outputs[0], ir.val(f"lora{suffix}/sum", dtype)
+        product.replace_all_uses_with(total)
+        graph.insert_after(node, [low, change, ir.node("Add", [product, change.outputs[0]], outputs=[total])])
+    placed = [part for parts in slots.values() for part, _ in parts]
+    if unplaced := [part for part in wanted if placed.count(part) != 1]:
+        layer, projection = unplaced[0].split(".")
+        raise InputError(
+            f"The adapter changes the {projection} projection of layer {layer}, which cannot be found in "
+            f"{manifest.decoder}. Check that it was made for this model, or merge it with PEFT and load the result."
+        )
+    return slots
+
+
+def _product(node: ir.Node) -> tuple[int, int, ir.DataType] | None:
+    """For a product with a constant weight: its inputs, its columns and its float type."""
+    if node.op_type == "MatMulNBits" and (scales := constant(node.inputs[2])) is not None:
+        return attribute(node, "K"), attribute(node, "N"), scales.dtype
+    weight = constant(node.inputs[1]) if node.op_type in ("MatMul", "Gemm") else None
+    if weight is None or len(weight.shape) != 2 or attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
+        return None
+    inputs, columns = weight.shape.numpy()[:: -1 if attribute(node, "transB") else 1]
+    return inputs, columns, weight.dtype

@@ -1,0 +1,41 @@
+"""Has an embedding graph put image features in place of some tokens' embeddings."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop.errors import ModelError
+from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
+from genloop.loading.rewrites.nodes import add_input, replace_output, required_inputs
+
+
+def merge_features(graph: ir.Graph, names: TensorNames) -> None:
+    """Leaves the decoder's names for the ids and the one output. A merge of the graph's own is given no features."""
+    ids, *others = sorted(required_inputs(graph).values(), key=lambda value: "ids" not in str(value.name))
+    for value in others:
+        if value.dtype is None or not value.dtype.is_floating_point() or value.shape is None:
+            raise ModelError(f"The embedding graph needs the input {value.name!r}, which genloop cannot supply.")
+        shape = [axis if isinstance(axis, int) else 0 for axis in value.shape]
+        graph.inputs.remove(value)
+        value.const_value, value.shape = ir.tensor(np.zeros(shape, value.dtype.numpy()), name=value.name), None
+        graph.register_initializer(value)
+
+    def op(kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
+        node = ir.node(kind, inputs, attributes, outputs=[ir.val(f"genloop.merge/{len(graph)}")])
+        graph.append(node)
+        return node.outputs[0]
+
+    def integers(value: object) -> ir.Value:
+        return op("Constant", value=ir.tensor(np.array(value, np.int64)))
+
+    embeds, *unused = graph.outputs
+    for value in unused:
+        graph.outputs.remove(value)
+    features = add_input(graph, FEATURES, ir.DataType.FLOAT, "feature_rows", "hidden_size")
+    rows = add_input(graph, FEATURE_ROWS, ir.DataType.INT64, "merged_batch", "merged_tokens")
+    is_text = op("Reshape", op("Less", rows, integers(0)), integers([0, 0, 1]))
+    merged = op("Where", is_text, op("Cast", embeds, to=ir.DataType.FLOAT), op("Gather", features, rows))
+    merged.dtype, merged.shape = ir.DataType.FLOAT, embeds.shape
+    replace_output(graph, embeds, merged)
+    ids.name, merged.name = names.ids, names.embeds

@@ -1,0 +1,41 @@
+"""Opens the graphs of a pipeline other than its decoder."""
+
+import logging
+from collections.abc import Mapping
+
+from genloop.converter.forms import precision_for
+from genloop.loading.manifest import Manifest
+from genloop.loading.native.library import choose_library
+from genloop.loading.prepare import Edit, prepare_stage
+from genloop.loading.session import Settings, open_prepared, recipe_for
+from genloop.runtime.device import Device
+from genloop.runtime.dtypes import ONNX_TYPES
+from genloop.runtime.stage import Stage, TensorSpec
+
+
+def open_stage(
+    role: str,
+    manifest: Manifest,
+    device: Device,
+    settings: Settings,
+    edit: Edit | None = None,
+    output_types: Mapping[str, int] | None = None,
+) -> Stage:
+    """The graph `manifest.stages[role]`, or else `manifest.decoder`.
+
+    Its 16-bit outputs become float32, unless `output_types` names an ONNX type for them.
+    """
+    library = choose_library(settings.kernels) if device.is_cpu else None
+    prepared = prepare_stage(role, manifest, recipe_for(device, library, settings), edit, output_types or {})
+    if (asked := precision_for(settings.precision, role)) not in (None, prepared.precision):
+        logging.getLogger("genloop").info("The %s stage is kept in %s, not %s.", role, prepared.precision, asked)
+    return open_prepared(role, prepared, device.without_capture(), library, settings)
+
+
+def open_encoder(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage:
+    """Its outputs get the types in which the decoder takes them."""
+    return open_stage("encoder", manifest, decoder.device, settings, output_types=declared_types(decoder.inputs))
+
+
+def declared_types(specs: Mapping[str, TensorSpec]) -> dict[str, int]:
+    return {name: ONNX_TYPES[spec.dtype.name] for name, spec in specs.items()}
