@@ -1,7 +1,11 @@
-"""A transformers checkpoint on disk, read one tensor at a time."""
+"""The tensors of a transformers checkpoint on disk, read one at a time."""
 
 import hashlib
+import json
 import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +15,32 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from genloop.errors import ModelError
-from genloop.files import damaged, positive_setting, read_json, require_file
+from genloop.files import damaged, read_json, require_file
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
+_SLAB = 1 << 20  # numbers checked at a time
+
+
+@dataclass(frozen=True)
+class _Stored:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, renames: Mapping[str, str]) -> None:
+        """`renames` replaces patterns at the start of a name, so that each tensor has one name however it was saved."""
         self.folder = folder
-        self.config_path = folder / "config.json"
-        self.config = read_json(self.config_path)
-        self._files: dict[str, Path] = {}
-        for path in self._shards():
-            with self._open(path) as file:
-                self._files.update(dict.fromkeys(file.keys(), path))
-        self.unread = set(self._files)
+        self._tensors: dict[str, _Stored] = {}
+        for stored in (stored for path in self._shards() for stored in _contents(path)):
+            matches = ((re.match(pattern, stored.name), prefix) for pattern, prefix in renames.items())
+            name = next((prefix + stored.name[match.end() :] for match, prefix in matches if match), stored.name)
+            if name in self._tensors and self._tensors[name].name != stored.name:
+                raise damaged(stored.path, f"{stored.name} and {self._tensors[name].name} name the same tensor")
+            self._tensors[name] = stored
         self._digests: dict[str, str] = {}
 
     @property
@@ -36,34 +51,33 @@ class Checkpoint:
         ).hexdigest()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
-    def size(self, key: str, default: int | None = None) -> int:
-        return positive_setting(self.config, key, self.config_path, default)
-
-    def positive(self, key: str, value: Any) -> float:
-        """`value`, which the config gave for `key`."""
-        if not 0 < float(value) < math.inf:
-            raise damaged(self.config_path, f"{key} must be a positive number, not {value!r}")
-        return float(value)
+    def unread(self, ignored: str) -> list[str]:
+        """The stored names of the tensors that have not been read, and in which the pattern `ignored` is not found."""
+        names = sorted(self._tensors.keys() - self._digests.keys())
+        return [self._tensors[name].name for name in names if not re.search(ignored, name)]
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """A tensor in its stored float type, which must have the shape that the config implies."""
         if name not in self:
             raise ModelError(f"The checkpoint in {self.folder} lacks the tensor {name}, which its config.json implies.")
-        path = self._files[name]
-        with self._open(path) as file:  # opened anew each time, so that the pages that were read are given back
-            stored = file.get_slice(name).get_dtype()
-            if stored not in _FLOATS:
-                raise ModelError(f"{name} in {path} is {stored}. Convert the original checkpoint, not a quantized one.")
-            tensor: NDArray[Any] = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise damaged(path, f"{name} has shape {list(tensor.shape)}, but config.json implies {list(shape)}")
-        if not np.isfinite(tensor).all():
-            raise damaged(path, f"{name} holds NaN or infinity")
-        self.unread.discard(name)
-        self._digests[name] = hashlib.sha256(tensor.reshape(-1).view(np.uint8).data).hexdigest()
-        return tensor
+        stored = self._tensors[name]
+        if stored.dtype not in _FLOATS:
+            raise ModelError(
+                f"{stored.name} in {stored.path} is {stored.dtype}. "
+                "Convert the original checkpoint, not a quantized one."
+            )
+        if stored.shape != shape:
+            cause = f"{stored.name} has shape {list(stored.shape)}, but config.json implies {list(shape)}"
+            raise damaged(stored.path, cause)
+        # A plain read, since copying out of a mapping would make the tensor resident twice.
+        flat = np.fromfile(stored.path, _FLOATS[stored.dtype], math.prod(shape), offset=stored.offset)
+        for start in range(0, flat.size, _SLAB):
+            if not np.isfinite(flat[start : start + _SLAB].astype(np.float32, copy=False)).all():
+                raise damaged(stored.path, f"{stored.name} holds NaN or infinity")
+        self._digests[name] = hashlib.sha256(flat.view(np.uint8).data).hexdigest()
+        return flat.reshape(shape)
 
     def _shards(self) -> list[Path]:
         single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
@@ -74,10 +88,20 @@ class Checkpoint:
             raise damaged(index, "its weight_map must name files in the same folder")
         return [self.folder / name for name in sorted(set(names.values()))]
 
-    @staticmethod
-    def _open(path: Path) -> Any:
-        require_file(path)
-        try:
-            return safe_open(path, "numpy")
-        except SafetensorError as error:
-            raise damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+
+def _contents(path: Path) -> list[_Stored]:
+    require_file(path)
+    try:
+        with safe_open(path, "numpy") as checked:  # which checks the header against itself and the file's size
+            names = checked.keys()
+    except SafetensorError as error:
+        raise damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    return [
+        _Stored(
+            path, name, header[name]["dtype"], tuple(header[name]["shape"]), start + header[name]["data_offsets"][0]
+        )
+        for name in names
+    ]

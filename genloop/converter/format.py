@@ -16,6 +16,7 @@ TEXT_FILES = (
     "chat_template.json",
     "generation_config.json",
 )
+PIPELINE_FILES = ("config.json", "preprocessor_config.json", "processor_config.json")  # for pictures and audio
 
 
 def check_format(folder: Path) -> None:

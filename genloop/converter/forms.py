@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from genloop import arguments
-from genloop.errors import DeviceError
+from genloop.errors import DeviceError, InputError
 
 DEFAULT_PRECISION = "int8"
+_ROLES = ("decoder", "embedding", "vision", "encoder")
+_FLOAT_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_PRECISIONS = (*_FLOAT_PRECISIONS.values(), "int8", "int4")
 
 Precision = str | Mapping[str, str] | None  # for all stages, or by role
 
@@ -27,6 +30,17 @@ _FLOATS = {
 class Form:
     precision: str
     device: str
+    stages: tuple[tuple[str, str], ...] = ()  # the roles that were given a precision of their own
+
+    def of(self, role: str) -> "Form":
+        """One stage's form. Unless it was given its own, the embedding has the decoder's."""
+        asked = dict(self.stages)
+        fallback = asked.get("decoder", self.precision) if role == "embedding" else self.precision
+        return Form(asked.get(role, fallback), self.device)
+
+    def check_roles(self, roles: tuple[str, ...]) -> None:
+        if absent := [role for role, _ in self.stages if role not in roles]:
+            raise InputError(f"precision names the {absent[0]} stage, but this model has only: {', '.join(roles)}.")
 
     @property
     def bits(self) -> int | None:
@@ -39,6 +53,10 @@ class Form:
         return np.dtype(_FLOATS[self.device][self.precision])
 
     @property
+    def float_precision(self) -> str:
+        return _FLOAT_PRECISIONS[_FLOATS[self.device][self.precision]]
+
+    @property
     def accuracy_level(self) -> int:
         """Level 4 rounds activations to int8, without which the CPU is many times slower. GPUs do without."""
         return 4 if self.device == "cpu" else 0
@@ -49,9 +67,13 @@ def precision_for(precision: Precision, role: str) -> str | None:
     return precision.get(role) if isinstance(precision, Mapping) else precision
 
 
-def form_for(precision: str | None, device: str) -> Form:
+def form_for(precision: Precision, device: str) -> Form:
     kind = arguments.choice("device", re.sub(r":\d+$", "", device) if isinstance(device, str) else device, _FLOATS)
-    precision = precision or DEFAULT_PRECISION
+    if isinstance(precision, Mapping):
+        roles = sorted(arguments.choice("A stage in precision", role, _ROLES) for role in precision)
+        stages = ((role, form_for(precision[role], device).precision) for role in roles if precision[role] is not None)
+        return Form(DEFAULT_PRECISION, kind, tuple(stages))
+    precision = arguments.choice("precision", DEFAULT_PRECISION if precision is None else precision, _PRECISIONS)
     if precision not in _FLOATS[kind]:
         raise DeviceError(f"onnxruntime has no {precision} operators on {kind}. Use {', '.join(_FLOATS[kind])}.")
     return Form(precision, kind)

@@ -1,180 +1,141 @@
-"""The layers that decoder architectures share, as ONNX nodes in the dialect that onnxruntime-genai runs."""
+"""The layers that architectures share, as ONNX nodes in the dialect that onnxruntime-genai runs."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from genloop.converter.checkpoint import Checkpoint
+from genloop.converter.config import Config
 from genloop.converter.forms import Form
-from genloop.converter.quantize import BLOCK, quantize
+from genloop.converter.graph import Graph, Matrix
+from genloop.converter.quantize import BLOCK
 from genloop.converter.weights import WeightFile
-from genloop.errors import ModelError
+from genloop.progress import track
 
-_CONTRIB = {"MatMulNBits", "GroupQueryAttention", "SkipSimplifiedLayerNormalization"}
-_FLOAT, _INT32, _INT64 = ir.DataType.FLOAT, ir.DataType.INT32, ir.DataType.INT64
-PAST, PRESENT = "past_key_values.%d.", "present.%d."
-
-
-@dataclass(frozen=True)
-class Dimensions:
-    vocab: int
-    hidden: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    context: int
+# transformers' names, and the function that each stands for.
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "tanh gelu",
+    "gelu_fast": "tanh gelu",
+    "gelu_pytorch_tanh": "tanh gelu",
+    "quick_gelu": "quick gelu",
+    "relu": "relu",
+}
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A stored `[rows, columns]` weight: transposed floats, or codes and scales."""
-
-    rows: int
-    columns: int
-    bits: int | None
-    tensors: tuple[ir.Value, ...]
+def activation(config: Config, key: str) -> str:
+    """What `Layers.activate` takes."""
+    if str(config.get(key)) not in _ACTIVATIONS:
+        raise config.unsupported(f"the activation {config.get(key)!r} ({key})")
+    return _ACTIVATIONS[config.get(key)]
 
 
-class DecoderBuilder:
-    def __init__(self, weights: WeightFile, dims: Dimensions, form: Form) -> None:
-        self.dims = dims
-        self._weights = weights
-        self._bits = form.bits
-        self._form, self._type = form, ir.DataType.from_numpy(form.floats)
+class Layers(Graph):
+    """A graph whose layers find their weights in a checkpoint, under the name of their module."""
+
+    def __init__(self, role: str, weights: WeightFile, form: Form, checkpoint: Checkpoint) -> None:
+        super().__init__(role, weights, form)
+        self.checkpoint, self.read = checkpoint, checkpoint.read
+        self._role = role
         # Rounding the embedding and the head costs far more quality than rounding any other matrix.
-        self._vocab_bits = self._bits and 8
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name="decoder")
-        self._ids = self._input("input_ids", _INT64, "batch_size", "sequence_length")
-        self._lengths = self._read_mask(self._input("attention_mask", _INT64, "batch_size", "total_sequence_length"))
+        self._vocab_bits = form.bits and 8
+        self._embedding: Matrix | None = None
 
-    def embedding(self, weight: NDArray[Any]) -> tuple[ir.Value, Matrix | None]:
-        """The embedded tokens, and the stored matrix if a tied head can share it."""
+    def each(self, count: int) -> Iterable[int]:
+        """The layers' numbers, with a progress bar."""
+        return track(range(count), f"Converting the {self._role} stage to {self.form.precision}")
+
+    def embed(self, name: str, ids: ir.Value, vocab: int, width: int) -> ir.Value:
+        weight = self.read(f"{name}.weight", vocab, width)
         if self._vocab_bits is None:
-            return self.op("Gather", self.constant("embed.weight", self._floats(weight)), self._ids), None
-        matrix = self._store("embed", weight, self._vocab_bits)
-        codes, scales = (self.op("Gather", tensor, self._ids) for tensor in matrix.tensors)
-        levels = self.op("Sub", self.op("Cast", codes, to=self._type), self.constant("embed.zero", self._floats(128)))
-        blocks = self.op("Mul", levels, self.op("Unsqueeze", scales, self._integers(-1)))
-        rows = self.op("Reshape", blocks, self._integers(0, 0, -1))
-        if matrix.columns % BLOCK:
-            rows = self.op("Slice", rows, self._integers(0), self._integers(matrix.columns), self._integers(-1))
-        return rows, matrix
+            return self.op("Gather", self.floats("embed.weight", weight), ids)
+        self._embedding = self.matrix("embed", weight, self._vocab_bits)
+        codes, scales = (self.op("Gather", tensor, ids) for tensor in self._embedding.tensors)
+        levels = self.op("Sub", self.op("Cast", codes, to=self.type), self.floats("embed.zero", 128))
+        rows = self.reshape(self.op("Mul", levels, self.op("Unsqueeze", scales, self.integers(-1))), 0, 0, -1)
+        return self.slice(rows, -1, 0, width) if width % BLOCK else rows
 
-    def linear(self, name: str, x: ir.Value, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> ir.Value:
-        y = self._multiply(x, self._store(name, weight, self._bits))
-        return y if bias is None else self.op("Add", y, self.constant(f"{name}.bias", self._floats(bias)))
+    def head(self, name: str, x: ir.Value, vocab: int, width: int, tied_to: str | None) -> ir.Value:
+        """A head that the checkpoint stores is used even if the config ties it to the embedding."""
+        if tied_to and f"{name}.weight" not in self.checkpoint:
+            if self._embedding:
+                return self.multiply(x, self._embedding)
+            name = tied_to
+        return self.multiply(x, self.matrix("lm_head", self.read(f"{name}.weight", vocab, width), self._vocab_bits))
 
-    def head(self, x: ir.Value, weight: NDArray[Any] | Matrix) -> ir.Value:
-        matrix = weight if isinstance(weight, Matrix) else self._store("lm_head", weight, self._vocab_bits)
-        return self._multiply(x, matrix)
+    def affine(self, name: str, x: ir.Value, weight: NDArray[Any], bias: NDArray[Any] | None = None) -> ir.Value:
+        y = self.multiply(x, self.matrix(name, weight, self.form.bits))
+        return y if bias is None else self.op("Add", y, self.floats(f"{name}.bias", bias))
 
-    def rms_norm(
-        self, name: str, x: ir.Value, update: ir.Value | None, weight: NDArray[Any], epsilon: float
-    ) -> tuple[ir.Value, ir.Value]:
-        """Adds `update` to the residual stream `x`. Returns the normalized sum, and the sum."""
-        gain = self.constant(f"{name}.weight", self._floats(weight))
-        if update is None:
-            return self.op("SimplifiedLayerNormalization", x, gain, epsilon=epsilon, axis=-1, stash_type=1), x
-        normal, mean, deviation, total = self._node(
-            "SkipSimplifiedLayerNormalization", [x, update, gain], {"epsilon": epsilon}, outputs=4
-        )
+    def linear(self, name: str, x: ir.Value, rows: int, columns: int, bias: bool = True) -> ir.Value:
+        weight = self.read(f"{name}.weight", rows, columns)
+        return self.affine(name, x, weight, self.read(f"{name}.bias", rows) if bias else None)
+
+    def joined(self, prefix: str, x: ir.Value, columns: int, biased: Iterable[str], **parts: int) -> ir.Value:
+        """One matmul for all the named projections, which have the given numbers of rows."""
+        weight = np.concatenate([self.read(f"{prefix}.{part}.weight", rows, columns) for part, rows in parts.items()])
+        biases = {part: self.read(f"{prefix}.{part}.bias", parts[part]).astype(np.float32) for part in biased}
+        bias = np.concatenate([biases.get(part, np.zeros(rows, np.float32)) for part, rows in parts.items()])
+        return self.affine(f"{prefix}.{'+'.join(parts)}", x, weight, bias if biases else None)
+
+    def activate(self, kind: str, x: ir.Value) -> ir.Value:
+        if kind == "silu":
+            return self.op("Mul", x, self.op("Sigmoid", x))
+        if kind == "quick gelu":
+            return self.op("QuickGelu", x, alpha=1.702)
+        if kind == "relu":
+            return self.op("Relu", x)
+        return self.op("Gelu", x, approximate="tanh" if kind == "tanh gelu" else "none")
+
+    def mlp(self, prefix: str, x: ir.Value, width: int, inner: int, kind: str) -> ir.Value:
+        x = self.activate(kind, self.linear(f"{prefix}.fc1", x, inner, width))
+        return self.linear(f"{prefix}.fc2", x, width, inner)
+
+    def full_attention(self, prefix: str, x: ir.Value, width: int, heads: int, key_bias: bool = True) -> ir.Value:
+        """An encoder's attention, with its projections."""
+        q, k, v = (self.linear(f"{prefix}.{part}_proj", x, width, width, key_bias or part != "k") for part in "qkv")
+        return self.linear(f"{prefix}.out_proj", self.attend(q, k, v, heads, width // heads), width, width)
+
+    def attend(self, q: ir.Value, k: ir.Value, v: ir.Value, heads: int, head_dim: int) -> ir.Value:
+        """Every query sees every key."""
+        return self.op("MultiHeadAttention", q, k, v, num_heads=heads, scale=head_dim**-0.5)
+
+
+class Stream:
+    """A residual stream. What is added waits for the next norm, which adds it in the same node."""
+
+    def __init__(self, layers: Layers, x: ir.Value, width: int, epsilon: float) -> None:
+        self._layers, self._x, self._width, self._epsilon = layers, x, width, epsilon
+        self._update: ir.Value | None = None
+
+    def add(self, update: ir.Value) -> None:
+        self._x, self._update = self.total(), update
+
+    def total(self) -> ir.Value:
+        if self._update is not None:
+            self._x, self._update = self._layers.op("Add", self._x, self._update), None
+        return self._x
+
+    def rms_norm(self, name: str, offset: float = 0) -> ir.Value:
+        """The gain is the stored weight plus `offset`."""
+        gain = self._layers.read(f"{name}.weight", self._width).astype(np.float32) + offset
+        return self._normalized("SimplifiedLayerNormalization", self._layers.floats(f"{name}.weight", gain))
+
+    def layer_norm(self, name: str) -> ir.Value:
+        names = f"{name}.weight", f"{name}.bias"
+        gain, bias = (self._layers.floats(name, self._layers.read(name, self._width)) for name in names)
+        return self._normalized("LayerNormalization", gain, bias)
+
+    def _normalized(self, kind: str, *weights: ir.Value) -> ir.Value:
+        if self._update is None:
+            return self._layers.op(kind, self._x, *weights, epsilon=self._epsilon, axis=-1, stash_type=1)
+        inputs: list[ir.Value | None] = [self._x, self._update, *weights]
+        normal, mean, deviation, self._x = self._layers.node(f"Skip{kind}", inputs, 4, epsilon=self._epsilon)
         mean.name = deviation.name = ""
-        return normal, total
-
-    def rotary_tables(self, frequencies: NDArray[np.float32]) -> tuple[ir.Value, ir.Value]:
-        angles = np.outer(np.arange(self.dims.context, dtype=np.float32), frequencies)  # float32, as in transformers
-        return self.constant("cos_cache", self._floats(np.cos(angles))), self.constant(
-            "sin_cache", self._floats(np.sin(angles))
-        )
-
-    def attention(self, layer: int, qkv: ir.Value, rotary: tuple[ir.Value, ir.Value]) -> ir.Value:
-        dims = self.dims
-        past = [
-            self._input(
-                PAST % layer + kind, self._type, "batch_size", dims.kv_heads, "past_sequence_length", dims.head_dim
-            )
-            for kind in ("key", "value")
-        ]
-        settings = {
-            "num_heads": dims.heads,
-            "kv_num_heads": dims.kv_heads,
-            "scale": dims.head_dim**-0.5,
-            "do_rotary": 1,
-        }
-        y, *present = self._node("GroupQueryAttention", [qkv, None, None, *past, *self._lengths, *rotary], settings, 3)
-        for value, kind in zip(present, ("key", "value"), strict=True):
-            self._output(
-                value, PRESENT % layer + kind, self._type, dims.kv_heads, "total_sequence_length", dims.head_dim
-            )
-        return y
-
-    def swiglu(self, gate: ir.Value, up: ir.Value) -> ir.Value:
-        return self.op("Mul", self.op("Mul", gate, self.op("Sigmoid", gate)), up)
-
-    def finish(self, logits: ir.Value) -> ir.Model:
-        if self._type != _FLOAT:
-            logits = self.op("Cast", logits, to=_FLOAT)
-        self._output(logits, "logits", _FLOAT, "sequence_length", self.dims.vocab)
-        self._graph.outputs.insert(0, self._graph.outputs.pop())
-        return ir.Model(self._graph, ir_version=10, producer_name="genloop")
-
-    def op(self, kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        return self._node(kind, list(inputs), attributes)[0]
-
-    def constant(self, name: str, array: Any) -> ir.Value:
-        if name not in self._graph.initializers:
-            self._graph.register_initializer(ir.val(name, const_value=self._weights.add(name, array)))
-        return self._graph.initializers[name]
-
-    def _floats(self, array: Any) -> NDArray[Any]:
-        with np.errstate(over="ignore"):
-            floats = np.asarray(array).astype(self._form.floats, "C")
-        if not np.isfinite(floats).all():
-            raise ModelError(f"A weight is too large for {self._form.floats}. Convert to bf16 or fp32.")
-        return floats
-
-    def _integers(self, *values: int) -> ir.Value:
-        return self.constant(f"integers{list(values)}", np.array(values, np.int64))
-
-    def _node(
-        self, kind: str, inputs: list[ir.Value | None], attributes: dict[str, Any], outputs: int = 1
-    ) -> list[ir.Value]:
-        domain = "com.microsoft" if kind in _CONTRIB else ""
-        node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=outputs)
-        self._graph.append(node)
-        return list(node.outputs)
-
-    def _input(self, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
-        self._graph.inputs.append(ir.val(name, dtype, shape))
-        return self._graph.inputs[-1]
-
-    def _output(self, value: ir.Value, name: str, dtype: ir.DataType, *shape: int | str) -> None:
-        value.name, value.dtype, value.shape = name, dtype, ir.Shape(["batch_size", *shape])
-        self._graph.outputs.append(value)
-
-    def _read_mask(self, mask: ir.Value) -> tuple[ir.Value, ir.Value]:
-        """GroupQueryAttention's two lengths: each row's last position, and the mask's width."""
-        one = self._integers(1)
-        last = self.op("Sub", self.op("ReduceSum", mask, one, keepdims=0), one)
-        width = self.op("Gather", self.op("Shape", mask), self.constant("one", np.int64(1)))
-        return self.op("Cast", last, to=_INT32), self.op("Cast", width, to=_INT32)
-
-    def _store(self, name: str, weight: NDArray[Any], bits: int | None) -> Matrix:
-        rows, columns = weight.shape
-        if bits is None:
-            return Matrix(rows, columns, None, (self.constant(f"{name}.weight", self._floats(weight.T)),))
-        packed = quantize(weight, bits)
-        tensors = (
-            self.constant(f"{name}.codes", packed.codes),
-            self.constant(f"{name}.scales", self._floats(packed.scales)),
-        )
-        return Matrix(rows, columns, bits, tensors)
-
-    def _multiply(self, x: ir.Value, matrix: Matrix) -> ir.Value:
-        if matrix.bits is None:
-            return self.op("MatMul", x, *matrix.tensors)
-        shape = {"N": matrix.rows, "K": matrix.columns, "bits": matrix.bits, "block_size": BLOCK}
-        return self.op("MatMulNBits", x, *matrix.tensors, accuracy_level=self._form.accuracy_level, **shape)
+        self._update = None
+        return normal

@@ -1,5 +1,7 @@
 """Symmetric block quantization, in the layout of onnxruntime's MatMulNBits."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 BLOCK = 32
-_SLAB = 1 << 16  # weights handled at a time, few enough to stay in the processor's cache
+_SLAB = 1 << 17  # weights handled at a time, few enough to stay in the processor's cache
+_MAX_THREADS = 8  # more would only wait for the interpreter's lock
 # For 4 bits, the levels that a block's largest weight may be mapped to. Clipping it often serves the other 31 better.
 _INT4_PEAKS = np.linspace(7.0, 9.4, 13, dtype=np.float32)
 
@@ -27,7 +30,8 @@ def quantize(weight: NDArray[Any], bits: int) -> Quantized:
     codes = np.empty((rows, blocks, BLOCK * bits // 8), np.uint8)
     scales = np.empty((rows, blocks), np.float32)
     stride = max(1, _SLAB // columns)
-    for start in range(0, rows, stride):
+
+    def fill(start: int) -> None:
         slab = np.pad(weight[start : start + stride].astype(np.float32), ((0, 0), (0, -columns % BLOCK)))
         values = np.ascontiguousarray(slab.reshape(-1, BLOCK).T)  # [BLOCK, n]: NumPy reduces a first axis fastest
         scale = _fit_half(_search_int4(values) if bits == 4 else np.abs(values).max(0) / 127)
@@ -36,6 +40,12 @@ def quantize(weight: NDArray[Any], bits: int) -> Quantized:
             code = code[0::2] | code[1::2] << 4
         codes[start : start + stride] = code.T.reshape(len(slab), blocks, -1)
         scales[start : start + stride] = scale.reshape(len(slab), blocks)
+
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+    try:
+        list(pool.map(fill, range(0, rows, stride)))
+    finally:
+        pool.shutdown(cancel_futures=True)
     return Quantized(codes, scales)
 
 

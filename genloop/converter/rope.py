@@ -1,33 +1,77 @@
-"""Rotary frequencies, from either of the two ways in which transformers writes them in a config."""
+"""Rotary embeddings, from either of the two ways in which transformers writes them in a config."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.converter.checkpoint import Checkpoint
-from genloop.converter.unsupported import unsupported
+from genloop.converter.config import Config
 
 
-def frequencies(checkpoint: Checkpoint, head_dim: int) -> NDArray[np.float32]:
-    config = checkpoint.config
-    rope = {key: config[key] for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
-    rope.update(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise unsupported(checkpoint.folder, f"partial_rotary_factor {rope['partial_rotary_factor']}")
-    for key in rope.keys() & {"rope_theta", "factor"}:
-        rope[key] = checkpoint.positive(key if key == "rope_theta" else "the rope's factor", rope[key])
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    base: NDArray[np.float32] = 1 / (float(rope.get("rope_theta", 10000)) ** exponents.astype(float)).astype(np.float32)
-    kind = rope.get("rope_type", rope.get("type", "default"))
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    long: tuple[float, ...] = ()  # for every position, once there are more than `threshold` tokens
+    threshold: int = 0
+    amplitude: float = 1
+
+    def tables(self, positions: int, long: bool = False) -> dict[str, NDArray[np.float32]]:
+        frequencies = np.array(self.long if long else self.frequencies, np.float32)
+        angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)  # float32, as in transformers
+        return {"cos": np.cos(angles) * np.float32(self.amplitude), "sin": np.sin(angles) * np.float32(self.amplitude)}
+
+
+def rope_settings(config: Config) -> Config:
+    """transformers 5 keeps everything in rope_parameters. Before, some of it lay beside rope_scaling."""
+    beside = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(beside)
+    if (original := config.get("original_max_position_embeddings")) is not None:
+        return Config({**rope.values, "original_max_position_embeddings": original}, config.source)
+    return rope
+
+
+def rope_type(settings: Config) -> str:
+    return str(settings.get("rope_type") or settings.get("type") or "default")
+
+
+def read_rope(settings: Config, head_dim: int, context: int, partial: bool = False) -> Rope:
+    """`partial` says whether the architecture can rotate only a part of each head."""
+    if nested := [key for key, value in settings.values.items() if isinstance(value, dict)]:
+        raise settings.unsupported(f"a rope of its own for {nested[0]}")
+    fraction = settings.number("partial_rotary_factor", 1)
+    width = int(head_dim * fraction)
+    if fraction != 1 and (not partial or width % 16 or not 0 < width <= head_dim):
+        raise settings.unsupported(f"partial_rotary_factor {fraction} on heads of size {head_dim}")
+    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
+    periods = (settings.number("rope_theta", 10000) ** exponents.astype(float)).astype(np.float32)
+    base, kind = 1 / periods, rope_type(settings)
     if kind == "default":
-        return base
+        return Rope(tuple(base))
+    if kind not in ("linear", "llama3", "longrope"):
+        raise settings.unsupported(f"the rope type {kind!r}")
+    original = settings.size("original_max_position_embeddings", context)
+    if kind == "longrope":
+        return _long_rope(settings, periods, original, context)
+    if settings.get("factor") is None or settings.get("factor") == 0:
+        raise settings.damaged("the rope's factor is missing or malformed")
+    factor = settings.number("factor")
     if kind == "linear":
-        return base / np.float32(rope["factor"])
-    if kind == "llama3":
-        # Waves that turn often within the original context are kept, slow ones are stretched, the rest are blended.
-        turns = rope["original_max_position_embeddings"] / (2 * math.pi / base)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        kept = np.clip((turns - low) / (high - low), 0, 1)
-        return np.asarray((1 - kept) * base / rope["factor"] + kept * base, np.float32)
-    raise unsupported(checkpoint.folder, f"the rope type {kind!r}")
+        return Rope(tuple(base / np.float32(factor)))
+    # Waves that turn often within the original context are kept, slow ones are stretched, the rest are blended.
+    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    kept = np.clip((original / (2 * math.pi / base) - low) / (high - low), 0, 1)
+    return Rope(tuple((1 - kept) * base / factor + kept * base))
+
+
+def _long_rope(settings: Config, periods: NDArray[np.float32], original: int, context: int) -> Rope:
+    def stretched(key: str) -> tuple[float, ...]:
+        factors = settings.get(key)
+        sound = isinstance(factors, list) and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)
+        if not sound or len(factors) != len(periods):
+            raise settings.damaged(f"the rope's {key} must be a list of {len(periods)} positive numbers")
+        return tuple(1 / (np.array(factors, np.float32) * periods))
+
+    stretch = max(settings.number("factor", context / original), 1)
+    amplitude = settings.number("attention_factor", math.sqrt(1 + math.log(stretch) / math.log(max(original, 2))))
+    return Rope(stretched("short_factor"), stretched("long_factor"), original, amplitude)

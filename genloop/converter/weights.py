@@ -1,5 +1,6 @@
 """An ONNX external data file that is written as tensors arrive, so that none has to stay in memory."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,16 +25,18 @@ class WeightFile:
         """The same tensor, stored in this file or, if it is small, in memory."""
         if tensor.nbytes < INLINE_BYTES:
             return ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name)
+        data = np.frombuffer(tensor.tobytes(), np.uint8) if tensor.dtype.bitwidth < 8 else tensor.numpy()
+        return self.add_slabs(tensor.name or "", tensor.dtype, tuple(tensor.shape.numpy()), [data])
+
+    def add_slabs(
+        self, name: str, dtype: ir.DataType, shape: tuple[int, ...], slabs: Iterable[NDArray[Any]]
+    ) -> ir.TensorProtocol:
+        """A tensor whose content arrives in consecutive parts."""
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
         offset = self._file.tell()
-        packed = tensor.dtype.bitwidth < 8
-        self._file.write(tensor.tobytes() if packed else np.ascontiguousarray(tensor.numpy()).view(np.uint8).data)
+        for slab in slabs:
+            self._file.write(np.ascontiguousarray(slab).view(np.uint8).data)
+        size = self._file.tell() - offset
         return ir.ExternalTensor(
-            self._path.name,
-            offset,
-            tensor.nbytes,
-            tensor.dtype,
-            shape=ir.Shape(tensor.shape.numpy()),
-            name=tensor.name or "",
-            base_dir=self._path.parent,
+            self._path.name, offset, size, dtype, shape=ir.Shape(shape), name=name, base_dir=self._path.parent
         )

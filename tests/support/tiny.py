@@ -97,7 +97,11 @@ def write_checkpoint(folder, *, tokenizer=None, template=TEMPLATE, seed=0, **set
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(random_weights(config, seed), folder / "model.safetensors")
+    write_tokenizer(folder, tokenizer, template)
+    return folder
+
+
+def write_tokenizer(folder, tokenizer=None, template=TEMPLATE):
     (tokenizer or byte_level_tokenizer()).save(str(folder / "tokenizer.json"))
     names = {"bos_token": CONTROL[BOS], "eos_token": CONTROL[EOS]}
     (folder / "tokenizer_config.json").write_text(json.dumps(names | ({"chat_template": template} if template else {})))
-    return folder

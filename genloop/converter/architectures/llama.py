@@ -1,0 +1,98 @@
+"""Llama, which most other text architectures vary."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from genloop.converter.config import Config
+from genloop.converter.conversion import TextModel
+from genloop.converter.decoder import Decoder, Dimensions
+from genloop.converter.layers import Layers, Stream, activation
+from genloop.converter.rope import Rope, read_rope, rope_settings
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+class Llama(TextModel):
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+    }
+    ACTIVATION: ClassVar[str] = "hidden_act"  # the setting that names it
+    GAIN_OFFSET: ClassVar[float] = 0  # what is added to each norm's stored weight
+    renames: Mapping[str, str] = {r"(?=(embed_tokens|layers|norm)\.)": "model."}
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        config = self.config
+        config.refuse("rope_interleaved")
+        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        self.dims = Dimensions(
+            vocab=config.size("vocab_size"),
+            hidden=hidden,
+            layers=config.size("num_hidden_layers"),
+            heads=heads,
+            kv_heads=config.size("num_key_value_heads", heads),
+            head_dim=config.size("head_dim", hidden // heads),
+            context=config.size("max_position_embeddings", self.DEFAULTS["max_position_embeddings"]),
+        ).checked(config)
+        self.queries, self.keys = heads * self.dims.head_dim, self.dims.kv_heads * self.dims.head_dim
+        self.inner, self.epsilon = config.size("intermediate_size"), config.number("rms_norm_eps")
+        self.activation = activation(config, self.ACTIVATION)
+        self.scale: float = self.dims.head_dim**-0.5
+        self.qkv_bias = self.output_bias = bool(config.get("attention_bias"))
+        self.mlp_bias = bool(config.get("mlp_bias"))
+        self.kinds = self.layer_kinds()
+        self.windows = {SLIDING: config.size("sliding_window")} if SLIDING in self.kinds else {}
+        self.ropes = {kind: self.rope(kind) for kind in dict.fromkeys(self.kinds)}
+
+    def layer_kinds(self) -> list[str]:
+        return [FULL] * self.dims.layers
+
+    def listed_kinds(self) -> list[str] | None:
+        """The config's layer_types, for the architectures that heed them."""
+        kinds = self.config.get("layer_types")
+        if kinds is not None and (not isinstance(kinds, list) or len(kinds) != self.dims.layers):
+            raise self.config.damaged(f"layer_types must be a list of {self.dims.layers} names")
+        if unknown := [kind for kind in kinds or () if kind not in (FULL, SLIDING)]:
+            raise self.config.unsupported(f"layers of the type {unknown[0]!r} (layer_types)")
+        return kinds
+
+    def rope(self, kind: str) -> Rope:
+        return read_rope(rope_settings(self.config), self.dims.head_dim, self.dims.context)
+
+    def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
+        stream = Stream(layers, x, self.dims.hidden, self.epsilon)
+        for index in layers.each(self.dims.layers):
+            self.layer(layers, decoder, stream, index)
+        return stream.rms_norm("model.norm", self.GAIN_OFFSET)
+
+    def layer(self, layers: Layers, decoder: Decoder, stream: Stream, index: int) -> None:
+        layer = f"model.layers.{index}"
+        stream.add(self.attention(layers, decoder, index, stream.rms_norm(f"{layer}.input_layernorm")))
+        stream.add(self.mlp(layers, f"{layer}.mlp", stream.rms_norm(f"{layer}.post_attention_layernorm")))
+
+    def attention(self, layers: Layers, decoder: Decoder, index: int, x: ir.Value) -> ir.Value:
+        name, kind = f"model.layers.{index}.self_attn", self.kinds[index]
+        x = decoder.attention(index, self.qkv(layers, name, x), self.scale, self.ropes[kind], self.windows.get(kind))
+        return layers.linear(f"{name}.o_proj", x, self.dims.hidden, self.queries, self.output_bias)
+
+    def qkv(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
+        parts = {"q_proj": self.queries, "k_proj": self.keys, "v_proj": self.keys}
+        return [layers.joined(name, x, self.dims.hidden, parts if self.qkv_bias else (), **parts)]
+
+    def mlp(self, layers: Layers, name: str, x: ir.Value) -> ir.Value:
+        gate, up = self.gate_and_up(layers, name, x)
+        x = layers.op("Mul", layers.activate(self.activation, gate), up)
+        return layers.linear(f"{name}.down_proj", x, self.dims.hidden, self.inner, self.mlp_bias)
+
+    def gate_and_up(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
+        names = f"{name}.gate_proj", f"{name}.up_proj"
+        return [layers.linear(name, x, self.inner, self.dims.hidden, self.mlp_bias) for name in names]

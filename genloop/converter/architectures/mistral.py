@@ -1,0 +1,23 @@
+"""Mistral: Llama with a sliding window."""
+
+from genloop.converter.architectures.llama import FULL, SLIDING, Llama
+from genloop.converter.config import Config
+
+
+class Mistral(Llama):
+    DEFAULTS = {
+        **Llama.DEFAULTS,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    }
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        config.refuse("attention_bias", "mlp_bias")
+
+    def layer_kinds(self) -> list[str]:
+        return (
+            self.listed_kinds() or [FULL if self.config.get("sliding_window") is None else SLIDING] * self.dims.layers
+        )

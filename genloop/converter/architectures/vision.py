@@ -1,0 +1,47 @@
+"""What models that read pictures share: a vision stage, an embedding stage, and any text model as the decoder."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from genloop.converter.architectures.text import TEXT_MODELS, choose
+from genloop.converter.config import Config
+from genloop.converter.conversion import Architecture, Conversion
+from genloop.converter.decoder import TOKENS
+from genloop.converter.format import end_tokens
+from genloop.converter.layers import Layers
+
+
+class VisionModel(Architecture):
+    ROLES = ("vision", "embedding", "decoder")
+
+    rows: int  # the features of one tile
+    image_token: int
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        text = self.config.section("text_config").with_defaults({"model_type": "llama"})
+        self.text = choose(text, TEXT_MODELS, "text model")(text)
+        self.dims, self.unused = self.text.dims, self.text.unused
+
+    @abstractmethod
+    def features(self, layers: Layers) -> ir.Value:
+        """From the graph's input, pixel_values, to `[tiles, rows, hidden]`."""
+
+    def write(self, conversion: Conversion) -> None:
+        with conversion.stage("vision") as layers:
+            layers.output("image_features", self.features(layers), "tiles", self.rows, self.dims.hidden)
+        with conversion.stage("embedding") as layers:
+            layers.output("inputs_embeds", self.text.embed(layers), *TOKENS, self.dims.hidden)
+        with conversion.stage("decoder") as layers:
+            embeds = layers.input("inputs_embeds", layers.type, *TOKENS, self.dims.hidden)
+            self.text.decode(layers, embeds, tied=bool(self.config.get("tie_word_embeddings")))
+
+    def special_tokens(self) -> dict[str, Any]:
+        tokens = self.text.special_tokens()
+        if end_tokens(Path(self.config.source), dict(self.config.values)):
+            tokens["eos_token_id"] = None  # the text model's is then left over from before it was trained on pictures
+        own = {key: token for key, token in super().special_tokens().items() if token is not None}
+        return tokens | own | {"image_token_id": self.image_token}

@@ -1,0 +1,61 @@
+"""A checkpoint's config.json, or one section of it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from genloop.converter.unsupported import unsupported
+from genloop.errors import ModelError
+from genloop.files import damaged, positive_setting
+
+
+@dataclass(frozen=True)
+class Config:
+    values: Mapping[str, Any]
+    source: Path | str  # the checkpoint's folder or hub id
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
+        """transformers leaves out of a file what has its default. A setting that is null stays null."""
+        return replace(self, values={**defaults, **self.values})
+
+    def section(self, key: str) -> "Config":
+        values = self.values.get(key)
+        if not isinstance(values, dict | None):
+            raise self.damaged(f"{key} must be a JSON object, not {values!r}")
+        return replace(self, values=values or {})
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def size(self, key: str, default: int | None = None) -> int:
+        return positive_setting(dict(self.values), key, self._path, default)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = default if self.get(key) is None else self.get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise self.damaged(f"{key} is missing or malformed: it must be a positive number, not {value!r}")
+        return float(value)
+
+    def share(self, total: str, parts: str) -> int:
+        """One size divided by another, which must leave no remainder."""
+        if self.size(total) % self.size(parts):
+            raise self.damaged(f"{total} ({self.get(total)}) is not a multiple of {parts} ({self.get(parts)})")
+        return self.size(total) // self.size(parts)
+
+    def refuse(self, *keys: str) -> None:
+        """For options that change the result when they are set, and that are not implemented."""
+        for key in keys:
+            if self.get(key):
+                raise self.unsupported(key)
+
+    def unsupported(self, feature: str) -> ModelError:
+        return unsupported(self.source, feature)
+
+    def damaged(self, cause: str) -> ModelError:
+        return damaged(self._path, cause)
+
+    @property
+    def _path(self) -> Path:
+        return Path(self.source, "config.json")

@@ -1,0 +1,110 @@
+"""What an architecture is, and the folder that it writes its graphs into."""
+
+import contextlib
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import onnx_ir as ir
+
+from genloop.converter.checkpoint import Checkpoint
+from genloop.converter.config import Config
+from genloop.converter.decoder import CROSS, PAST, PRESENT, TOKENS, Decoder, Dimensions
+from genloop.converter.forms import Form
+from genloop.converter.layers import Layers
+from genloop.converter.weights import WeightFile
+
+_PER_LAYER = (("past", PAST), ("present", PRESENT), ("cross", CROSS))
+
+
+class Conversion:
+    def __init__(self, checkpoint: Checkpoint, output: Path, form: Form) -> None:
+        self.form = form
+        self.sections: dict[str, dict[str, Any]] = {}  # of genai_config.json, by role
+        self.kept: dict[str, dict[str, str]] = {}  # by role, the matrices that are not in its precision
+        self._checkpoint, self._output = checkpoint, output
+
+    @contextlib.contextmanager
+    def stage(self, role: str) -> Iterator[Layers]:
+        """The graph that is built within the block is written at its end."""
+        name, form = "model.onnx" if role == "decoder" else f"{role}.onnx", self.form.of(role)
+        with (self._output / f"{name}.data").open("wb") as file:
+            layers = Layers(role, WeightFile(file), form, self._checkpoint)
+            yield layers
+        model = layers.model()
+        (self._output / name).write_bytes(ir.to_proto(model).SerializeToString())
+        self.sections[role] = {
+            "filename": name,
+            "session_options": {"provider_options": [] if form.device == "cpu" else [{form.device: {}}]},
+            "inputs": _names(model.graph.inputs),
+            "outputs": _names(model.graph.outputs),
+        }
+        self.kept[role] = layers.kept
+        if layers.kept:
+            kept = ", ".join(f"{name} in {precision}" for name, precision in layers.kept.items())
+            logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", form.precision, role, kept)
+
+
+def _names(values: Any) -> dict[str, str]:
+    """A section's inputs or outputs. Those that each layer has are given once, as a pattern."""
+    patterns = {f"{side}_{kind}_names": prefix + kind for side, prefix in _PER_LAYER for kind in ("key", "value")}
+    names = [value.name for value in values]
+    plain = {name: name for name in names if "." not in name}
+    return plain | {key: pattern for key, pattern in patterns.items() if pattern % 0 in names}
+
+
+class Architecture(ABC):
+    """Making one reads only the config, and refuses whatever in it cannot be converted."""
+
+    DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers' own, for the settings that matter here
+    ROLES: ClassVar[tuple[str, ...]] = ("decoder",)
+
+    dims: Dimensions  # of the decoder
+    renames: Mapping[str, str] = {}  # see Checkpoint
+    unused = r"rotary_emb\.inv_freq$"  # a pattern for the tensors that are known to play no part
+
+    def __init__(self, config: Config) -> None:
+        self.config = config.with_defaults(self.DEFAULTS)
+        if config.get("quantization_config"):
+            raise config.unsupported("a quantized checkpoint")
+        config.refuse("per_layer_config", "add_cross_attention")
+
+    @abstractmethod
+    def write(self, conversion: Conversion) -> None:
+        """Builds one stage for each role."""
+
+    def special_tokens(self) -> dict[str, Any]:
+        """Under their names in genai_config.json."""
+        return {key: self.config.get(key) for key in ("bos_token_id", "pad_token_id", "eos_token_id")}
+
+
+class TextModel(Architecture):
+    """A decoder that stands alone, or within a pipeline that embeds for it."""
+
+    BODY: ClassVar[str] = "model"  # the module that holds all but the head
+    EMBEDDING: ClassVar[str] = "model.embed_tokens"
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        if config.get("is_causal") is False:
+            raise config.unsupported("attention in both directions (is_causal)")
+
+    def write(self, conversion: Conversion) -> None:
+        with conversion.stage("decoder") as layers:
+            self.decode(layers, self.embed(layers))
+
+    def embed(self, layers: Layers) -> ir.Value:
+        ids = layers.input("input_ids", ir.DataType.INT64, *TOKENS)
+        return layers.embed(self.EMBEDDING, ids, self.dims.vocab, self.dims.hidden)
+
+    def decode(self, layers: Layers, x: ir.Value, tied: bool = False) -> None:
+        """From embedded tokens to logits. `tied` ties the head even if this config does not."""
+        decoder = Decoder(layers, self.dims)
+        tied = tied or self.config.get("tie_word_embeddings")
+        decoder.finish(self.body(layers, decoder, x), "lm_head", self.EMBEDDING if tied else None)
+
+    @abstractmethod
+    def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
+        """From embedded tokens to what the head reads."""
