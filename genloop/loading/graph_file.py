@@ -41,12 +41,18 @@ class GraphFile:
         if not len(self.model.graph):
             raise damaged(path, "it holds no graph")
         self._path = path
+        self._lenders: list[Path] = []
         self._sizes: dict[Path, int] = {}
         map_tensors(self.model, self._checked)
 
     @property
     def sources(self) -> list[Path]:
-        return [self._path, *self._sizes]
+        return [self._path, *self._lenders, *self._sizes]
+
+    def borrow_from(self, other: "GraphFile") -> None:
+        """Notes that this graph has taken nodes or weights from that one."""
+        self._lenders = list(dict.fromkeys([*self._lenders, other._path]))
+        self._sizes |= other._sizes
 
     def _checked(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Points an external tensor at its real file: hub caches and deduplicated folders are made of links."""

@@ -11,7 +11,6 @@ from genloop.loading.manifest import Manifest
 WHISPER_START = "<|startoftranscript|>"
 _CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length")
 _HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "num_heads")
-_UNSTATED_CONTEXT = 2048
 
 
 def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
@@ -33,7 +32,7 @@ def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
         first_pass=paths.pop("first_pass", None),
         stages=paths,
         vocab_size=vocab_size,
-        context_length=size(*_CONTEXT) or _UNSTATED_CONTEXT,
+        context_length=size(*_CONTEXT),
         kv_heads=size("num_key_value_heads") or heads,
         head_dim=size("head_dim", "d_kv") or (heads and size("hidden_size", "n_embd", "d_model") // heads),
         eos_ids=tuple(token for token in ends if token >= 0 and (token < vocab_size or not vocab_size)),

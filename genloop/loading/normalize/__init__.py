@@ -1,23 +1,78 @@
 """Brings the graphs of every exporter into the one form that the rest of genloop knows."""
 
+import dataclasses
+
+import onnx_ir as ir
+
+from genloop.loading import signature
 from genloop.loading.graph_file import GraphFile
 from genloop.loading.manifest import Manifest
+from genloop.loading.normalize.branches import unmerge
+from genloop.loading.normalize.chunks import takes_chunks
+from genloop.loading.normalize.cross import join_encoder, take_cross_inputs
+from genloop.loading.normalize.inputs import plain_inputs
+from genloop.loading.normalize.norms import standard_rms_norms
+from genloop.loading.normalize.sharing import with_shared_cache
+from genloop.loading.normalize.surgery import Mismatch, absorb, made_by, take_apart
+from genloop.loading.normalize.tidy import plain_weights
+from genloop.loading.rewrites.nodes import named
 
 
 def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     """Leaves one graph that takes ids or embeddings, perhaps a mask and positions, and pasts of any length from 0."""
-    return manifest
+    graph = file.model.graph
+    is_for_steps = unmerge(file.model, with_past=True) or "with_past" in manifest.decoder.name
+    manifest = plain_inputs(graph, manifest)
+    if "encoder" in manifest.stages:
+        take_cross_inputs(graph, manifest)
+    whole = signature.completed(graph, manifest)
+    if _is_grouped(graph, whole):
+        return manifest
+    for value in graph.outputs:  # some declare the one token that they were traced with
+        if value.name == manifest.names.logits and value.shape is not None and len(value.shape) == 3:
+            value.shape = ir.Shape([value.shape[0], "sequence_length", value.shape[2]])
+    try:
+        single_steps = not takes_chunks(file.model, whole)
+    except Mismatch:  # a model's only graph also serves its prompts, so it was traced with several tokens
+        single_steps = is_for_steps
+    return dataclasses.replace(manifest, single_steps=single_steps)
 
 
 def share_cache(file: GraphFile, manifest: Manifest) -> str | None:
     """Has attention write its cache in place, in all layers or none. Returns why not, if it does not."""
-    producers = {value.name: value.producer() for value in file.model.graph.outputs}
-    nodes = [producers.get(present) for _, present in manifest.names.cache]
-    if all(node and node.op_type == "GroupQueryAttention" for node in nodes):
+    graph = file.model.graph
+    if _is_grouped(graph, manifest):
+        plain_weights(graph)
+        standard_rms_norms(graph)
         return None
-    return "its attention is not GroupQueryAttention"
+    if manifest.single_steps:
+        return "it is right for only one token at a time"
+    try:
+        shared = with_shared_cache(file.model, manifest)
+    except Mismatch as mismatch:
+        return str(mismatch)
+    take_apart(graph)
+    inputs, outputs = absorb(graph, shared)
+    graph.inputs.extend(inputs)
+    graph.outputs.extend(outputs)
+    graph.opset_imports.update(shared.opset_imports)
+    return None
 
 
 def encoder_graph(manifest: Manifest) -> GraphFile:
     """One graph from the source to what the normalized decoder takes from it, under the decoder's names."""
-    return GraphFile(manifest.stages["encoder"])
+    decoder = GraphFile(manifest.decoder)
+    unmerge(decoder.model, with_past=True)
+    take_cross_inputs(decoder.model.graph, manifest)
+    file = join_encoder(manifest, decoder.model.graph)
+    file.borrow_from(decoder)
+    return file
+
+
+def _is_grouped(graph: ir.Graph, manifest: Manifest) -> bool:
+    def origin(value: ir.Value | None) -> ir.Value | None:
+        cast = made_by(value, "Cast")
+        return cast.inputs[0] if cast else value
+
+    outputs = named(graph.outputs)
+    return all(made_by(origin(outputs[present]), "GroupQueryAttention") for _, present in manifest.names.cache)

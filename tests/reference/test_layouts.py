@@ -1,0 +1,81 @@
+"""Real exports by other tools, as they come, against transformers."""
+
+import numpy as np
+import pytest
+
+import genloop
+from scripts import exports
+from tests.support.exports import made_outside
+from tests.support.helpers import SMOL, assert_close
+
+pytestmark = pytest.mark.reference
+
+WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
+TEXT = {
+    "genai": ("smol", lambda: exports.genai_export(SMOL, "fp32")),
+    "optimum": ("smol", lambda: exports.optimum_export(SMOL)),
+    "mobius": ("smol", lambda: exports.mobius_export(SMOL)),
+    "optimum-gpt2": ("gpt2", lambda: exports.optimum_export("distilbert/distilgpt2")),
+}
+ENCODER_DECODERS = {
+    "optimum": ("whisper", lambda: exports.optimum_export(WHISPER, "automatic-speech-recognition")),
+    "optimum-split": ("whisper", lambda: ENCODER_DECODERS["optimum"][1]() / "decoder_with_past_model.onnx"),
+    "genai": ("whisper", lambda: exports.genai_export(WHISPER, "fp32")),
+    "mobius": ("whisper", lambda: exports.mobius_export(WHISPER)),
+    "optimum-t5": ("t5", lambda: exports.optimum_export(T5, "text2text-generation")),
+}
+
+
+def walk(model, tokens, rows, **options):
+    """Chunks, steps, a rewind, a chunk after it, and a ragged batch. Returns the largest difference from `rows`."""
+    tokens, end, got, lengths = tokens.tolist(), len(rows), [], []
+    seq = model.sequence(tokens[:3], **options)
+    for length in (3, 10, 11, 12, 5, end - 2, end - 1, end, 13):
+        if length < len(seq):
+            seq.rewind(to=length)
+        elif length > len(seq):
+            seq.append(tokens[len(seq) : length])
+        got.append(seq.logits())
+        lengths.append(length)
+    seq.append(tokens[13:15])
+    got += list(model.logits([seq, model.sequence(tokens[:4], **options), model.sequence(tokens[:end], **options)]))
+    want = rows[np.array([*lengths, 15, 4, end]) - 1]
+    assert_close(got, want)
+    return np.abs(got - want).max()
+
+
+def operators(model):
+    import onnx_ir as ir
+
+    return [node.op_type for node in ir.load(model._prepared.graph).graph]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("export", TEXT)
+def test_real_text_exports(export, record_property):
+    name, folder = TEXT[export]
+    model, want = genloop.load(folder(), device="cpu"), np.load(made_outside("text") / f"{name}.npz")
+    record_property("max_difference", walk(model, want["tokens"], want["logits"]))
+    assert model.kernels == "stock" or operators(model).count("Chain") == 1
+
+
+@pytest.mark.parametrize("kernels", ["auto", "stock"])
+@pytest.mark.parametrize("name", ["mistral", "phi3", "phi3-partial", "qwen2", "qwen3", "gemma2", "gemma3", "olmo"])
+def test_tiny_optimum_exports(name, kernels, record_property):
+    """optimum's Phi-3 graph holds only the short rotary tables, and by itself is wrong past 16 tokens."""
+    folder = made_outside("tiny")
+    model, want = genloop.load(folder / name, device="cpu", kernels=kernels), np.load(folder / f"{name}.npz")
+    assert (model.context_length, model._prepared.obstacle) == (128, None)
+    record_property("max_difference", walk(model, want["tokens"], want["logits"]))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("export", ENCODER_DECODERS)
+def test_encoder_decoders(export, record_property):
+    name, folder = ENCODER_DECODERS[export]
+    model, want = genloop.load(folder(), device="cpu"), np.load(made_outside("encoder_decoders") / f"{name}.npz")
+    source = {"input_features" if name == "whisper" else "input_ids": want["source"]}
+    record_property("max_difference", walk(model, want["tokens"], want["logits"], source=source))
+    seq = model.sequence(want["prompt"], source=source)
+    seq.generate(max_tokens=24 - len(seq))
+    assert list(seq.tokens) == want["tokens"].tolist()
