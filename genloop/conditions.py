@@ -37,7 +37,7 @@ class Conditions:
         if adapter is None and inputs is None and not self._ports.inputs:
             return NOTHING
         lora = None if adapter is None else self._adapter(arguments.path("adapter", adapter))
-        encoded = self._encoder and self._encode(self._encoder, source, sample_rate)
+        encoded = self._encode(self._encoder, source, sample_rate) if self._encoder else None
         checked = self._ports.checked_inputs({} if inputs is None else inputs, encoded.outputs if encoded else {})
         arrays = {name: value for name, value in checked.items() if not callable(value)}
         # Nothing tells whether two callbacks compute the same, so such a sequence shares a prefix only with its forks.

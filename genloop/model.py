@@ -70,7 +70,7 @@ class Model:
         others = [stage for stage in (self._vision and self._vision.stage, encoder, decoder.embedding) if stage]
         self.stages = {stage.name: stage for stage in (*others, decoder.first_pass, decoder.stage) if stage}
 
-        self._context = Context(decoder, choose_route(decoder), self._vision and self._vision.split)
+        self._context = Context(decoder, choose_route(decoder), self._vision.split if self._vision else None)
         self._conditions = Conditions(decoder, encoder, tokenizer, self._context.ports)
         self._identity = functools.cache(functools.partial(_identify, decoder, others, self._context.route))
         if "native matmuls" in decoder.prepared.rewrites and not self._context.ports.inputs:

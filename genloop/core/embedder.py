@@ -21,7 +21,7 @@ class Embedder:
         self._outputs: dict[tuple[int, ...], Buffer] = {}
 
     def _measure(self) -> int:
-        probe = {self._names.ids: [[0]], FEATURES: [[0.0]], FEATURE_ROWS: [[-1]]}
+        probe = {self._names.ids: np.array([[0]]), FEATURES: np.zeros((1, 1)), FEATURE_ROWS: np.array([[-1]])}
         return int(self._stage.run(probe)[self._names.embeds].shape[-1])
 
     def check(self, spans: list[Span]) -> None:

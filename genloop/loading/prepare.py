@@ -41,7 +41,7 @@ class Prepared:
     def completed(self, manifest: Manifest) -> Manifest:
         names = self.found["names"]
         pairs = {kind: tuple(map(tuple, names[kind])) for kind in ("cache", "states")}
-        return dataclasses.replace(manifest, **self.found | {"names": TensorNames(**names | pairs)})
+        return dataclasses.replace(dataclasses.replace(manifest, **self.found), names=TensorNames(**names | pairs))
 
 
 def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:

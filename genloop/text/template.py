@@ -104,8 +104,8 @@ def _refuse(reason: str) -> NoReturn:
 def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
     if (folder / "chat_template.jinja").exists():
         return read_text(folder / "chat_template.jinja")
-    source = tokenizer.config.get("chat_template")
-    source = source or read_json(folder / "chat_template.json", optional=True).get("chat_template")
+    source = read_json(folder / "chat_template.json", optional=True).get("chat_template")  # a processor's knows images
+    source = source or tokenizer.config.get("chat_template")
     if isinstance(source, list):
         source = next((e.get("template") for e in source if isinstance(e, dict) and e.get("name") == "default"), None)
     return source if isinstance(source, str) else None

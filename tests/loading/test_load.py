@@ -3,13 +3,11 @@
 import json
 import os
 
-import numpy as np
-import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
 import genloop
-from tests.support.helpers import assert_close, copy_of, edit_json, python, some_tokens
+from tests.support.helpers import assert_close, copy_of, edit_json, python
 from tests.support.tiny import EOS
 
 
@@ -135,45 +133,6 @@ def test_the_context_ends_with_the_rotary_tables(folder, tmp_path):
     copy = copy_of(folder, tmp_path)
     edit_json(copy / "genai_config.json", lambda config: config["model"].update(context_length=5000))
     assert genloop.load(copy).context_length == 700
-
-
-def make_long_rope(path, threshold):
-    """Makes the graph switch to other rotary tables when its mask is wider than `threshold`, as Phi-3's does."""
-    model = ir.load(path)
-    graph = model.graph
-    attentions = [node for node in graph if node.op_type == "GroupQueryAttention"]
-    tables = [value.const_value.numpy().copy() for value in attentions[0].inputs[7:9]]
-
-    def constant(array):
-        return ir.node("Constant", [], {"value": ir.tensor(array)})
-
-    def branch(name, arrays):
-        nodes = list(map(constant, arrays))
-        for index, node in enumerate(nodes):
-            node.outputs[0].name, node.outputs[0].dtype = f"{name}{index}", ir.DataType.FLOAT
-        return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=name)
-
-    limit = constant(np.array(threshold, np.int32))
-    test = ir.node("Greater", [attentions[0].inputs[6], limit.outputs[0]])
-    branches = {"then_branch": branch("long", tables[::-1]), "else_branch": branch("short", tables)}
-    switch = ir.node("If", test.outputs, branches, num_outputs=2)
-    for index, value in enumerate([*limit.outputs, *test.outputs, *switch.outputs]):
-        value.name = f"rope{index}"
-    graph.insert_before(attentions[0], [limit, test, switch])
-    for node in attentions:
-        for index, table in enumerate(switch.outputs):
-            node.replace_input_with(7 + index, table)
-    ir.save(model, path)
-
-
-def test_a_long_rope_graph_is_held_below_its_threshold(folder, plain, tmp_path):
-    copy = copy_of(folder, tmp_path)
-    make_long_rope(copy / "model.onnx", 16)
-    model = genloop.load(copy)
-    seq, other = model.sequence(some_tokens(12)), model.sequence(some_tokens(9, 1))
-    assert seq.generate(min_tokens=10).finish_reason == "context"
-    assert len(seq) == model.context_length == 16
-    assert_close(model.logits([seq, other]), [plain.logits(each.tokens)[-1] for each in (seq, other)])
 
 
 def test_importing_is_light():

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,14 +33,42 @@ def _watch(sampler, seen, history, logits):
     return sampler(history, logits)
 
 
-class Sequences(RuleBasedStateMachine):
-    """`fresh(tokens)` gives the right logits for every position. A tolerance of 0 asks for the same bits."""
+class Held(list):
+    """The tokens that a sequence should hold, and the way in which it was opened."""
 
-    def __init__(self, model, fresh, tolerance):
+    def __init__(self, tokens, way):
+        super().__init__(tokens)
+        self.way = way
+
+    def copy(self):
+        return Held(self, self.way)
+
+    def __add__(self, more):
+        return Held([*self, *more], self.way)
+
+
+@dataclass
+class Way:
+    """Options of `model.sequence`, and the right logits for every position of such a sequence."""
+
+    fresh: Callable
+    options: dict = field(default_factory=dict)
+
+
+class Sequences(RuleBasedStateMachine):
+    """A tolerance of 0 asks for the same bits.
+
+    `pictures(model, seed)` gives `Inputs`, and its tokens as ints that tell `fresh` which features they stand for.
+    """
+
+    def __init__(self, model, ways, tolerance, pictures):
         super().__init__()
-        self.model, self.fresh, self.tolerance = model, fresh, tolerance
+        self.model, self.ways, self.tolerance, self.pictures = model, ways, tolerance, pictures
         self.live = []  # (sequence, the tokens that it should hold)
         self.kept = []  # (logits handed out, a copy of them)
+
+    def fresh(self, tokens):
+        return tokens.way.fresh(tokens)
 
     def pick(self, index):
         return self.live[index % len(self.live)]
@@ -60,8 +90,19 @@ class Sequences(RuleBasedStateMachine):
     @precondition(lambda self: len(self.live) < 6)
     @rule(seed=picks, count=counts)
     def open(self, seed, count):
-        tokens = self.random_tokens(seed, count)
-        self.live.append((self.model.sequence(tokens), tokens))
+        way = self.ways[(seed + len(self.live)) % len(self.ways)]
+        tokens = Held(self.random_tokens(seed, count), way)
+        self.live.append((self.model.sequence(tokens, **way.options), tokens))
+
+    @precondition(lambda self: self.pictures)
+    @rule(index=picks, seed=st.integers(0, 2), cut=st.integers(0, 12))
+    def show(self, index, seed, cut):
+        sequence, tokens = self.pick(index)
+        inputs, more = self.pictures(self.model, seed)
+        if len(tokens) + len(more) <= self.model.context_length:
+            sequence.append(inputs)
+            tokens += more
+            self.rewind(index, cut, seed)
 
     @rule(index=picks, seed=picks, count=counts)
     def append(self, index, seed, count):
@@ -83,7 +124,7 @@ class Sequences(RuleBasedStateMachine):
     @rule(index=picks)
     def fork(self, index):
         sequence, tokens = self.pick(index)
-        self.live.append((sequence.fork(), list(tokens)))
+        self.live.append((sequence.fork(), tokens.copy()))
 
     @precondition(lambda self: len(self.live) > 1)
     @rule(index=picks, politely=st.booleans())
@@ -158,8 +199,8 @@ class Sequences(RuleBasedStateMachine):
                 continue
             sampler, seen = genloop.Sampler(seed=index), []
             watch = functools.partial(_watch, sampler, seen)
-            request = engine.submit(sequence if continues else tokens, max_tokens=5, sampler=watch)
-            jobs.append((request, tokens if continues else list(tokens), seen))
+            request = engine.submit(sequence if continues else self.uncached(sequence), max_tokens=5, sampler=watch)
+            jobs.append((request, tokens if continues else tokens.copy(), seen))
             for _ in range(delay):
                 engine.step()
             if cancels:
@@ -173,12 +214,21 @@ class Sequences(RuleBasedStateMachine):
             if seen:
                 self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
 
+    def uncached(self, sequence):
+        if not self.pictures and not any(way.options for way in self.ways):
+            return sequence.tokens
+        twin = sequence.fork()
+        twin._give_up_row()
+        twin._known = None
+        return twin
+
     @rule(index=picks)
     def save_and_restore(self, index):
         sequence, tokens = self.pick(index)
         with tempfile.TemporaryDirectory() as folder:
             sequence.save(Path(folder) / "sequence")
-            self.live[index % len(self.live)] = self.model.restore(Path(folder) / "sequence"), tokens
+            callbacks = {name: value for name, value in tokens.way.options.get("inputs", {}).items() if callable(value)}
+            self.live[index % len(self.live)] = self.model.restore(Path(folder) / "sequence", inputs=callbacks), tokens
 
     @invariant()
     def nothing_changes_by_itself(self):
@@ -191,11 +241,16 @@ class Sequences(RuleBasedStateMachine):
         # Reading from the last token alone shows whether the cache before it is right.
         for sequence, tokens in self.live:
             sequence.rewind(1)
-            sequence.append(tokens[-1])
+            sequence.append(last := int(tokens.pop()))
+            tokens.append(last)
             self.check(sequence.logits(), self.fresh(tokens)[-1])
 
 
-def run_machine(load, fresh, tolerance, *, examples=40, steps=30):
-    """`load` makes a new model for each example, so that each starts from a small cache."""
+def run_machine(load, fresh, tolerance, *, examples=40, steps=30, pictures=None):
+    """`load` makes a new model for each example, so that each starts from a small cache.
+
+    `fresh(tokens)` gives the right logits for every position; or it is a list of `Way`s.
+    """
+    ways = [Way(fresh)] if callable(fresh) else fresh
     options = settings(max_examples=examples, stateful_step_count=steps)
-    run_state_machine_as_test(lambda: Sequences(load(), fresh, tolerance), settings=options)
+    run_state_machine_as_test(lambda: Sequences(load(), ways, tolerance, pictures), settings=options)

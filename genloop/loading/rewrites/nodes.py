@@ -53,7 +53,8 @@ def required_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
 def replace_output(graph: ir.Graph, output: ir.Value, by: ir.Value) -> None:
     """`by` takes over that graph output's place and name."""
     name = output.name
-    output.name = f"{name}/before"
+    taken = {value.name for node in graph for value in node.outputs}
+    output.name = next(free for n in range(len(taken) + 1) if (free := f"{name}/before{n or ''}") not in taken)
     by.name = name
     graph.outputs[list(graph.outputs).index(output)] = by
 
