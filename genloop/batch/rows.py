@@ -5,17 +5,20 @@ import json
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from genloop import arguments
+from genloop.batch.images import row_images, with_located_images
 from genloop.batch.reading import Row
 from genloop.decoding.options import Options, named_options
 from genloop.decoding.scheduler import Request
 from genloop.engine import Engine
 from genloop.errors import GenloopError, InputError
 from genloop.model import Model
+from genloop.vision.options import IMAGE_OPTIONS, image_options
 
-_INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed")
+_INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")
 OPTIONS = (*_INTEGERS, *_NUMBERS, "stop", "system", "regex", "json_schema")
 _WINDOW = 64  # rows held for each place in the batch, while an earlier row is still running
@@ -24,13 +27,17 @@ Answer = dict[str, Any]  # text, finish_reason, new_tokens and perhaps parsed; o
 
 
 class RowRunner:
-    """`defaults` are options for the rows that do not have them."""
+    """`defaults` are options for the rows that do not have them. Images' paths are relative to `image_folder`."""
 
-    def __init__(self, model: Model, *, raw: bool = False, max_batch: int = 8, **defaults: Any) -> None:
+    def __init__(
+        self, model: Model, *, raw: bool = False, max_batch: int = 8, image_folder: str | Path = ".", **defaults: Any
+    ) -> None:
         arguments.refuse_unknown(defaults, OPTIONS)
         self._model, self._raw = model, raw or not model.has_chat_template
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
+        self._image_folder = arguments.path("image_folder", image_folder)
         self._engine = Engine(model, max_batch)
+        image_options({name: defaults.get(name) for name in IMAGE_OPTIONS})
         self._request_parts({"prompt": "check"}, 0)  # a bad default would fail every row
 
     def answers(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Answer]]:
@@ -55,9 +62,12 @@ class RowRunner:
             return str(error)
 
     def _request_parts(self, fields: Mapping[str, Any], index: int) -> tuple[Any, Options]:
-        named = {re.sub(r"[ -]", "_", name.strip().lower()): value for name, value in fields.items()}
-        given = {name: value for name, value in named.items() if value is not None and value != ""}
-        own = {name: _typed(name, given[name]) for name in OPTIONS if name in given}
+        named = {column_name(name): value for name, value in fields.items()}
+        given = {name: v for name, v in named.items() if v is not None and not (isinstance(v, str) and v == "")}
+        images = row_images(given, self._image_folder)
+        if images and "vision" not in self._model.stages:
+            raise InputError("This model takes no images. Use one that does, or rename the image column.")
+        own = {name: _typed(name, given[name]) for name in OPTIONS if name in given and name not in IMAGE_OPTIONS}
         settings = self._defaults | own
         options = Options(**named_options(settings, None if "seed" in own else index), constraint=_constraint(settings))
         if ("prompt" in given) == ("messages" in given):
@@ -67,15 +77,24 @@ class RowRunner:
         elif not isinstance(given["prompt"], str):
             raise InputError(f"The prompt must be a string, not {type(given['prompt']).__name__}.")
         elif self._raw:
-            if "system" in settings:
-                raise InputError("A system message needs a chat template, and none is applied here.")
+            if "system" in settings or images:
+                subject = "An image" if images else "A system message"
+                raise InputError(f"{subject} needs a chat template, and none is applied here.")
             return given["prompt"], options
         else:
             messages = [{"role": "user", "content": given["prompt"]}]
         has_system = any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages)
         if "system" in settings and not has_system:
             messages.insert(0, {"role": "system", "content": settings["system"]})
-        return self._model.prepare(messages), options
+        messages, in_parts = with_located_images(messages, self._image_folder)
+        if not (images or in_parts):  # then a column named resolution is no option
+            return self._model.prepare(messages), options
+        sizes = {name: _typed(name, given.get(name, settings.get(name))) for name in IMAGE_OPTIONS}
+        return self._model.prepare(messages, images=images, **sizes), options
+
+
+def column_name(name: str) -> str:
+    return re.sub(r"[ -]", "_", name.strip().lower())
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -25,7 +25,7 @@ def execute(args: argparse.Namespace) -> None:
     if target.exists() and target.samefile(source):
         raise InputError(f"The output {target} is the input. Choose another name.")
     options: dict[str, Any] = {name: getattr(args, name, None) for name in OPTIONS}
-    options |= {"raw": args.raw, "max_batch": args.max_batch}
+    options |= {"raw": args.raw, "max_batch": args.max_batch, "image_folder": source.absolute().parent}
     runner = RowRunner(load_model(args), **options)  # with Ray too: it converts once, and explains a failure best
 
     with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices

@@ -2,20 +2,28 @@
 
 import argparse
 import contextlib
+import os
 import re
+import shlex
 import sys
 from typing import Any
 
 from genloop.chat import Chat
 from genloop.cli.generating import generation_options, load_model, print_stream
+from genloop.cli.images import Part, image_part, read_images, require_vision, user_content
 from genloop.errors import InputError
 
-_HELP = "/undo drops the last turn, /retry answers it again, /exit or Ctrl-D leaves. Ctrl-C stops a reply."
+_HELP = (
+    "/undo drops the last turn, /retry answers it again, /image FILE adds a picture to your next message, "
+    "/exit or Ctrl-D leaves. Ctrl-C stops a reply."
+)
 
 
 def execute(args: argparse.Namespace) -> None:
-    options = generation_options(args)
+    options, images = generation_options(args), read_images(args)
     chat = Chat(load_model(args), system=args.system)
+    if images:
+        require_vision(chat.model)
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -31,16 +39,34 @@ def execute(args: argparse.Namespace) -> None:
         if line.strip() in ("/exit", "/quit"):
             return
         try:
-            _answer(chat, line, options)
+            if attached := re.fullmatch(r"\s*/image\s+(\S.*?)\s*", line):
+                require_vision(chat.model)
+                images.append(image_part(_typed_path(attached[1]), args))
+                print(f"[{len(images)} image(s) will go with your next message]", file=sys.stderr)
+            else:
+                _answer(chat, line, images, options)
         except KeyboardInterrupt:
             print("[stopped]", file=sys.stderr)
         except InputError as error:
             print(f"genloop: {error}", file=sys.stderr)
 
 
-def _answer(chat: Chat, line: str, options: dict[str, Any]) -> None:
+def _typed_path(text: str) -> str:
+    """A terminal puts quotes or backslashes in the name of a file that is dropped on it."""
+    if not os.path.lexists(text):
+        with contextlib.suppress(ValueError):
+            if len(words := shlex.split(text, posix=os.name != "nt")) == 1:
+                return words[0].strip('"')
+    return text
+
+
+def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) -> None:
+    """`images` are those that wait for a message."""
     command = line.strip()
-    if command == "/undo":
+    if command == "/undo" and images:
+        images.clear()
+        print("[the waiting images are dropped]", file=sys.stderr)
+    elif command == "/undo":
         chat.undo()
         print("[undone]", file=sys.stderr)
     elif command == "/retry":
@@ -48,4 +74,6 @@ def _answer(chat: Chat, line: str, options: dict[str, Any]) -> None:
     elif re.fullmatch(r"/[a-z]+", command):
         print(_HELP, file=sys.stderr)
     elif command:
-        print_stream(chat.stream(line, **options))
+        stream = chat.stream(user_content(images, line), **options)
+        images.clear()
+        print_stream(stream)

@@ -45,6 +45,14 @@ def _add_generation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--repetition-penalty", type=float)
 
 
+def _add_image_options(parser: argparse.ArgumentParser, *, attaches: bool) -> None:
+    group = parser.add_argument_group("images")
+    if attaches:
+        group.add_argument("--image", action="append", default=[], metavar="FILE", help="a picture; may be repeated")
+    group.add_argument("--max-tiles", type=int, metavar="N", help="for each image; fewer are quicker, and see less")
+    group.add_argument("--resolution", type=int, metavar="PIXELS", help="an image's longer side, before it is tiled")
+
+
 def _parser() -> Parser:
     parser = Parser(prog="genloop", description="Fast, exact generation loops on plain onnxruntime.")
     parser.add_argument("--version", action="version", version=f"genloop {__version__}")
@@ -66,7 +74,7 @@ def _parser() -> Parser:
     shapes = run.add_mutually_exclusive_group()
     shapes.add_argument("--json-schema", metavar="SCHEMA", help="answer in JSON that fits this schema: a file, or JSON")
     shapes.add_argument("--regex", metavar="PATTERN", help="answer with text that matches this pattern")
-    chat = command("chat", "talk to a model; /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
+    chat = command("chat", "talk to a model; /image, /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
     chat.add_argument("model", help=_MODEL_HELP)
     batch = command("batch", "answer a file of prompts; run it again to resume")
     batch.add_argument("model", help=_MODEL_HELP)
@@ -79,6 +87,20 @@ def _parser() -> Parser:
     batch.add_argument("--actors", type=int, default=2, metavar="N", help="models that Ray runs (default: 2)")
     for generating in (run, chat, batch):
         _add_generation_options(generating)
+        _add_image_options(generating, attaches=generating is not batch)
+
+    transcribe = command("transcribe", "write down the speech in an audio file")
+    transcribe.add_argument("model", help=_MODEL_HELP)
+    transcribe.add_argument("audio", help="a WAV, FLAC, MP3 or Ogg file, or - to read it from stdin")
+    transcribe.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
+    transcribe.add_argument(
+        "--format", choices=["text", "srt", "vtt", "json"], help="default: by the output's extension, or text"
+    )
+    transcribe.add_argument("--language", metavar="CODE", help="the spoken language, such as en; default: detected")
+    transcribe.add_argument("--task", choices=["transcribe", "translate"], default="transcribe", help="translate: to English")
+    transcribe.add_argument("--prompt", help="text that sets the spelling and style")
+    transcribe.add_argument("--beams", type=int, metavar="N", help="search with N beams")
+    add_load_options(transcribe)
 
     convert = command("convert", "convert a safetensors checkpoint to an ONNX folder")
     convert.add_argument("source", help="a folder or a hub id")

@@ -11,6 +11,7 @@ import numpy as np
 
 from genloop import arguments
 from genloop.cli.generating import drafter_named, generation_options, load_model, print_figures, print_stream
+from genloop.cli.images import read_images, require_vision, user_content
 from genloop.decoding.beams import beam_search
 from genloop.decoding.stream import Stream
 from genloop.errors import InputError
@@ -30,16 +31,21 @@ def execute(args: argparse.Namespace) -> None:
         args.draft or args.alternatives or args.min_tokens or options["sampler"].temperature
     ):
         raise InputError("--beams does not go with --draft, --alternatives, --min-tokens or sampling. Leave those out.")
+    if args.image and args.raw:
+        raise InputError("--image needs the chat template, which gives an image its place. Leave out --raw.")
+    images = read_images(args)
     model = load_model(args)
+    if images:
+        require_vision(model)
     if args.draft:
         options["drafter"] = drafter_named(args.draft, device=model.device, threads=args.threads)
     if args.system is not None and (args.raw or not model.has_chat_template):
         raise InputError("--system needs a chat template, and none is applied here. Put the text in the prompt.")
-    if args.raw or not model.has_chat_template:
+    if args.raw or not (images or model.has_chat_template):
         sequence = model.sequence(prompt)
     else:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        sequence = model.sequence(model.prepare([*system, {"role": "user", "content": prompt}]))
+        sequence = model.sequence(model.prepare([*system, {"role": "user", "content": user_content(images, prompt)}]))
     if args.beams is not None:
         shared = {name: options[name] for name in ("max_tokens", "stop", "constraint")}
         best = beam_search(sequence, args.beams, processors=options["sampler"].processors, **shared)[0]

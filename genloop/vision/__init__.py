@@ -1,0 +1,1 @@
+"""Images: reading them, cutting them into tiles, and encoding them as features."""

@@ -1,0 +1,95 @@
+"""Finds the images in messages."""
+
+import os
+import re
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from genloop import arguments
+from genloop.errors import InputError
+from genloop.text.template import Message, Messages
+from genloop.vision.options import IMAGE_OPTIONS
+
+SOURCE_KEYS = ("image", "path", "url")  # of an image part, as in transformers
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+]+://|data:image/", text, re.IGNORECASE) is not None
+
+
+def image_list(images: Any) -> list[Any]:
+    """`images=` is one image or several."""
+    if images is None:
+        return []
+    if hasattr(images, "__array__"):
+        return list(images) if getattr(images, "ndim", 0) == 4 else [images]
+    single = isinstance(images, str | bytes | bytearray | memoryview | os.PathLike | Mapping) or hasattr(images, "read")
+    if isinstance(images, set | frozenset):
+        raise InputError("images must be in order. Pass a list, not a set.")
+    return [images] if single or not isinstance(images, Iterable) else list(images)
+
+
+def with_parts(messages: Messages, images: Any = None) -> tuple[list[Message], list[dict[str, Any]]]:
+    """Copies in which all content is a list of text parts and bare image parts, and the image parts in their order.
+
+    Those have an "image", and perhaps options of their own.
+    """
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    given = [messages] if isinstance(messages, Mapping) else arguments.items("messages", messages, "dicts")
+    copies, spare = [_copy(message) for message in given], image_list(images)
+    bare = [part for part in _image_parts(copies) if part["image"] is None]
+    if len(bare) > len(spare):
+        raise InputError(
+            f"The messages have {len(bare)} image part(s) without an image, and images= has {len(spare)}. "
+            "Pass an image for each."
+        )
+    for part in bare:
+        part["image"] = spare.pop(0)
+    if spare:
+        asked = [message for message in copies if message["role"] == "user"]
+        if not asked:
+            raise InputError("There is no user message for the images to go in. Add one.")
+        parts = asked[-1]["content"]
+        first_text = next((index for index, part in enumerate(parts) if part["type"] == "text"), len(parts))
+        parts[first_text:first_text] = [{"type": "image", "image": image} for image in spare]
+    found = [dict(part) for part in _image_parts(copies)]
+    for part in _image_parts(copies):
+        part.clear()
+        part["type"] = "image"
+    return copies, found
+
+
+def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
+    return [part for message in messages for part in message["content"] or () if part["type"] == "image"]
+
+
+def _copy(message: Any) -> Message:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise InputError(f"A message must be a dict with a 'role' and a 'content', not {reprlib.repr(message)}.")
+    content = message.get("content")
+    if content is None and message.get("tool_calls") and message["role"] != "user":
+        return {**message, "content": None}
+    if not isinstance(content, str | list | tuple):
+        raise InputError(f"A message's content must be a str or a list of parts, not {reprlib.repr(content)}.")
+    if stray := [name for name in ("image", "images") if message.get(name) is not None]:
+        raise InputError(f"A message has no {stray[0]!r}. Put {{'type': 'image', 'image': ...}} in its content.")
+    return {
+        **message,
+        "content": [_part(part) for part in ([content] if isinstance(content, str) else content or [""])],
+    }
+
+
+def _part(part: Any) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Mapping) and part.get("type") == "image":
+        source = next((part[key] for key in SOURCE_KEYS if part.get(key) is not None), None)
+        return {"type": "image", "image": source} | {name: part[name] for name in IMAGE_OPTIONS if name in part}
+    if isinstance(part, Mapping) and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    raise InputError(
+        "A part of a message is {'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}, "
+        f"not {reprlib.repr(part)}."
+    )
