@@ -97,7 +97,9 @@ def _parser() -> Parser:
         "--format", choices=["text", "srt", "vtt", "json"], help="default: by the output's extension, or text"
     )
     transcribe.add_argument("--language", metavar="CODE", help="the spoken language, such as en; default: detected")
-    transcribe.add_argument("--task", choices=["transcribe", "translate"], default="transcribe", help="translate: to English")
+    transcribe.add_argument(
+        "--task", choices=["transcribe", "translate"], default="transcribe", help="translate: to English"
+    )
     transcribe.add_argument("--prompt", help="text that sets the spelling and style")
     transcribe.add_argument("--beams", type=int, metavar="N", help="search with N beams")
     add_load_options(transcribe)

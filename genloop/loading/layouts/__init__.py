@@ -6,7 +6,7 @@ from typing import Protocol
 
 from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
-from genloop.loading.layouts import genai, lone, mobius, optimum, transformers_js
+from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
 from genloop.loading.manifest import Manifest
 from genloop.loading.variants import no_variant, pick_variant
@@ -23,6 +23,8 @@ class Layout(Protocol):
 LAYOUTS: tuple[Layout, ...] = (  # the first that picks anything is used
     mobius,
     genai,
+    sherpa_onnx,
+    onnx_asr,
     transformers_js,
     optimum,
     lone,

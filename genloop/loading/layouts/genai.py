@@ -6,7 +6,7 @@ from typing import Any
 from genloop.converter.format import FORMAT_FILE, check_format, end_tokens
 from genloop.errors import ModelError
 from genloop.files import damaged, positive_setting, read_json
-from genloop.loading.layouts import configs
+from genloop.loading.layouts import configs, genai_transducer
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
 from genloop.loading.manifest import Manifest, Pairs, TensorNames
 
@@ -53,6 +53,8 @@ def read(folder: Path, graphs: Graphs) -> Manifest:
         )
 
     model = entry(read_json(path), "model", dict)
+    if "joiner" in model:
+        return genai_transducer.read(path, model)
     decoder = entry(model, "decoder", dict)
     if "speech" in model or decoder.get("pipeline"):
         what = "takes audio into a text decoder" if "speech" in model else "has its decoder cut up for an NPU"

@@ -1,0 +1,1 @@
+"""Audio in, text out: reading audio, the front ends, and the loops of Whisper and Parakeet."""

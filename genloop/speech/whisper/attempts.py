@@ -1,0 +1,84 @@
+"""Decodes one window, and again at rising temperatures while the result looks like a failure."""
+
+import zlib
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from genloop import arguments
+from genloop.decoding.beams import MAX_WIDTH, beam_search
+from genloop.decoding.options import Options
+from genloop.decoding.results import Generation
+from genloop.errors import InputError
+from genloop.loading.manifest import Manifest
+from genloop.sampling.sampler import Chooser, Processor, Sampler, checked_processors, greedy
+from genloop.sequence import Sequence
+from genloop.speech.choosing import processed
+
+FALLBACK = (0.2, 0.4, 0.6, 0.8, 1.0)
+GENERATE_OPTIONS = ("max_tokens", "min_tokens", "sampler", "stop", "constraint", "drafter", "draft_tokens")
+# The thresholds of the Whisper paper.
+REPETITIVE = 2.4  # how well the text compresses
+UNSURE = -1.0  # the mean log-probability
+
+
+class SpeechModel(Protocol):
+    context_length: int
+    _manifest: Manifest
+
+    @property
+    def tokenizer(self) -> Any: ...
+
+    def encode(self, text: str, special: bool = True) -> list[int]: ...
+
+    def sequence(self, content: Any = None, *, source: Any = None) -> Sequence: ...
+
+
+def is_unsure(result: Generation) -> bool:
+    return sum(result.logprobs) < UNSURE * len(result.logprobs)
+
+
+def is_repetitive(text: str) -> bool:
+    return len(data := text.encode()) > REPETITIVE * len(zlib.compress(data))
+
+
+class Attempts:
+    """The ways to decode a window, in the order in which they are tried. Checked before any audio is read."""
+
+    def __init__(
+        self,
+        beams: int | None,
+        processors: Iterable[Processor],
+        fallback: Iterable[float] | None,
+        seed: int,
+        options: dict[str, Any],
+    ) -> None:
+        self._options: dict[str, Any] = {"max_tokens": 2**31} | options  # the context ends it first
+        checked = Options(**self._options)
+        self._options["stop"] = self.stop = checked.stop
+        self._sampler: Chooser | None = self._options.pop("sampler", None)
+        self._processors = checked_processors(processors)
+        self._beams = None if beams is None else arguments.integer("beams", beams, least=1)
+        if self._beams and self._beams > MAX_WIDTH:
+            raise InputError(f"beams must be at most {MAX_WIDTH}, not {beams}.")
+        if self._beams and (self._sampler or checked.drafter or checked.min_tokens):
+            raise InputError("beams does not go with a sampler, a drafter or min_tokens. Leave those out.")
+        if fallback is None:
+            fallback = () if self._sampler or checked.constraint else FALLBACK
+        seed = arguments.integer("seed", seed, least=0)
+        temperatures = arguments.items("fallback", fallback, "temperatures")
+        self._fallback = [Sampler(each, seed=seed).spawn(index) for index, each in enumerate(temperatures)]
+
+    @property
+    def temperatures(self) -> list[float]:
+        return [0.0, *(sampler.temperature for sampler in self._fallback)]
+
+    def decode(self, attempt: int, sequence: Sequence, rules: list[Processor]) -> Generation:
+        """Leaves the sequence as it was."""
+        processors, start = (*rules, *self._processors), len(sequence)
+        if self._beams and not attempt:
+            shared = {name: self._options.get(name) for name in ("max_tokens", "stop", "constraint")}
+            return beam_search(sequence, self._beams, processors=processors, **shared)[0]  # type: ignore[arg-type]
+        choose = self._fallback[attempt - 1] if attempt else self._sampler or greedy
+        result = sequence.generate(sampler=processed(processors, choose), **self._options)
+        sequence.rewind(to=start)
+        return result

@@ -1,0 +1,88 @@
+"""Turns one window of audio into tokens, knowing the language and the text so far."""
+
+import itertools
+import math
+
+import numpy as np
+
+from genloop.decoding.results import Generation
+from genloop.errors import ContextLengthError, InputError
+from genloop.logprobs import logprob
+from genloop.sampling.sampler import Processor
+from genloop.speech.audio import Samples
+from genloop.speech.loudness import is_steady
+from genloop.speech.whisper.attempts import Attempts, SpeechModel, is_repetitive, is_unsure
+from genloop.speech.whisper.rules import Suppress, Timestamps
+from genloop.speech.whisper.source import Window
+from genloop.speech.whisper.vocabulary import Vocabulary
+
+NO_SPEECH = 0.6  # the probability past which a window may be taken for noise
+_TRUSTED_TEMPERATURE = 0.5  # text that needed more is not shown to later windows
+
+
+class Listener:
+    def __init__(
+        self, model: SpeechModel, attempts: Attempts, language: str | None, task: str, prompt: str | None
+    ) -> None:
+        self.window, self.vocabulary = Window.of(model._manifest), Vocabulary(model._manifest, model.tokenizer)
+        self.language = self.vocabulary.checked_language(language, task)
+        self._model, self._attempts, self._task = model, attempts, task
+        self._room = model.context_length // 2 - 1  # for the prompt and the earlier text
+        if prompt is not None and not isinstance(prompt, str):
+            raise InputError(f"prompt must be a str, not {type(prompt).__name__}.")
+        self._prompt = self._encode_prompt(prompt.strip()) if prompt and prompt.strip() else []
+        self._earlier: list[int] = []
+        self._is_trusted = True
+
+    def text(self, tokens: tuple[int, ...] | list[int]) -> str:
+        words = [token for token in tokens if token < self.vocabulary.end]
+        return str(self._model.tokenizer.decode(words))
+
+    def remember(self, tokens: tuple[int, ...]) -> None:
+        """Shows these tokens of the last result to later windows."""
+        self._earlier = [*self._earlier, *tokens][-self._room :] if self._is_trusted else []
+
+    def hear(self, samples: Samples, *, timed: bool) -> Generation | None:
+        """None if there is no speech. The encoder runs once, however many attempts it takes."""
+        vocabulary, tried = self.vocabulary, list[tuple[float, Generation]]()
+        with self._model.sequence([vocabulary.start], source=self.window.inputs(samples)) as sequence:
+            logits = sequence.logits()
+            may_be_noise = math.exp(logprob(logits, vocabulary.no_speech)) > NO_SPEECH
+            if may_be_noise and is_steady(samples):
+                return None
+            codes, ids = list(vocabulary.languages), list(vocabulary.languages.values())
+            language = self.language or codes[int(np.argmax(logits[ids]))]
+            opening = [vocabulary.start, *vocabulary.task_tokens(language, self._task, timed=timed)]
+            if context := self._context():
+                sequence.rewind(to=0)
+            sequence.append([*context, *opening][len(sequence) :])
+            for attempt, temperature in enumerate(self._attempts.temperatures):
+                result = self._attempts.decode(attempt, sequence, self._rules(len(sequence), timed))
+                if may_be_noise and is_unsure(result):
+                    return None
+                tried.append((temperature, result))
+                if not is_unsure(result) and not is_repetitive(self.text(result.tokens)):
+                    break
+        temperature, result = min(tried, key=lambda entry: self._badness(entry[1]))
+        self.language, self._is_trusted = language, temperature <= _TRUSTED_TEMPERATURE
+        return result
+
+    def _badness(self, result: Generation) -> tuple[bool, float]:
+        return is_repetitive(self.text(result.tokens)), -sum(result.logprobs) / max(len(result.logprobs), 1)
+
+    def _context(self) -> list[int]:
+        earlier = self._earlier[max(len(self._earlier) + len(self._prompt) - self._room, 0) :]
+        return [self.vocabulary.previous, *self._prompt, *earlier] if self._prompt or earlier else []
+
+    def _rules(self, start: int, timed: bool) -> list[Processor]:
+        suppress = Suppress(self.vocabulary.suppressed, self.vocabulary.suppressed_first, start)
+        return [suppress, Timestamps(self.vocabulary, start)] if timed else [suppress]
+
+    def _encode_prompt(self, prompt: str) -> list[int]:
+        """As plain text. Even without `special`, the tokenizer would read the spelling of a timestamp as one."""
+        is_short = len(prompt) <= 100 * self._room
+        parts = f" {prompt}".replace("<|", "<\0|").split("\0") if is_short else []
+        ids = list(itertools.chain.from_iterable(self._model.encode(part, special=False) for part in parts))
+        if not is_short or len(ids) > self._room:
+            raise ContextLengthError(f"The prompt is longer than the {self._room} tokens that it may have. Shorten it.")
+        return ids
