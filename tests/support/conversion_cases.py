@@ -1,0 +1,87 @@
+"""The variants of each architecture that the converter is checked on: a name, an architecture and its settings."""
+
+import re
+
+from tests.support.architectures import ABSENT, TEXT, long_rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def renamed(*pairs):
+    def rename(name):
+        return next((re.sub(old, new, name, count=1) for old, new in pairs if re.match(old, name)), name)
+
+    return {"rename": rename}
+
+
+def without(*keys):
+    return dict.fromkeys(keys, ABSENT)
+
+
+NEW_LLAVA_NAMES = renamed(
+    (r"language_model\.lm_head", "lm_head"),
+    (r"language_model\.model", "model.language_model"),
+    (r"vision_tower\.vision_model", "model.vision_tower"),
+    ("multi_modal", "model.multi_modal"),
+)
+_PHI4 = {"hidden_size": 256, "partial_rotary_factor": 0.75, "rope_scaling": long_rope(24), "tie_word_embeddings": True}
+_NEW_LONG_ROPE = long_rope(8, rope_type="longrope", rope_theta=500.0, factor=8.0, partial_rotary_factor=1.0)
+_LATE_WINDOW = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+_GEMMA_ROPES = {
+    FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+    SLIDING: {"rope_type": "default", "rope_theta": 50.0},
+}
+_OLD_GEMMA = ("rope_theta", "rope_local_base_freq", "sliding_window_pattern")
+
+TEXT_CASES = {name: (name, {}) for name in TEXT} | {
+    "llama without its prefix": ("llama", {"tie_word_embeddings": True, **renamed((r"model\.", ""))}),
+    "llama with gelu": ("llama", {"hidden_act": "gelu"}),
+    "phi3 with a window": ("phi3", {"rope_scaling": None, "sliding_window": 7, **without("rms_norm_eps")}),
+    "phi3 with heads of 96": ("phi3", {"hidden_size": 384, "rope_scaling": long_rope(48, attention_factor=1.1)}),
+    "phi3 su": ("phi3", {"rope_scaling": long_rope(8, type="su", original_max_position_embeddings=16)}),
+    "phi3 new spelling": ("phi3", {"rope_parameters": _NEW_LONG_ROPE, **without("rope_scaling", "rope_theta")}),
+    "phi3 below its threshold": ("phi3", without("original_max_position_embeddings")),
+    "phi4 mini": ("phi3", _PHI4),
+    "mistral without a window": ("mistral", {"sliding_window": None, "head_dim": 32}),
+    "mistral with layer types": ("mistral", {"layer_types": [FULL, SLIDING], "head_dim": 16}),
+    "qwen2 with its window off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0, **without("rms_norm_eps")}),
+    "qwen2 with a late window": ("qwen2", _LATE_WINDOW),
+    "qwen3 with layer types": ("qwen3", {**_LATE_WINDOW, "layer_types": [SLIDING, FULL], "attention_bias": True}),
+    "qwen3 defaults": ("qwen3", without("head_dim", "rope_theta", "tie_word_embeddings", "rms_norm_eps")),
+    "gemma3 scaled rope": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma3 new spelling": (
+        "gemma3_text",
+        {"rope_parameters": _GEMMA_ROPES, "layer_types": [FULL, SLIDING, SLIDING], **without(*_OLD_GEMMA)},
+    ),
+    "gemma3 defaults": (
+        "gemma3_text",
+        {"num_hidden_layers": 6, **without(*_OLD_GEMMA, "head_dim", "query_pre_attn_scalar", "tie_word_embeddings")},
+    ),
+    "gpt2 without its prefix": ("gpt2", {"n_inner": 100, **renamed((r"transformer\.", ""))}),
+    "gpt2 scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
+    "gpt2 unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
+}
+
+_SIGLIP = {"model_type": "siglip_vision_model", "image_size": 30, "patch_size": 7}
+VISION_CASES = {
+    "idefics3": ("idefics3", {}),
+    "idefics3 with 26 patches": ("idefics3", {"vision_config": {"image_size": 52, "patch_size": 2}}),
+    "smolvlm with 27 patches": ("smolvlm", {"vision_config": {"image_size": 83, "patch_size": 3}, "scale_factor": 3}),
+    "smolvlm with qwen3": ("smolvlm", {"text_config": TEXT["qwen3"]}),
+    "llava": ("llava", {}),
+    "llava with new names": ("llava", NEW_LLAVA_NAMES),
+    "llava with siglip": (
+        "llava",
+        {"vision_config": _SIGLIP, "vision_feature_layer": -1, "text_config": TEXT["qwen2"]},
+    ),
+    "llava with two states": (
+        "llava",
+        {"vision_feature_layer": [0, -2], "vision_feature_select_strategy": "full", "multimodal_projector_bias": False},
+    ),
+} | {f"llava with {name}": ("llava", {"text_config": TEXT[name]}) for name in ("phi3", "mistral", "gemma3_text")}
+
+SPEECH_CASES = {
+    "whisper": ("whisper", {}),
+    "whisper with 128 mels": ("whisper", {"num_mel_bins": 128, "max_source_positions": 50, "encoder_layers": 2}),
+    "whisper untied": ("whisper", {"tie_word_embeddings": False, "max_source_positions": 50}),
+}
