@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -40,6 +41,14 @@ def model(folder):
 @pytest.fixture(scope="session")
 def plain(folder):
     return PlainModel(folder)
+
+
+@pytest.fixture(scope="session")
+def world(checkpoint, folder, tmp_path_factory):
+    """Makes each of `WORLDS` once."""
+    from tests.support.worlds import WORLDS
+
+    return functools.cache(lambda kind: WORLDS[kind](checkpoint, folder, tmp_path_factory.mktemp("world")))
 
 
 @pytest.fixture(scope="session", params=["metaspace", "legacy"])

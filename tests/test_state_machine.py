@@ -2,6 +2,7 @@ import pytest
 
 import genloop
 from tests.support.machine import run_machine
+from tests.support.worlds import WORLDS
 
 
 @pytest.mark.parametrize("kernels", ["stock", "native"])
@@ -16,3 +17,9 @@ def test_quantized_models_give_the_same_bits(precision, checkpoint):
 
     other = load(threads=1)
     run_machine(load, lambda tokens: other.sequence(tokens).logits(last=len(tokens)), 0)
+
+
+@pytest.mark.parametrize("kernels", ["stock", "native"])
+@pytest.mark.parametrize("kind", WORLDS)
+def test_each_kind_of_model(world, kind, kernels):
+    world(kind).check(lambda path: genloop.load(path, device="cpu", kernels=kernels), examples=6)

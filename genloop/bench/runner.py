@@ -1,5 +1,6 @@
 """genloop as a contender, through its public interface, with the measures that only it has."""
 
+import itertools
 import math
 import statistics
 import time
@@ -31,6 +32,23 @@ class GenloopRunner:
 
     def rewind(self, length: int) -> None:
         self.sequence.rewind(to=length)
+
+    def generated_step(self, tokens: list[int], count: int) -> float:
+        """The median seconds of a step of `stream`, after the first."""
+        return self._streamed(self.model.sequence(tokens), count)[1]
+
+    def answer(self, image: str, question: str, count: int) -> tuple[float, float]:
+        """Seconds from a picture's file to the first token, and for each step after it."""
+        started = time.perf_counter()
+        sequence = self.model.sequence(self.model.prepare(question, images=[image]))
+        first, step = self._streamed(sequence, count)
+        self.sequence = sequence
+        return first - started, step
+
+    @staticmethod
+    def _streamed(sequence: genloop.Sequence, count: int) -> tuple[float, float]:
+        times = [time.perf_counter() for _ in sequence.stream(max_tokens=count, min_tokens=count)]
+        return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
 
     def python_per_step(self, tokens: list[int]) -> float:
         """The median seconds of an `append` and `logits` step that are spent outside onnxruntime's run."""

@@ -139,7 +139,7 @@ class Feed(ABC):
         self._forget_old_buffers()
         shape, logits = (*shape, self._manifest.vocab_size), None
         if is_step and self._policy and not (self.ports.inputs or self._states or chunks[0].outputs):
-            logits = self._replay(self._policy, rows, feeds, held, shape)
+            logits = self._replay(self._policy, rows, feeds, held, shape, slot.long)
         if logits is None:
             logits = self._execute(stage, chunks, rows, feeds, held, shape)
         logits = self._device.read_rows(logits)
@@ -200,7 +200,13 @@ class Feed(ABC):
         return output
 
     def _replay(
-        self, policy: CapturePolicy[Binding], rows: range, feeds: Feeds, held: dict[str, Buffer], shape: tuple[int, ...]
+        self,
+        policy: CapturePolicy[Binding],
+        rows: range,
+        feeds: Feeds,
+        held: dict[str, Buffer],
+        shape: tuple[int, ...],
+        long: bool,
     ) -> Buffer | None:
         """Runs the step as a captured graph, if the policy has one. Its inputs are fixed buffers, written in place."""
 
@@ -218,9 +224,13 @@ class Feed(ABC):
             for name in feeds.keys() & binding.attached.keys():
                 self._device.write(binding.attached[name], self._stage.conform(name, feeds[name]))
             # A replay never sees a host input again, so there the total length is the most that it can become.
-            most = min(self.cache.capacity, self._manifest.context_length)
+            most = min(self.cache.capacity, self._most(long))
             binding.run({} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [most]})
         return binding and binding.attached[self._manifest.names.logits]
+
+    def _most(self, long: bool) -> int:
+        """How many positions the rotary tables are sure to have, also for padding."""
+        return self._manifest.context_length if long else self._manifest.long_rope or self._manifest.context_length
 
     def _new_output(self, shape: tuple[int, ...]) -> Buffer:
         return self._device.allocate(shape, self._stage.outputs[self._manifest.names.logits].dtype)

@@ -25,10 +25,6 @@ class PaddedFeed(Feed):
             and width + max(chunk.slot.cached for chunk in chunks) <= self._most(chunks[0].slot.long)
         )
 
-    def _most(self, long: bool) -> int:
-        """How far padding may reach: it needs rotary tables too."""
-        return self._manifest.context_length if long else self._manifest.long_rope or self._manifest.context_length
-
     def _run_rectangle(self, chunks: list[Chunk]) -> None:
         names, inputs, slots = self._manifest.names, self._stage_for(chunks).inputs, [chunk.slot for chunk in chunks]
         counts = [len(chunk.tokens) for chunk in chunks]

@@ -55,6 +55,8 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     single_steps = manifest.single_steps and (had_attention or not in_place)
     if threshold and single_steps and not positions and not manifest.first_pass:
         limit = min(limit, threshold)  # nothing could compute the first positions with the long tables
+    if threshold and not positions and not survey.switches_at(graph, threshold):
+        limit = min(limit, threshold)
     manifest = dataclasses.replace(
         manifest, context_length=limit, single_steps=single_steps, long_rope=threshold if threshold < limit else 0
     )

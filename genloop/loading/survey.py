@@ -39,6 +39,13 @@ def refuse_unknown_branches(graph: ir.Graph, manifest: Manifest) -> None:
             raise ModelError(f"{manifest.decoder} branches on a condition that genloop does not know, in {node.name}.")
 
 
+def switches_at(graph: ir.Graph, threshold: int) -> bool:
+    """Whether it compares anything with a long rope's threshold. Tracing keeps only one side's tables."""
+    tests = (node for node in graph if node.op_type.startswith(("Greater", "Less")))
+    bounds = (tensor for node in tests for tensor in map(constant, node.inputs) if tensor is not None)
+    return any(bound.size == 1 and threshold - bound.numpy().item() in (0, 1) for bound in bounds)
+
+
 def position_limit(graph: ir.Graph, manifest: Manifest, *more: int) -> int:
     """How many tokens the config and the rotary tables allow."""
     limits = [manifest.context_length, *more]

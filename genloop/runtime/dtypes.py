@@ -31,7 +31,9 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def is_castable(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
-    """Numbers become any float, and integers and bools any integer."""
+    """Numbers become any float, and integers and bools any integer or a bool."""
     if is_float(target):
         return is_float(source) or source.kind in "iub"
+    if target.kind == "b":
+        return source.kind in "iub"
     return bool(np.can_cast(source, target, "same_kind"))

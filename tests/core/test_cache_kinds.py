@@ -1,7 +1,6 @@
 """Concat graphs, hybrids and long rope."""
 
 import functools
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -11,44 +10,12 @@ from genloop.core.placement import Route
 from genloop.core.states import MAX_SNAPSHOTS
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
-from tests.support.machine import run_machine
 from tests.support.plain import PlainModel
 
-KINDS = {
-    "concat": ([kinds.concatenating], 0),
-    "hybrid": ([kinds.hybrid], 0),
-    "concat hybrid": ([kinds.concatenating, kinds.hybrid], 0),
-    "long rope": ([kinds.long_rope], 16),
-    "late long rope": ([functools.partial(kinds.long_rope, threshold=280)], 280),
-    "hidden long rope": ([functools.partial(kinds.long_rope, threshold=280, recognisable=False)], 280),
-}
 
-
-@pytest.fixture(scope="module")
-def made(folder, tmp_path_factory):
-    @functools.cache
-    def make(kind):
-        edits, threshold = KINDS[kind]
-        path = kinds.edited(folder, tmp_path_factory.mktemp("kind"), *edits)
-        if kind == "hidden long rope":  # only the config tells
-            rope = {"original_max_position_embeddings": threshold, "rope_scaling": {"type": "longrope"}}
-            (path / "config.json").write_text(json.dumps(rope))
-        return path, PlainModel(path, threshold)
-
-    return make
-
-
-@pytest.mark.parametrize(
-    ("kind", "kernels"),
-    [*((kind, "native") for kind in KINDS), ("hybrid", "stock"), ("long rope", "stock"), ("late long rope", "stock")],
-)
-def test_state_machine(made, kind, kernels):
-    path, plain = made(kind)
-    run_machine(lambda: genloop.load(path, device="cpu", kernels=kernels), plain.logits, 1e-3, examples=10)
-
-
-def test_a_concat_graph_steps_without_copying_its_past(made, monkeypatch):
-    path, plain = made("concat")
+def test_a_concat_graph_steps_without_copying_its_past(world, monkeypatch):
+    path = world("concat").path
+    plain = PlainModel(path)
     model = genloop.load(path, device="cpu")
     assert model._context.route is Route.ALTERNATING
     sequence, spans, copy = model.sequence(some_tokens(40)), [], model._context.device.copy_row
@@ -60,8 +27,9 @@ def test_a_concat_graph_steps_without_copying_its_past(made, monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])
-def test_across_a_long_ropes_threshold_and_back(made, kernels):
-    path, plain = made("long rope")
+def test_across_a_long_ropes_threshold_and_back(world, kernels):
+    path = world("long rope").path
+    plain = PlainModel(path, 16)
     model = genloop.load(path, device="cpu", kernels=kernels)
     assert ("native attention" in model._prepared.rewrites) == (kernels == "native")
     sequence, long = model.sequence(some_tokens(12)), model.sequence(some_tokens(30, 1))
@@ -75,8 +43,9 @@ def test_across_a_long_ropes_threshold_and_back(made, kernels):
         assert_close(model.logits([sequence, long]), [plain.logits(each.tokens)[-1] for each in (sequence, long)])
 
 
-def test_a_draft_that_crosses_the_threshold(made):
-    path, plain = made("long rope")
+def test_a_draft_that_crosses_the_threshold(world):
+    path = world("long rope").path
+    plain = PlainModel(path, 16)
     prompt = some_tokens(12)
     answer = prompt + greedy_tokens(plain, prompt, 10)
     drafter = SimpleNamespace(propose=lambda tokens, limit: answer[len(tokens) :])
@@ -97,3 +66,14 @@ def test_a_hybrid_replays_about_as_much_as_it_rewinds(folder, tmp_path, spelling
         twin.rewind(steps)
         assert_fresh(twin, plain)
         assert model._context.computed_tokens - before <= 3 * steps
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+def test_wrong_drafts_under_a_window(world, kernels):
+    path, prompt = world("window").path, some_tokens(12)
+    answer = prompt + greedy_tokens(PlainModel(path), prompt, 20)
+    drafter = SimpleNamespace(propose=lambda tokens, limit: [(answer[len(tokens)] + 1) % 300] * 4)
+    sequence = genloop.load(path, device="cpu", kernels=kernels).sequence(prompt)
+    stats = sequence.generate(20, drafter=drafter, draft_tokens=4).stats
+    assert stats.drafted > 40
+    assert list(sequence.tokens) == answer

@@ -7,16 +7,13 @@ from safetensors.numpy import load_file
 import genloop
 from tests.support import kinds
 from tests.support.helpers import assert_close, some_tokens
-from tests.support.machine import Way, run_machine
 from tests.support.plain import PlainModel
-
-ROWS = np.random.default_rng(0).normal(0, 0.3, (1, 700, kinds.HIDDEN)).astype(np.float32)
-GAIN = np.array([1.5], np.float32)
+from tests.support.worlds import GAIN, ROWS, by_history
 
 
 @pytest.fixture(scope="module")
-def path(folder, tmp_path_factory):
-    return kinds.edited(folder, tmp_path_factory.mktemp("steered"), kinds.steered)
+def path(world):
+    return world("further inputs").path
 
 
 @pytest.fixture(scope="module")
@@ -27,30 +24,6 @@ def steered(path):
 @pytest.fixture(scope="module")
 def reference(path):
     return PlainModel(path)
-
-
-def by_history(tokens):
-    return ROWS[:, None, (len(tokens) + int(tokens[-1])) % 700]
-
-
-def history_rows(tokens):
-    return np.concatenate([by_history(tokens[: n + 1]) for n in range(len(tokens))], axis=1)
-
-
-@pytest.mark.parametrize("kernels", ["native", "stock"])
-def test_state_machine(path, reference, kernels):
-    def way(steering, rows, gain, **options):
-        return Way(
-            lambda tokens: reference.logits(tokens, steering=rows(tokens), gain=gain),
-            {"inputs": {"steering": steering, "gain": gain}, **options},
-        )
-
-    ways = [
-        way(ROWS[:, :9], lambda tokens: ROWS[:, np.minimum(np.arange(len(tokens)), 8)], GAIN),
-        way(ROWS, lambda tokens: ROWS[:, : len(tokens)], -GAIN, outputs=["steered"]),
-        way(by_history, history_rows, GAIN),
-    ]
-    run_machine(lambda: genloop.load(path, device="cpu", kernels=kernels), ways, 1e-3, examples=8)
 
 
 def test_a_callback_without_a_token_axis_is_asked_at_each_token(steered, reference):

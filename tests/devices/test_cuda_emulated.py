@@ -14,6 +14,7 @@ from tests.support.devices import count_replays, walk
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.machine import run_machine
 from tests.support.matrix import run_matrix
+from tests.support.worlds import WORLDS
 
 pytestmark = [pytest.mark.usefixtures("emulated"), pytest.mark.filterwarnings("error:.*(self-check|long passes)")]
 
@@ -27,6 +28,12 @@ def load(folder, capture=False):
 @pytest.mark.parametrize("capture", [False, True])
 def test_state_machine(folder, plain, capture):
     run_machine(lambda: load(folder, capture), plain.logits, 1e-3, examples=6)
+
+
+@pytest.mark.parametrize("kind", WORLDS)
+def test_each_kind_of_model(world, kind):
+    options = {"device": "cuda", "provider_options": {"enable_cuda_graph": 1}}
+    world(kind).check(lambda path: genloop.load(path, **options), examples=3, steps=15)
 
 
 def test_strategies(folder):

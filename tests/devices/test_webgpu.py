@@ -19,6 +19,7 @@ from tests.support.helpers import FRANCE, PARIS, assert_close, assert_fresh, gre
 from tests.support.machine import run_machine
 from tests.support.matrix import run_matrix
 from tests.support.plain import PlainModel
+from tests.support.worlds import WORLDS
 
 pytestmark = [pytest.mark.webgpu, pytest.mark.filterwarnings("error:.*self-check", "ignore:.*long passes")]
 
@@ -37,6 +38,12 @@ def webgpu(request, folder):
 
 def test_state_machine(webgpu, plain):
     run_machine(lambda: webgpu, plain.logits, 1e-3, examples=10, steps=20)  # each sequence has a new cache anyway
+
+
+@pytest.mark.parametrize("kind", WORLDS)
+def test_each_kind_of_model(world, kind):
+    model = load(world(kind).path)
+    world(kind).check(lambda path: model, examples=3, steps=10)
 
 
 def test_growth_fork_and_ragged_batches(webgpu, plain):

@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 import genloop
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, some_tokens
-from tests.support.machine import Way, run_machine
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
 
@@ -31,12 +30,6 @@ def adapters(checkpoint, tmp_path_factory):
         kinds.write_adapter(root / "b", checkpoint, ["q_proj", "v_proj"], 1, rank=2, alpha_pattern={"v_proj": 3}),
         kinds.write_adapter(root / "c", checkpoint, EVERYTHING, 2, use_rslora=True, lora_alpha=2),
     ]
-
-
-@pytest.mark.parametrize("kernels", ["native", "stock"])
-def test_state_machine(folder, plain, adapters, kernels):
-    ways = [Way(plain.logits), *(Way(merged(path).logits, {"adapter": path}) for path in adapters)]
-    run_machine(lambda: genloop.load(folder, device="cpu", kernels=kernels), ways, 1e-3, examples=10)
 
 
 def test_one_prompt_under_two_adapters_with_prefix_reuse_saved_and_restored(folder, plain, adapters, tmp_path):

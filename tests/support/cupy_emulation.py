@@ -105,6 +105,9 @@ class Array:
 class Stream(contextlib.nullcontext):
     ptr = 0
 
+    def synchronize(self):
+        pass
+
 
 class Cupy:
     """Goes into `sys.modules`."""
@@ -116,6 +119,8 @@ class Cupy:
         runtime = SimpleNamespace(
             getDeviceCount=lambda: 1,
             getDeviceProperties=lambda index: {"name": b"Emulated"},
+            memcpy=lambda target, source, size, kind: ctypes.memmove(target, source, size),
+            memcpyDefault=4,
             driverGetVersion=lambda: 13000,
         )
         self.cuda = SimpleNamespace(

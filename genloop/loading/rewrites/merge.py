@@ -7,12 +7,13 @@ import onnx_ir as ir
 
 from genloop.errors import ModelError
 from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
-from genloop.loading.rewrites.nodes import add_input, replace_output, required_inputs
+from genloop.loading.rewrites.nodes import add_input, remove_dead_nodes, replace_output, required_inputs
 
 
 def merge_features(graph: ir.Graph, names: TensorNames) -> None:
     """Leaves the decoder's names for the ids and the one output. A merge of the graph's own is given no features."""
     ids, *others = sorted(required_inputs(graph).values(), key=lambda value: "ids" not in str(value.name))
+    _bypass_own_merge(graph, others)
     for value in others:
         if value.dtype is None or not value.dtype.is_floating_point() or value.shape is None:
             raise ModelError(f"The embedding graph needs the input {value.name!r}, which genloop cannot supply.")
@@ -39,3 +40,18 @@ def merge_features(graph: ir.Graph, names: TensorNames) -> None:
     merged.dtype, merged.shape = ir.DataType.FLOAT, embeds.shape
     replace_output(graph, embeds, merged)
     ids.name, merged.name = names.ids, names.embeds
+    remove_dead_nodes(graph)
+
+
+def _bypass_own_merge(graph: ir.Graph, features: list[ir.Value]) -> None:
+    """Else an image token that stands for no image, as a model may generate, would fail or be given zeros."""
+    merged = set(features)
+    for node in graph:
+        side = {"Where": 2, "ScatterND": 0}.get(node.op_type)
+        if not merged.isdisjoint(node.inputs):
+            merged.update(node.outputs)
+            if side is not None and node.outputs[0] is graph.outputs[0] and node.inputs[side] not in merged:
+                node.op_type, text = "Identity", node.inputs[side]
+                node.attributes.clear()
+                node.resize_inputs(1)
+                node.replace_input_with(0, text)

@@ -1,0 +1,100 @@
+"""`python -m bench.phi3`: Phi-3-mini's real size with random weights, in int4, against onnxruntime-genai on one file.
+
+It needs about 13 GB of disk, under the folder of the reference environments.
+"""
+
+import json
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+
+from bench.rounds import OURS, PEER_PATH, THREADS, interleaved, print_times, started
+from genloop.bench.command import DEFAULT_MODEL
+from genloop.bench.contender import Contender
+from scripts import environments
+from scripts.exports import checkpoint_of
+
+HIDDEN, INNER, LAYERS, VOCAB, PROMPT = 3072, 8192, 32, 32064, 256
+CONFIG = {
+    "model_type": "phi3",
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": INNER,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 4096,
+    "sliding_window": 2047,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 2,
+}
+
+
+def write_checkpoint(folder: Path) -> None:
+    """A shard for each layer. Every matrix is another stretch of one long run of random numbers."""
+    rng = np.random.default_rng(0)
+    pool = (0.02 * rng.standard_normal(2 * VOCAB * HIDDEN, np.float32)).astype(ml_dtypes.bfloat16)
+
+    def tensor(*shape: int) -> np.ndarray:
+        start = int(rng.integers(VOCAB * HIDDEN))
+        return np.ones(shape, pool.dtype) if len(shape) == 1 else pool[start : start + np.prod(shape)].reshape(shape)
+
+    layer = {
+        "input_layernorm": (HIDDEN,),
+        "post_attention_layernorm": (HIDDEN,),
+        "self_attn.qkv_proj": (3 * HIDDEN, HIDDEN),
+        "self_attn.o_proj": (HIDDEN, HIDDEN),
+        "mlp.gate_up_proj": (2 * INNER, HIDDEN),
+        "mlp.down_proj": (HIDDEN, INNER),
+    }
+    shards = [{"model.embed_tokens": (VOCAB, HIDDEN), "lm_head": (VOCAB, HIDDEN), "model.norm": (HIDDEN,)}]
+    shards += [{f"model.layers.{index}.{name}": shape for name, shape in layer.items()} for index in range(LAYERS)]
+    folder.mkdir(parents=True, exist_ok=True)
+    places = {}
+    for index, shard in enumerate(shards):
+        tensors, file = {f"{name}.weight": tensor(*shape) for name, shape in shard.items()}, f"{index}.safetensors"
+        save_file(tensors, folder / file)
+        places |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(checkpoint_of(DEFAULT_MODEL) / name, folder)
+
+
+def converted() -> Path:
+    checkpoint, folder = environments.OUTSIDE / "phi3-random", environments.OUTSIDE / "phi3-random-int4"
+    if not folder.is_dir():
+        write_checkpoint(checkpoint)
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "genloop", "convert", checkpoint, folder, "--precision", "int4"], check=True
+        )
+        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+        print(f"Converting took {time.perf_counter() - began:.0f} s, and {peak:.2f} GiB at its peak.", flush=True)
+        shutil.rmtree(checkpoint)
+    return folder
+
+
+if __name__ == "__main__":
+    folder = converted()
+    settings = {"source": str(folder), "threads": THREADS}
+    genai = Contender("genai", "bench.peers.genai:GenaiRunner", settings, str(environments.reference()), PEER_PATH)
+    with Contender("genloop", OURS, settings).started() as first:
+        first.ask("ready")  # packs the weights, so that the measured process is a warm start
+    with started(Contender("genloop", OURS, settings), genai) as workers:
+        prompts = [random.Random(seed).choices(range(VOCAB), k=PROMPT) for seed in range(3)]
+        interleaved(workers, [["greedy", prompts[0][:4], 4]])
+        prefill = interleaved(workers, [["first_token", prompt] for prompt in prompts])
+        steps = interleaved(workers, [["steps", PROMPT, prompts[0][:8]]] * 7)
+        print_times({f"first token, prompt of {PROMPT}": prefill, f"decode step at {PROMPT}": steps})
+        needed = (folder / "model.onnx.data").stat().st_size + (PROMPT + 8) * LAYERS * 2 * HIDDEN * 2
+        for name, worker in workers.items():
+            print(f"{name}: {worker.resident() / 2**20:,.0f} MiB, {worker.resident() / needed:.2f}x weights and cache")
