@@ -101,13 +101,20 @@ def _phi_encoder(precision, of_2024):
     return graph.model("image_features", ["num_image_tokens", HIDDEN])
 
 
-def _embedding(precision, merged_ids):
-    """`merged_ids` is the comparison, if any, that finds where the graph itself puts features."""
+def _embedding(precision, merges):
+    """`merges` says where, if anywhere, the graph itself puts features."""
     graph, table = _Graph(precision), random_weights(CONFIG)["model.embed_tokens.weight"]
     ids = graph.input("input_ids", ["batch_size", "sequence_length"], TensorProto.INT64)
     embeds = graph.op("Gather", table, graph.op("Max", ids, 0))
-    if merged_ids:
-        places = graph.op("Transpose", graph.op("NonZero", graph.op(merged_ids[0], ids, merged_ids[1])))
+    if merges == "image tokens":  # mobius picks rows by counting, from features and a row of zeros
+        marked, features = graph.op("Equal", ids, IMAGE), graph.input("image_features", ["num_image_tokens", HIDDEN])
+        counts = graph.op("CumSum", graph.op("Cast", marked, to=TensorProto.INT64), 1)
+        rows = graph.op(
+            "Gather", graph.op("Concat", features, np.zeros((1, HIDDEN)), axis=0), graph.op("Sub", counts, 1)
+        )
+        graph.op("Where", graph.op("Unsqueeze", marked, [-1]), rows, embeds)
+    elif merges == "negative ids":
+        places = graph.op("Transpose", graph.op("NonZero", graph.op("Less", ids, 0)))
         graph.op("ScatterND", embeds, places, graph.input("image_features", ["num_image_tokens", HIDDEN]))
     return graph.model("inputs_embeds", ["batch_size", "sequence_length", HIDDEN])
 
@@ -168,7 +175,7 @@ def write_pipeline(
     )
     device = "cpu" if precisions[2] == "fp32" else "cuda"
     converted = genloop.convert(source, source / "onnx", precision=precisions[2], device=device)
-    merges = ("Less", 0) if phi and not of_2024 else ("Equal", IMAGE) if layout == "mobius" else None
+    merges = "negative ids" if phi and not of_2024 else "image tokens" if layout == "mobius" else None
     masked = (family, layout) == ("idefics3", "transformers.js")
     graphs = {
         "vision": _phi_encoder(precisions[0], of_2024) if phi else _tile_encoder(precisions[0], masked, gain),
@@ -247,10 +254,12 @@ class PlainVision:
         return self._decoded(known, None)
 
     def _own_merge(self, ids, placed):
-        negative = self._vision.get_inputs()[-1].name == "image_sizes"
-        ids, rows = ids.copy(), np.array(list(placed.values()), np.float32).reshape(-1, HIDDEN)
-        ids[0, list(placed)] = -1 if negative else IMAGE
-        return self._embedding.run(None, {"input_ids": ids, "image_features": rows})[0]
+        """An image token that stands for no image is looked up like any token."""
+        marked, rows = np.where(ids == IMAGE, 0, ids), np.array(list(placed.values()), np.float32).reshape(-1, HIDDEN)
+        marked[0, list(placed)] = -1 if self._vision.get_inputs()[-1].name == "image_sizes" else IMAGE
+        embeds = self._embedding.run(None, {"input_ids": marked, "image_features": rows})[0]
+        embeds[(ids == IMAGE) & (marked == 0)] = random_weights(CONFIG)["model.embed_tokens.weight"][IMAGE]
+        return embeds
 
     def _decoded(self, known, embeds):
         empty = np.zeros((1, CONFIG["num_key_value_heads"], 0, HIDDEN // CONFIG["num_attention_heads"]), np.float32)

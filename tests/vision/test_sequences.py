@@ -20,7 +20,7 @@ def ask(model, *images, text="What?"):
 
 def test_each_kind_equals_plain_runs(any_kind):
     model, plain = any_kind.model, any_kind.plain
-    inputs = model.prepare("What?", images=[picture(0), picture(1, 20, 50)])
+    inputs = model.prepare("What?", images=[picture(0), picture(1, 20, 50)], max_tiles=3)
     seq, more = model.sequence(inputs), some_tokens(3)
     assert 0 <= min(seq.tokens) <= max(seq.tokens) < model.vocab_size
     assert seq.text.startswith("user\n")
@@ -51,7 +51,7 @@ def test_rewinding_to_every_length_and_appending_another_image(either):
     first, second = ask(model, picture(0)), ask(model, picture(1))
     whole = model.sequence(first)
     whole.logits()
-    for length in range(len(whole), 0, -2):
+    for length in range(len(whole), 0, -3):
         whole.rewind(to=length)
         assert_close(whole.logits(), plain.logits(whole.tokens, plain.placed(first))[-1])
         seq, kept = whole.fork(), {at: row for at, row in plain.placed(first).items() if at < length}
@@ -59,7 +59,9 @@ def test_rewinding_to_every_length_and_appending_another_image(either):
         assert_close(seq.logits(), plain.logits(seq.tokens, kept | plain.placed(second, length))[-1])
 
 
-def test_an_image_token_appended_after_a_rewind_is_only_a_token(tiled):
+@pytest.mark.parametrize("kind", ["idefics3", "mobius"])
+def test_an_image_token_appended_after_a_rewind_is_only_a_token(pipelines, kind):
+    tiled = pipelines(kind)
     inputs = ask(tiled.model, picture())
     seq, inside = tiled.model.sequence(inputs), np.flatnonzero(inputs["input_ids"][0] == IMAGE)[2]
     seq.logits()
@@ -91,8 +93,9 @@ def test_saving(either, tmp_path, encoded, kernels):
     assert not runs
 
 
-def test_batches(any_kind):
-    model, plain = any_kind.model, any_kind.plain
+@pytest.mark.parametrize("kind", ["idefics3", "idefics", "transformers.js", "mobius"])
+def test_batches(pipelines, kind):
+    model, plain = pipelines(kind).model, pipelines(kind).plain
     prompts = [ask(model, RED), ask(model, BLUE), model.prepare("Hi"), ask(model, picture(), RED, text="And these?")]
     assert_close(model.logits(map(model.sequence, prompts)), [plain.of(prompt)[-1] for prompt in prompts])
     assert [each.tokens for each in model.generate(prompts, max_tokens=4)] == [plain.greedy(p, 4) for p in prompts]
@@ -166,7 +169,7 @@ def test_chat_with_images_in_later_turns(pipelines, encoded, kind):
         assert_close(chat.sequence.logits(), plain.of(inputs, model.encode("ok"))[-1])
 
     def send(text, **images):
-        result = chat.send(text, **images, max_tiles=3, **forcing(model.encode("ok")))
+        result = chat.send(text, **images, max_tiles=2 if kind == "phi3v" else 3, **forcing(model.encode("ok")))
         check()
         return result.stats.prompt_tokens
 

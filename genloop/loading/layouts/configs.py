@@ -23,7 +23,7 @@ def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
     def size(*keys: str) -> int:
         return next((positive_setting(text, key, folder / "config.json") for key in keys if text.get(key)), 0)
 
-    vocab_size, heads = size("vocab_size"), size(*_HEADS)
+    vocab_size, heads = size("vocab_size") + size("additional_vocab_size"), size(*_HEADS)
     ends = dict.fromkeys([*end_tokens(folder, text), *end_tokens(folder, whole)])
     return Manifest(
         folder=folder,

@@ -48,7 +48,7 @@ class Family(ABC):
         self.settings, self.tokenizer, self.encoder = settings, tokenizer, encoder
         self._levels = settings.levels(self.mean, self.std)
         self.token_id = self._find_token()
-        self.token = tokenizer.backend.id_to_token(self.token_id)
+        self.token = tokenizer.backend.id_to_token(self.token_id) or self.token
 
     def _find_token(self) -> int:
         token = self.settings.get("image_token_id", self.settings.get("image_token_index"))

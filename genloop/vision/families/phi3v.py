@@ -122,4 +122,5 @@ def _sampled(pixels: NDArray[np.float32], axis: int) -> NDArray[np.float32]:
     gap = np.abs(taps - centres)
     weights = np.where(gap <= 1, (1.25 * gap - 2.25) * gap**2 + 1, -0.75 * (gap - 1) * (gap - 2) ** 2)
     near = np.moveaxis(pixels, axis, -1)[..., taps.clip(0, length - 1)]
-    return np.moveaxis((near * weights.astype(np.float32)).sum(-2), -1, axis)
+    sampled: NDArray[np.float32] = (near * weights.astype(np.float32)).sum(-2)
+    return np.moveaxis(sampled, -1, axis)
