@@ -1,6 +1,7 @@
 """Real exports by other tools, as they come, against transformers."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 import genloop
@@ -45,9 +46,7 @@ def walk(model, tokens, rows, **options):
 
 
 def operators(model):
-    import onnx_ir as ir
-
-    return [node.op_type for node in ir.load(model._prepared.graph).graph]
+    return {node.op_type for node in ir.load(model._prepared.graph).graph}
 
 
 @pytest.mark.real
@@ -56,7 +55,7 @@ def test_real_text_exports(export, record_property):
     name, folder = TEXT[export]
     model, want = genloop.load(folder(), device="cpu"), np.load(made_outside("text") / f"{name}.npz")
     record_property("max_difference", walk(model, want["tokens"], want["logits"]))
-    assert model.kernels == "stock" or operators(model).count("Chain") == 1
+    assert model.kernels == "stock" or not {"MatMul", "Softmax", "GroupQueryAttention"} & operators(model)
 
 
 @pytest.mark.parametrize("kernels", ["auto", "stock"])

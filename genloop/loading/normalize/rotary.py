@@ -24,6 +24,10 @@ class Rotary:
     interleaved: bool
     long_rope: tuple[Tables, Tables] | None  # the right ones up to the threshold, and past it
 
+    def equals(self, other: "Rotary") -> bool:
+        mine, others = ((each.interleaved, each.tables, *(each.long_rope or ())) for each in (self, other))
+        return len(mine) == len(others) and all(map(np.array_equal, mine, others))
+
 
 class RotaryReader:
     """Layers that rotate alike get the same object."""
@@ -33,14 +37,21 @@ class RotaryReader:
         self._found: dict[object, Rotary] = {}
 
     def read(self, region: Region) -> Rotary | None:
-        of_queries, of_keys = map(self._factors, (region.query_nodes, region.key_nodes))
-        if of_queries.keys() != of_keys.keys() or len(of_keys) not in (0, 2):
-            raise Mismatch(_UNKNOWN)
-        if not of_keys:
+        of_queries, of_keys = map(self._applied, (region.query_nodes, region.key_nodes))
+        if of_queries is not of_keys:
+            raise Mismatch("it rotates its queries and its keys differently")
+        return of_keys
+
+    def _applied(self, nodes: list[ir.Node]) -> Rotary | None:
+        factors = self._factors(nodes)
+        if not factors:
             return None
-        key = frozenset(of_keys)
+        if len(factors) != 2:
+            raise Mismatch(_UNKNOWN)
+        key = frozenset(factors), *(attribute(node, "interleaved", 0) for node, _ in factors.values())
         if key not in self._found:
-            self._found[key] = self._rotary(list(of_keys.values()))
+            rotary = self._rotary(list(factors.values()))
+            self._found[key] = next(filter(rotary.equals, self._found.values()), rotary)
         return self._found[key]
 
     def _factors(self, nodes: list[ir.Node]) -> dict[object, tuple[ir.Node, ir.Value]]:
