@@ -1,4 +1,4 @@
-// Causal grouped-query attention with rotary embedding and the cache write, for any mix of sequences.
+// Causal grouped-query attention with q/k norms, rotary embedding and the cache write, for any mix of sequences.
 //
 // Tokens come packed, each with its place: a cache row and a position. The cache is [rows, heads, capacity, dim], in
 // float16 or float32, and holds the key and value heads of every layer. Within a head:
@@ -11,8 +11,7 @@
 // same bits in a decode step, a chunk or a batch, on any number of threads.
 #pragma once
 
-#include "team.h"
-#include "vector.h"
+#include "norm.h"
 
 #define STRIP 16  // positions in a block of keys; capacities and head sizes are multiples of it
 #define MAX_HEAD_DIM 512
@@ -34,6 +33,7 @@ typedef struct {
     const float *cos, *sin;  // [positions, rotary_pairs]
     const Place *places;     // [tokens]
     Columns q, k, v;
+    Norm q_norm, k_norm;  // of each head, before it is rotated
     uint8_t *cache;
     int64_t half, cache_heads, capacity, first_key_head, first_value_head;
     float *y;  // [tokens, heads * dim]

@@ -4,26 +4,46 @@
 // checks every step against the real shapes, and only then runs any. genloop/loading/native/steps.py writes the lists.
 #pragma once
 
-#include "attention.h"
 #include "matmul.h"
+#include "unmasked.h"
 
-#define MAX_RANK 4
+#define MAX_RANK 8
 #define NONE (-1)
 
-enum { STEP_LINEAR, STEP_ATTENTION, STEP_SELECT };
+enum { STEP_LINEAR, STEP_ATTENTION, STEP_SELECT, STEP_ROWWISE, STEP_UNMASKED, STEP_KINDS };
+
+typedef struct {
+    int64_t gain, shift;  // byte offsets into the packed weights, or NONE
+    double epsilon;
+} NormStep;
 
 typedef struct {
     int64_t x, residual;  // registers
-    int64_t inputs, columns, bits, depth, zero_shifts, gated;
-    int64_t weights, gain, bias;  // byte offsets into the packed weights
-    double magnitude, epsilon;
+    int64_t inputs, columns, bits, depth, zero_shifts, gated, activation;
+    int64_t narrow;         // allows narrowed activations where they are faster
+    int64_t weights, bias;  // byte offsets into the packed weights
+    double magnitude, slope;
+    NormStep norm;
 } LinearStep;
 
 typedef struct {
     int64_t q, k, v, cos, sin;  // registers; with no k and v, q holds all three side by side
     int64_t heads, kv_heads, window, interleaved, first_key_head, first_value_head;
     double scale;
+    NormStep q_norm, k_norm;
 } AttentionStep;
+
+typedef struct {
+    int64_t x, residual;  // registers
+    int64_t width;
+    NormStep norm;
+} RowwiseStep;
+
+typedef struct {
+    int64_t q, k, v;  // registers; with no k and v, q holds all three side by side
+    int64_t heads, rounded;
+    double scale;  // 0 for 1 / sqrt(dim)
+} UnmaskedStep;
 
 typedef struct {
     int64_t x;  // a register, from which the wanted rows are copied
@@ -35,7 +55,9 @@ typedef struct {
         LinearStep linear;
         AttentionStep attention;
         SelectStep select;
-        int64_t words[14];
+        RowwiseStep rowwise;
+        UnmaskedStep unmasked;
+        int64_t words[18];
     };
 } Step;
 
@@ -52,14 +74,19 @@ typedef struct {
 } Select;
 
 // A step with its addresses and sizes.
-typedef struct {
-    int64_t kind;
+typedef struct Bound Bound;
+struct Bound {
+    void (*run)(Worker *, const Bound *, void *scratch);  // NULL if the result is empty
+    int64_t scratch;                                      // the bytes that it needs
+    float **y;                                            // where in the union the result's address goes
     union {
         Matmul matmul;
         Attention attention;
         Select select;
+        Rowwise rowwise;
+        Unmasked unmasked;
     };
-} Bound;
+};
 
 typedef struct Call Call;
 struct Call {
@@ -80,6 +107,20 @@ typedef struct {
 const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *needs, uint8_t *memory, Bound *bound,
                        int64_t *failed);
 int64_t chain_memory_bytes(const Call *call, const Needs *needs);
+
+// From bind.c: checks one step, and fills in `bound`, but for the result's address, and the result's shape.
+const char *bind_step(const Call *call, const Step *step, Bound *bound, Tensor *y);
+
+#define REQUIRE(condition, message) \
+    if (!(condition)) return message
+
+INLINE int64_t width_of(const Tensor *t) { return t->dims[t->rank - 1]; }
+
+INLINE int64_t rows_of(const Tensor *t) {
+    int64_t rows = 1;
+    for (int64_t axis = 0; axis < t->rank - 1; axis++) rows *= t->dims[axis];
+    return rows;
+}
 
 // Every worker calls this.
 void chain_run(Worker *worker, const Bound *bound, int64_t count, void *memory);

@@ -29,12 +29,12 @@ int64_t matmul_scratch_bytes(const Matmul *m) {
     return m->rows * ceil_div(m->inputs, m->format.depth) * activation_bytes(m->format);
 }
 
-INLINE vfloat silu(vfloat x) { return x / (1 + vexp2(-vmax(splat(-100), x * LOG2_E))); }
-
 INLINE void finish(const Matmul *m, int64_t row, int64_t panel, const vfloat sums[2]) {
     vfloat y[2] = {sums[0] * m->magnitude, sums[1] * m->magnitude};
     if (m->bias) y[0] += load(m->bias + panel * PANEL), y[1] += load(m->bias + panel * PANEL + LANES);
-    if (m->gated) y[0] = silu(y[0]) * y[1];
+    y[0] = activate(y[0], m->activation, m->slope);
+    if (m->gated) y[0] *= y[1];
+    if (!m->gated) y[1] = activate(y[1], m->activation, m->slope);
     int vectors = m->gated ? 1 : 2;
     for (int v = 0; v < vectors; v++) {
         int64_t column = (panel * vectors + v) * LANES, at = row * m->columns + column;
@@ -59,11 +59,12 @@ static void multiply_task(const void *data, int64_t task) {
     const Matmul *m = job->m;
     const int64_t first_row = task / job->tasks_across * TASK_ROWS, rows = min(TASK_ROWS, m->rows - first_row);
     const int64_t first = task % job->tasks_across * job->task_panels, end = min(first + job->task_panels, job->panels);
-    const int dense = m->format.bits == 32, spread = SPREADS && !dense && rows >= SPREAD_ROWS;
-    const int64_t slice = spread                      ? SPREAD_BYTES / spread_bytes(m->format)
-                          : dense && rows > TILE_ROWS ? SPREAD_BYTES / block_bytes(m->format)
-                                                      : job->blocks;
-    Tile *const *tiles = dense ? dense_tiles() : tiles_for(m->format, spread);
+    const int dense = m->format.bits == 32;
+    const enum Way way = m->narrow ? NARROW : SPREADS && !dense && rows >= SPREAD_ROWS ? SPREAD : STORED;
+    const int64_t slice = way == SPREAD                                   ? SPREAD_BYTES / spread_bytes(m->format)
+                          : rows >= (dense ? TILE_ROWS + 1 : SPREAD_ROWS) ? SPREAD_BYTES / block_bytes(m->format)
+                                                                          : job->blocks;
+    Tile *const *tiles = dense ? dense_tiles() : tiles_for(m->format, way);
     _Alignas(LINE) uint8_t nibbles[SPREAD_BYTES];
     vfloat sums[TASK_ROWS][2];
     for (int64_t panel = first; panel < end; panel++) {
@@ -77,7 +78,7 @@ static void multiply_task(const void *data, int64_t task) {
                 .blocks = min(slice, job->blocks - block),
                 .sums = sums,
             };
-            if (spread) spread_blocks(args.weights, m->format, args.blocks, nibbles);
+            if (way == SPREAD) spread_blocks(args.weights, m->format, args.blocks, nibbles);
             multiply_rows(tiles, args, m->format, rows);
         }
         for (int64_t r = 0; r < rows; r++) finish(m, first_row + r, panel, sums[r]);
@@ -89,9 +90,9 @@ static void quantize_task(const void *data, int64_t row) {
     const Matmul *m = job->m;
     void *blocks = job->activations + row * job->blocks * activation_bytes(m->format);
     if (m->format.bits == 32)
-        normalize_row(m->x + row * m->inputs, m->inputs, m->gain, m->epsilon, blocks);
+        normalize_row(&m->norm, m->x + row * m->inputs, m->inputs, blocks, job->blocks * BLOCK_DEPTH);
     else
-        quantize_row(m->x + row * m->inputs, m->inputs, m->format.depth, m->gain, m->epsilon, blocks);
+        quantize_row(&m->norm, m->x + row * m->inputs, m->inputs, m->format.depth, (int)m->narrow, blocks);
 }
 
 void matmul_run(Worker *worker, const Matmul *m, void *scratch) {

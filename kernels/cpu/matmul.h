@@ -1,5 +1,5 @@
-// int4 or int8 weights times int8 activations, or float32 times float32, with the bias, SwiGLU and residual that
-// follow.
+// int4 or int8 weights times int8 activations, or float32 times float32, with the norm before, and the bias,
+// activation, gating and residual after.
 //
 // The weights are cut into panels of two vectors' width. Each lane is one output column, so no sum crosses lanes. In a
 // gated matrix the left vector is the gate and the right one is the matching `up` columns. A panel is a run of
@@ -20,17 +20,18 @@
 // tile, task or thread computed it.
 #pragma once
 
-#include "team.h"
+#include "activation.h"
 #include "tile.h"
 
 typedef struct {
     int64_t rows, columns, inputs;  // of the result, and the length of a dot
     Format format;
-    int64_t gated;
+    int64_t gated, activation;  // in a gated matrix, only the gate is activated
+    float slope;
+    int64_t narrow;  // whether the activations are narrowed: see quantize.h
     const uint8_t *weights;
-    float magnitude;    // scales are stored divided by it, to use the best of float16's range
-    const float *gain;  // [inputs] of an RMS norm before the product, or NULL
-    float epsilon;
+    float magnitude;        // scales are stored divided by it, to use the best of float16's range
+    Norm norm;              // of x
     const float *bias;      // [panels, PANEL], or NULL
     const float *x;         // [rows, inputs]
     const float *residual;  // [rows, columns], or NULL

@@ -2,7 +2,7 @@
 //
 //   inputs      weights? (uint8), places? (int64), wanted? (int64), cache? (float16 or float), float tensors...
 //   outputs     float tensors...
-//   attributes  steps: each Step as its 16 words. layout: [LANES that the weights were packed for, registers]
+//   attributes  steps: each Step as its 20 words. layout: [LANES that the weights were packed for, registers]
 //
 // The cache is written in place and is no output. The caller binds its own buffer there.
 #include <stdio.h>
@@ -98,7 +98,7 @@ static OrtStatus *read_input(const Host *host, size_t index, Tensor *tensor, int
     size_t rank = 0;
     TRY(ort_GetTensorTypeAndShape(api)(value, &shape));
     OrtStatus *status = ort_GetDimensionsCount(api)(shape, &rank);
-    if (!status && rank > MAX_RANK) status = refuse(api, "a tensor has more than four axes");
+    if (!status && rank > MAX_RANK) status = refuse(api, "a tensor has more than eight axes");
     if (!status) status = ort_GetDimensions(api)(shape, tensor->dims, rank);
     if (!status) status = ort_GetTensorElementType(api)(shape, type);
     ort_ReleaseTensorTypeAndShapeInfo(api)(shape);
@@ -107,13 +107,14 @@ static OrtStatus *read_input(const Host *host, size_t index, Tensor *tensor, int
 }
 
 static void *make_output(Call *call, int64_t index, const Tensor *shape) {
+    static float nothing;  // an empty tensor may have no address
     Host *host = call->host;
     OrtValue *value = NULL;
     void *data = NULL;
     host->status =
         ort_KernelContext_GetOutput(host->api)(host->context, (size_t)index, shape->dims, (size_t)shape->rank, &value);
     if (!host->status && value) host->status = ort_GetTensorMutableData(host->api)(value, &data);
-    return data;
+    return host->status || !value ? NULL : data ? data : &nothing;
 }
 
 static OrtStatus *read_inputs(const Host *host, Call *call) {

@@ -1,7 +1,7 @@
-// Activations as int8, in blocks that line up with the weights'. An RMS norm can be applied on the way.
+// Activations as int8, in blocks that line up with the weights'. A norm can be applied on the way.
 #pragma once
 
-#include "vector.h"
+#include "norm.h"
 
 #define BLOCK_DEPTH 32
 
@@ -14,8 +14,6 @@ typedef struct {
     float unused;
 } Block;
 
-// One row of `columns` values into ceil(columns / depth) blocks. `gain` is the norm's weight, or NULL for no norm.
-void quantize_row(const float *x, int64_t columns, int64_t depth, const float *gain, float epsilon, Block *blocks);
-
-// The same without rounding, for float32 weights: `y` is padded with zeros to whole blocks.
-void normalize_row(const float *x, int64_t columns, const float *gain, float epsilon, float *y);
+// One row of `columns` values into ceil(columns / depth) blocks. With `narrow`, the scale also leaves room for the sum
+// of each two neighbours, as byte_dot_add needs. That costs about a third of a bit.
+void quantize_row(const Norm *norm, const float *x, int64_t columns, int64_t depth, int narrow, Block *blocks);

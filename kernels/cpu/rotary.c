@@ -1,8 +1,11 @@
-// Rotary embedding, and the write of one token into the cache.
+// The norms of queries and keys, rotary embedding, and the write of one token into the cache.
 #include "attention.h"
 
-// y = scale * x, with the first `rotary_pairs` pairs of features turned by the position's angles.
-static void rotate(const Attention *a, int64_t position, const float *restrict x, float scale, float *restrict y) {
+// y = scale * norm(x), with the first `rotary_pairs` pairs of features turned by the position's angles.
+static void rotate(const Attention *a, const Norm *norm, int64_t position, const float *x, float scale,
+                   float *restrict y) {
+    float normal[MAX_HEAD_DIM];
+    if (norm->gain) normalize_row(norm, x, a->dim, normal, a->dim), x = normal;
     const int64_t pairs = a->rotary_pairs;
     for (int64_t i = 2 * pairs; i < a->dim; i++) y[i] = x[i] * scale;
     if (!pairs) return;
@@ -25,12 +28,12 @@ static void rotate(const Attention *a, int64_t position, const float *restrict x
 void rotate_and_store(const Attention *a, int64_t token, float scale, float *queries) {
     const int64_t dim = a->dim, row = a->places[token].row, position = a->places[token].position;
     for (int64_t head = 0; head < a->heads; head++)
-        rotate(a, position, a->q.data + token * a->q.stride + head * dim, scale, queries + head * dim);
+        rotate(a, &a->q_norm, position, a->q.data + token * a->q.stride + head * dim, scale, queries + head * dim);
 
     const int64_t key_at = position / STRIP * STRIP * dim + position % STRIP;
     for (int64_t head = 0; head < a->kv_heads; head++) {
         float key[MAX_HEAD_DIM];
-        rotate(a, position, a->k.data + token * a->k.stride + head * dim, 1, key);
+        rotate(a, &a->k_norm, position, a->k.data + token * a->k.stride + head * dim, 1, key);
         const float *value = a->v.data + token * a->v.stride + head * dim;
         void *keys = cache_head(a, row, a->first_key_head + head),
              *values = cache_head(a, row, a->first_value_head + head);

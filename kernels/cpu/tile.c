@@ -3,8 +3,8 @@
 enum Part { ALL_BITS, HIGH_NIBBLES, LOW_NIBBLES };  // of int8 codes
 
 // The codes of four inputs, a byte each, for the left or the right half of the panel.
-INLINE vint codes_at(Cursor w, const uint8_t *spread, Format f, enum Part part, int input, int side, int is_spread) {
-    if (is_spread)
+INLINE vint codes_at(Cursor w, const uint8_t *spread, Format f, enum Part part, int input, int side, enum Way way) {
+    if (way == SPREAD)
         return load_int(spread + (input + (part == LOW_NIBBLES) * f.depth) / 4 * PAIR_BYTES + side * VECTOR_BYTES);
     int64_t pair = input * f.bits / 32;
     vint word =
@@ -16,26 +16,26 @@ INLINE vint codes_at(Cursor w, const uint8_t *spread, Format f, enum Part part, 
 // One block's integer dots with a part of the codes, less that part's share of the usual zero point:
 // code - 128 = 16 * (high - 8) + low.
 INLINE void dot_block(vint dots[][2], Cursor w, const uint8_t *spread, Format f, enum Part part, const Block *x,
-                      int64_t stride, int rows, int is_spread) {
-    const int offsets = part == LOW_NIBBLES ? 0 : part == ALL_BITS && f.bits == 8 ? 16 : 1;
+                      int64_t stride, int rows, enum Way way) {
+    const int offsets = part == LOW_NIBBLES ? 0 : part == ALL_BITS && f.bits == 8 && way != NARROW ? 16 : 1;
     FOR_UNROLLED (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_word(&x[r * stride].offset) * offsets;
     FOR_UNROLLED (int input = 0; input < f.depth; input += 4) {
-        vint left = codes_at(w, spread, f, part, input, 0, is_spread),
-             right = codes_at(w, spread, f, part, input, 1, is_spread);
+        vint left = codes_at(w, spread, f, part, input, 0, way), right = codes_at(w, spread, f, part, input, 1, way);
         FOR_UNROLLED (int r = 0; r < rows; r++) {
             vint four = splat_word(x[r * stride].codes + input);
-            dots[r][0] = dot_add(dots[r][0], left, four);
-            dots[r][1] = dot_add(dots[r][1], right, four);
+            dots[r][0] = way == NARROW ? byte_dot_add(dots[r][0], left, four) : dot_add(dots[r][0], left, four);
+            dots[r][1] = way == NARROW ? byte_dot_add(dots[r][1], right, four) : dot_add(dots[r][1], right, four);
         }
         if (rows > 2) IN_ORDER;
     }
+    if (way == NARROW) return;
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < 2; v++) dots[r][v] = dot_total(dots[r][v], part == HIGH_NIBBLES ? 16 : 1);
 }
 
-INLINE void multiply(const TileArgs *args, int rows, Format f, int is_spread) {
+INLINE void multiply(const TileArgs *args, int rows, Format f, enum Way way) {
     const int64_t stride = args->stride;
-    const int split = f.bits > DOT_BITS, in_registers = 4 * rows + 8 <= REGISTERS;
+    const int split = f.bits > DOT_BITS && way != NARROW, in_registers = 4 * rows + 8 <= REGISTERS;
     const uint8_t *spread = args->spread;
     Cursor w = args->weights;
     vfloat own[TILE_ROWS][2], (*sums)[2] = in_registers ? own : args->sums;
@@ -44,10 +44,10 @@ INLINE void multiply(const TileArgs *args, int rows, Format f, int is_spread) {
 
     for (const Block *x = args->x, *end = x + args->blocks; x < end;
          x++, w = advanced(w, f, 1), spread += spread_bytes(f)) {
-        if (!is_spread) prefetch_block(advanced(w, f, PREFETCH_BLOCKS), f);
+        if (way != SPREAD) prefetch_block(advanced(w, f, PREFETCH_BLOCKS), f);
         vint dots[TILE_ROWS][2], low[TILE_ROWS][2];
-        if (split) dot_block(low, w, spread, f, LOW_NIBBLES, x, stride, rows, is_spread);
-        dot_block(dots, w, spread, f, split ? HIGH_NIBBLES : ALL_BITS, x, stride, rows, is_spread);
+        if (split) dot_block(low, w, spread, f, LOW_NIBBLES, x, stride, rows, way);
+        dot_block(dots, w, spread, f, split ? HIGH_NIBBLES : ALL_BITS, x, stride, rows, way);
         FOR_UNROLLED (int v = 0; v < 2; v++) {
             vfloat scales = load_half(w.header + v * VECTOR_BYTES / 2);
             FOR_UNROLLED (int r = 0; r < rows; r++) {
@@ -67,7 +67,7 @@ INLINE void spread_block(Cursor w, Format f, uint8_t *spread) {
     FOR_UNROLLED (int input = 0; input < f.depth * f.bits / 4; input += 4) {
         enum Part part = f.bits == 4 ? ALL_BITS : input < f.depth ? HIGH_NIBBLES : LOW_NIBBLES;
         FOR_UNROLLED (int side = 0; side < 2; side++) {
-            vint codes = codes_at(w, NULL, f, part, input % (int)f.depth, side, 0);
+            vint codes = codes_at(w, NULL, f, part, input % (int)f.depth, side, STORED);
             memcpy(spread + input / 4 * PAIR_BYTES + side * VECTOR_BYTES, &codes, VECTOR_BYTES);
         }
     }
@@ -85,21 +85,23 @@ void spread_blocks(Cursor w, Format f, int64_t blocks, uint8_t *spread) {
 }
 
 // A specialization for each format and number of rows, so that every loop above unrolls into registers.
-#define NAME(rows, bits, depth, shifts, spread) tile_##rows##_##bits##_##depth##_##shifts##_##spread
-#define DEFINE(rows, bits, depth, shifts, spread)                                                                   \
-    static void NAME(rows, bits, depth, shifts, spread)(const TileArgs *args) {                                     \
-        if (rows <= TILE_ROWS && (SPREADS || !spread)) multiply(args, rows, (Format){bits, depth, shifts}, spread); \
+#define NAME(rows, bits, depth, shifts, way) tile_##rows##_##bits##_##depth##_##shifts##_##way
+#define DEFINE(rows, bits, depth, shifts, way)                                                 \
+    static void NAME(rows, bits, depth, shifts, way)(const TileArgs *args) {                   \
+        if (rows <= TILE_ROWS && (way == STORED || (SPREADS && (way == SPREAD || bits == 8)))) \
+            multiply(args, rows, (Format){bits, depth, shifts}, way);                          \
     }
 #define LIST(...) NAME(__VA_ARGS__),
 #define EACH_ROWS(F, ...) \
     F(1, __VA_ARGS__) F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__)
 #define EACH_BITS(F, ...) EACH_ROWS(F, 4, __VA_ARGS__) EACH_ROWS(F, 8, __VA_ARGS__)
 #define EACH_DEPTH(F, ...) EACH_BITS(F, 16, __VA_ARGS__) EACH_BITS(F, 32, __VA_ARGS__)
-#define EACH_TILE(F) EACH_DEPTH(F, 0, 0) EACH_DEPTH(F, 1, 0) EACH_DEPTH(F, 0, 1) EACH_DEPTH(F, 1, 1)
+#define EACH_SHIFTS(F, way) EACH_DEPTH(F, 0, way) EACH_DEPTH(F, 1, way)
+#define EACH_TILE(F) EACH_SHIFTS(F, STORED) EACH_SHIFTS(F, SPREAD) EACH_SHIFTS(F, NARROW)
 
 EACH_TILE(DEFINE)
 
-Tile *const *tiles_for(Format f, int spread) {
+Tile *const *tiles_for(Format f, enum Way way) {
     static Tile *const tiles[] = {EACH_TILE(LIST)};
-    return tiles + 6 * ((f.bits == 8) + 2 * (f.depth == 32) + 4 * f.zero_shifts + 8 * spread);
+    return tiles + 6 * ((f.bits == 8) + 2 * (f.depth == 32) + 4 * f.zero_shifts + 8 * way);
 }

@@ -52,6 +52,9 @@ typedef struct {
 
 typedef void Tile(const TileArgs *);
 
+// How a tile takes its codes: as they are stored, spread out, or as whole bytes against narrow activations.
+enum Way { STORED, SPREAD, NARROW };
+
 // The tiles for a format, by number of rows less one.
-Tile *const *tiles_for(Format f, int spread);
+Tile *const *tiles_for(Format f, enum Way way);
 Tile *const *dense_tiles(void);  // for 32 bits, where a block of activations is 32 floats

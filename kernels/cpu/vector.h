@@ -13,6 +13,9 @@
 //   dot_offset(sum)                  the word that starts a dot at -8 * sum
 //   dot_add(dot, codes, x)           in each lane, adds four unsigned codes times four signed bytes
 //   dot_total(dot, factor)           factor times a dot of at most 32 terms, as int32
+//   byte_dot_add(dot, codes, x)      like dot_add, but for 8-bit codes and into int32. If DOT_BITS is 4, the sum of
+//                                    bytes 0 and 1 of x, and that of bytes 2 and 3, must lie within -128..128
+//   pair_dot_add(dot, a, b)          in each lane, adds the products of two pairs of int16
 //
 // A new instruction set, such as NEON, is one more header. Builds turn contraction off, so that a value's rounding
 // never depends on which specialization of a kernel computed it.
@@ -40,6 +43,8 @@
 #endif
 
 #define VECTOR_BYTES (4 * LANES)
+
+typedef uint32_t vword __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE vfloat splat(float x) { return x - (vfloat){0}; }
 
@@ -84,6 +89,9 @@ INLINE void store_some(float *p, vfloat x, int64_t count) {
 
 INLINE vfloat to_float(vint x) { return __builtin_convertvector(x, vfloat); }
 INLINE vfloat blend(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
+
+// The low 16 bits of each, in one word.
+INLINE vint pair_of(vint low, vint high) { return (low & 0xffff) | (vint)((vword)high << 16); }
 
 INLINE vint lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

@@ -32,3 +32,13 @@ INLINE vint dot_add(vint dot, vint codes, vint x) {
 INLINE vint dot_total(vint dot, int16_t factor) {
     return (vint)_mm256_madd_epi16((__m256i)dot, _mm256_set1_epi16(factor));
 }
+
+INLINE vint pair_dot_add(vint dot, vint a, vint b) {
+    __m256i sum = _mm256_add_epi32((__m256i)dot, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    __asm__("" : "+x"(sum));
+    return (vint)sum;
+}
+
+INLINE vint byte_dot_add(vint dot, vint codes, vint x) {
+    return pair_dot_add(dot, (vint)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x), (vint)_mm256_set1_epi16(1));
+}

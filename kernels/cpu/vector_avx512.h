@@ -21,3 +21,9 @@ INLINE vint dot_total(vint dot, int16_t factor) { return dot * (int32_t)factor; 
 INLINE vint dot_add(vint dot, vint codes, vint x) {
     return (vint)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
 }
+
+INLINE vint pair_dot_add(vint dot, vint a, vint b) {
+    return (vint)_mm512_dpwssd_epi32((__m512i)dot, (__m512i)a, (__m512i)b);
+}
+
+INLINE vint byte_dot_add(vint dot, vint codes, vint x) { return dot_add(dot, codes, x); }

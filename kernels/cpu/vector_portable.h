@@ -51,3 +51,10 @@ PORTABLE vint dot_add(vint dot, vint codes, vint x) {
     for (int shift = 0; shift < 32; shift += 8) dot += (codes >> shift & 255) * (((x >> shift & 255) ^ 128) - 128);
     return dot;
 }
+
+PORTABLE vint pair_dot_add(vint dot, vint a, vint b) {
+    EACH_LANE dot[i] = (int32_t)((int64_t)dot[i] + (int16_t)a[i] * (int16_t)b[i] + (a[i] >> 16) * (b[i] >> 16));
+    return dot;
+}
+
+INLINE vint byte_dot_add(vint dot, vint codes, vint x) { return dot_add(dot, codes, x); }

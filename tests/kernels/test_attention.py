@@ -5,9 +5,9 @@ import onnx_ir as ir
 import pytest
 
 from genloop.loading.manifest import CACHE, PLACES
-from genloop.loading.native.steps import Attention, put_step
+from genloop.loading.native.steps import Attention, Norm, put_step
 from genloop.loading.rewrites.nodes import add_input
-from tests.support.native import add_node, constant, new_graph, open_session
+from tests.support.native import add_node, constant, new_graph, normalized, open_session, random
 
 CAPACITY = 400
 
@@ -22,6 +22,10 @@ class Case:
     window: int = 0
     joined: bool = True
     dtype: type = np.float32
+    norms: bool = False
+
+    def gains(self):
+        return [1 + random(self.dim, seed=seed) / 4 for seed in (1, 2)] if self.norms else []
 
     def tokens(self, count, seed=0):
         return (
@@ -50,6 +54,8 @@ class Case:
 
     def expected(self, qkv):
         q, k, v = (part.reshape(len(qkv), -1, self.dim) for part in self.split(qkv))
+        if self.norms:
+            q, k = map(normalized, (q, k), self.gains())
         k, v = (
             np.repeat(x.astype(self.dtype).astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v)
         )
@@ -66,7 +72,8 @@ class Case:
         names = ["qkv"] if self.joined else ["q", "k", "v"]
         graph, *inputs = new_graph(*names)
         tables = [constant(graph, table) if self.pairs else None for table in self.tables()]
-        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, 1, 1 + self.kv_heads, 0.3)
+        norms = [Norm(gain, None, 1e-5) for gain in self.gains()]
+        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, 1, 1 + self.kv_heads, 0.3, *norms)
         node = put_step(graph, step, [*inputs, None, None][:3] + tables, add_node(graph, "Identity", inputs[:1]))
         add_input(graph, PLACES, ir.DataType.INT64, "tokens", "two")
         add_input(graph, CACHE, ir.DataType.from_numpy(np.dtype(self.dtype)), "rows", "heads", "capacity", "dim")
@@ -89,6 +96,7 @@ CASES = [
     Case(heads=2, dim=96, pairs=36, dtype=np.float16, window=150),
     Case(heads=2, kv_heads=1, dim=256, pairs=0, window=1),
     Case(heads=4, window=8),
+    Case(heads=2, kv_heads=1, dim=128, pairs=48, norms=True),
 ]
 
 

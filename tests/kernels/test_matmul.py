@@ -1,15 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.native import Weights, add_node, constant, new_graph, open_session
-
-
-def random(*shape, seed=1):
-    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
-
-
-def assert_close(got, want):
-    np.testing.assert_allclose(got, want, rtol=0, atol=3e-6 * np.abs(want).max(), equal_nan=False)
+from tests.support.native import Weights, add_node, assert_close, constant, new_graph, open_session, random
 
 
 def product(weights, folder, library, **options):
@@ -51,14 +43,25 @@ def test_float_weights(inputs, columns, tmp_path, library):
         np.testing.assert_array_equal(session.run(None, {"x": rows[:, :count]})[0], whole[:, :count])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_extreme_codes_do_not_overflow(bits, tmp_path, library):
+@pytest.mark.parametrize(("block", "zero_points"), [(16, None), (32, None), (64, "packed")])
+def test_an_encoder_narrows_its_activations_where_that_is_faster(block, zero_points, tmp_path, library):
+    weights, x = Weights(900, 37, 8, block, zero_points), random(1, 140, 900)
+    run, _ = product(weights, tmp_path, library, encoder=True)
+    whole = run(x)
+    assert_close(whole, weights.apply(x, narrow=library.instruction_set == "avx2"))
+    for rows in range(1, 7):
+        np.testing.assert_array_equal(run(x[:, -rows:]), whole[:, -rows:])
+
+
+@pytest.mark.parametrize(("bits", "encoder"), [(4, False), (4, True), (8, False), (8, True)])
+def test_extreme_codes_do_not_overflow(bits, encoder, tmp_path, library):
     weights = Weights(32, 4, bits)
     pattern = np.tile([1, 1, 0, 0], 8)  # the two halves of a lane's sum pull apart
     weights.codes[:, 0] = np.array([0 * pattern, 0 * pattern + 1, pattern, 1 - pattern]) * (2**bits - 1)
     signs = 2 * pattern - 1
     x = np.array([[np.ones(32), -np.ones(32), signs, -signs]], np.float32)
-    assert_close(product(weights, tmp_path, library)[0](x), weights.apply(x))
+    narrow = encoder and bits == 8 and library.instruction_set == "avx2"
+    assert_close(product(weights, tmp_path, library, encoder=encoder)[0](x), weights.apply(x, narrow))
 
 
 @pytest.mark.parametrize("scale", [1e-12, 1e9])

@@ -12,7 +12,7 @@ import genloop
 from genloop.loading.native import library as libraries
 from genloop.loading.rewrites.nodes import nodes_of
 from genloop.runtime import compiler
-from tests.support.native import edit_graph
+from tests.support.native import constant, edit_graph
 from tests.support.plain import PlainModel, log_softmax
 from tests.support.tiny import write_checkpoint
 
@@ -100,11 +100,18 @@ def test_attention_settings_mean_what_they_mean_to_onnxruntime(name, value, kern
     np.testing.assert_allclose(all_logits(model), PlainModel(edited).logits(TOKENS), rtol=0, atol=1e-4)
 
 
-def test_native_is_refused_for_a_graph_that_it_does_not_cover(checkpoint, tmp_path):
-    half = genloop.convert(checkpoint, tmp_path, precision="fp16", device="cuda")
-    assert genloop.load(half, device="cpu").kernels == "stock"
+def test_native_is_refused_for_a_graph_that_it_does_not_cover(int8, tmp_path):
+    def list_groups(graph):
+        for node in nodes_of(graph, "MatMulNBits"):
+            node.resize_inputs(5)
+            node.replace_input_with(4, constant(graph, np.arange(node.attributes["K"].value, dtype=np.int32) // 32))
+
+    edited = shutil.copytree(int8, tmp_path / "edited")
+    edit_graph(edited, list_groups)
+    edit_graph(edited, set_attention("softcap", 2.0))
+    assert genloop.load(edited, device="cpu").kernels == "stock"
     with pytest.raises(genloop.ModelError, match="cover no operator"):
-        genloop.load(half, kernels="native")
+        genloop.load(edited, kernels="native")
 
 
 def test_native_matmuls_around_stock_attention(int8, tmp_path):

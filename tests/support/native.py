@@ -6,6 +6,7 @@ import onnxruntime as ort
 
 from genloop.loading.graph_file import GraphFile
 from genloop.loading.native.chains import join_steps
+from genloop.loading.native.encoders import native_encoder
 from genloop.loading.native.linear import native_matmuls
 
 FLOAT = ir.DataType.FLOAT
@@ -41,16 +42,33 @@ class Weights:
         inputs = [None if array is None else constant(graph, array) for array in arrays]
         return add_node(graph, "MatMulNBits", [x, *inputs], self.attributes, domain="com.microsoft")
 
-    def apply(self, x):
+    def apply(self, x, narrow=False):
         """The product with `x` rounded to int8 as the kernels round it."""
         inputs, depth = self.attributes["K"], min(self.attributes["block_size"], 32)
         middle = 2 ** (self.attributes["bits"] - 1) if self.points is None else self.points[..., None]
         weight = ((self.codes.astype(float) - middle) * self.scales[..., None]).reshape(len(self.codes), -1)[:, :inputs]
         blocks = np.pad(x.reshape(-1, inputs), ((0, 0), (0, -inputs % depth))).reshape(x.size // inputs, -1, depth)
         peak = np.maximum(np.abs(blocks).max(-1, keepdims=True), np.float32(1e-30))
+        if narrow:
+            peak = np.maximum(peak, np.abs(blocks[..., 0::2] + blocks[..., 1::2]).max(-1, keepdims=True))
         rounded = np.rint(blocks * (np.float32(127) / peak)) * (peak.astype(float) / 127)
         product = rounded.reshape(len(blocks), -1)[:, :inputs] @ weight.T
         return product.reshape(*x.shape[:-1], -1) + (0 if self.bias is None else self.bias)
+
+
+def random(*shape, seed=1):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def assert_close(got, want):
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got, want, rtol=0, atol=3e-6 * np.abs(want).max(), equal_nan=False)
+
+
+def normalized(x, gain, shift=None, epsilon=1e-5):
+    """In float64: an RMS norm or, with a shift, a layer norm."""
+    x = x.astype(float) - (0 if shift is None else x.mean(-1, keepdims=True, dtype=float))
+    return x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon) * gain + (0 if shift is None else shift)
 
 
 def new_graph(*names):
@@ -70,13 +88,20 @@ def add_node(graph, kind, inputs, attributes=None, domain="", outputs=1):
     return node.outputs[0] if outputs == 1 else node.outputs
 
 
-def open_session(graph, outputs, folder, library, threads=2, tamper=None):
+def dense(graph, x, weight):
+    return add_node(graph, "MatMul", [x, constant(graph, weight)])
+
+
+def open_session(graph, outputs, folder, library, threads=2, tamper=None, encoder=False):
     """Rewrites the graph as `load` does. Returns the session, and the operators that are left."""
     for index, value in enumerate(outputs):
         value.name, value.dtype = f"y{index}", FLOAT
         graph.outputs.append(value)
-    native_matmuls(graph)
-    join_steps(graph, folder / "packed.bin", library.lanes, apart=False)
+    if encoder:
+        native_encoder(graph, folder, library.lanes)
+    else:
+        native_matmuls(graph)
+        join_steps(graph, folder / "packed.bin", library.lanes, apart=False)
     if tamper:
         tamper(graph)
     ir.save(ir.Model(graph, ir_version=10), folder / "model.onnx")

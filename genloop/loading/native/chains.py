@@ -9,19 +9,18 @@ import onnx_ir as ir
 
 from genloop.loading.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES
 from genloop.loading.native.packing import PackedWeights
+from genloop.loading.native.rowwise import selected_from
 from genloop.loading.native.steps import NONE, Attention, Linear, Select, put_step, step_of
 from genloop.loading.rewrites.nodes import nodes_of, remove_dead_nodes
 
-_MAX_OPERANDS = 100  # float inputs and outputs of a node; the kernel has 256 registers
+_MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
 
 
 def native_selects(graph: ir.Graph) -> None:
     """Gathering the wanted rows becomes a step too, where it would otherwise cut a chain in two."""
     for node in nodes_of(graph, "Gather"):
-        x, rows = node.inputs
-        flatten = x.producer() if x is not None else None
-        if flatten and rows is not None and rows.name == LOGIT_ROWS and all(map(step_of, node.outputs[0].consumers())):
-            put_step(graph, Select(), flatten.inputs, node.outputs[0])
+        if (x := selected_from(node)) is not None and all(map(step_of, node.outputs[0].consumers())):
+            put_step(graph, Select(), [x], node.outputs[0])
     remove_dead_nodes(graph)
 
 
@@ -40,21 +39,34 @@ def join_steps(graph: ir.Graph, path: Path, lanes: int, *, apart: bool) -> None:
         )
         graph.register_initializer(blob)
     graph.opset_imports[NATIVE_DOMAIN] = 1
+    graph.sort()
     remove_dead_nodes(graph)
 
 
 def _runs(graph: ir.Graph, apart: bool) -> Iterator[list[ir.Node]]:
-    """A run ends at a stock node that needs one of its results. Other stock nodes can stay ahead of it."""
+    """A run ends where a step needs a stock node that needs the run. Other stock nodes can go before or after it."""
     run: list[ir.Node] = []
+    inside: set[ir.Node] = set()
+    after: set[ir.Node] = set()
+    shared: set[ir.Value] = set()  # with the rest of the graph
     for node in graph:
-        if step_of(node):
-            run.append(node)
-            ends = apart or len(_operands(run)) >= _MAX_OPERANDS
+        is_step, before = step_of(node) is not None, set(node.predecessors())
+        if is_step:
+            ends = apart or bool(before & after) or len(shared) >= _MAX_OPERANDS
         else:
-            ends = any(before in run for before in node.predecessors()) or node.op_type in ("If", "Loop", "Scan")
+            ends = node.op_type in ("If", "Loop", "Scan")  # their inputs do not tell all that they read
         if run and ends:
             yield run
-            run = []
+            run, inside, after, shared = [], set(), set(), set()
+        if is_step:
+            run.append(node)
+            inside.add(node)
+            shared.update(value for value in node.inputs if value is not None and value.producer() not in inside)
+            result = node.outputs[0]
+            if result.is_graph_output() or not all(map(step_of, result.consumers())):
+                shared.add(result)
+        elif before & inside or before & after:
+            after.add(node)
     if run:
         yield run
 
@@ -69,7 +81,7 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
     outputs = [v for v in results if v.is_graph_output() or any(user not in run for user in v.consumers())]
     registers = {value: number for number, value in enumerate(inputs + outputs)}
     last_use = {value: position for position, node in enumerate(run) for value in node.inputs}
-    first_temporary, code = len(registers), b""
+    first_temporary, packed_before, code = len(registers), weights.size, b""
     steps = [step for node in run if (step := step_of(node))]
     for position, (node, step, result) in enumerate(zip(run, steps, results, strict=True)):
         if result not in registers:
@@ -79,7 +91,7 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
 
     named, kinds = {value.name: value for value in graph.inputs}, set(map(type, steps))
     fixed = [
-        blob if Linear in kinds else None,
+        blob if weights.size > packed_before else None,
         named[PLACES] if Attention in kinds else None,
         named[LOGIT_ROWS] if Select in kinds else None,
         named[CACHE] if Attention in kinds else None,
@@ -98,4 +110,4 @@ def _label(step: object) -> str:
     if not isinstance(step, Linear):
         return type(step).__name__.lower()
     matrix = step.matrices[0]
-    return f"{'swiglu' if len(step.matrices) == 2 else 'linear'} {matrix.inputs} to {matrix.columns}"
+    return f"{'gated' if len(step.matrices) == 2 else 'linear'} {matrix.inputs} to {matrix.columns}"

@@ -1,56 +1,18 @@
 """Rearranges weights into the panels that kernels/cpu/matmul.h draws."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
-import onnx_ir as ir
 from numpy.typing import NDArray
+
+from genloop.loading.native.matrices import Matrix
 
 _ALIGNMENT = 64
 _PLANES = 4
-_SLAB_PANELS = 64  # rearranged at a time, which bounds the temporary arrays
-
-
-@dataclass
-class Matrix:
-    """A weight as the file has it: MatMulNBits' codes and scales or, with 32 bits, MatMul's `[inputs, columns]`."""
-
-    inputs: int
-    columns: int
-    bits: int
-    block_size: int
-    codes: ir.TensorProtocol
-    scales: ir.TensorProtocol | None = None
-    zero_points: ir.TensorProtocol | None = None
-    bias: ir.TensorProtocol | None = None
-
-    @property
-    def depth(self) -> int:
-        return min(self.block_size, 32)
-
-    def code_rows(self, columns: slice) -> NDArray[np.uint8]:
-        """The bytes of each of these columns, in whole blocks."""
-        if self.bits < 32:
-            return self.codes.numpy().reshape(self.columns, -1)[columns]
-        floats = np.pad(self.codes.numpy()[:, columns].T, ((0, 0), (0, -self.inputs % self.depth)))
-        return np.ascontiguousarray(floats).view(np.uint8)
-
-    def zero_shifts(self) -> NDArray[np.float32]:
-        """[columns, blocks]: how far each zero point lies below the middle code."""
-        blocks = -(-self.inputs // self.block_size)
-        if self.zero_points is None:
-            return np.zeros((self.columns, blocks), np.float32)
-        points = self.zero_points.numpy().reshape(self.columns, -1)
-        if points.dtype == np.uint8 and self.bits == 4:
-            points = _nibbles(points)
-        return np.asarray(2 ** (self.bits - 1) - points[:, :blocks].astype(np.float32))
-
-    def per_kernel_block(self, values: NDArray[Any]) -> NDArray[Any]:
-        """Values for each of the file's blocks, repeated for the kernel's blocks that lie within it."""
-        repeated = np.repeat(values.reshape(self.columns, -1), self.block_size // self.depth, axis=1)
-        return repeated[:, : -(-self.inputs // self.depth)]
+_SLAB_BYTES = 1 << 18  # rearranged at a time, so that the temporary arrays stay in the processor's cache
 
 
 @dataclass(frozen=True)
@@ -77,60 +39,63 @@ class PackedWeights:
         self._file.write(array.tobytes())
         return offset
 
-    def add_matrices(self, matrices: list[Matrix]) -> Packed:
+    def add_matrices(self, matrices: Sequence[Matrix]) -> Packed:
         """One matrix, or a gate and its `up` matrix."""
-        first = matrices[0]
-        magnitude, headers = (1.0, []) if first.bits == 32 else _headers(matrices)
-
-        pairs = first.depth * first.bits // 32
-        planes, stride = min(pairs, _PLANES), _SLAB_PANELS * 2 * self.lanes // len(matrices)
-        slabs = [
-            self._arranged(self._panels([matrix.code_rows(slice(start, start + stride)) for matrix in matrices]), first)
-            for start in range(0, first.columns, stride)
-        ]
-        offset = self.add(np.empty(0))
-        for plane in range(planes):
-            for slab in slabs:
-                self._file.write(slab.reshape(-1, planes, 8 * self.lanes)[:, plane].tobytes())
+        offset = self._add_codes(matrices)
+        magnitude, headers = (1.0, []) if matrices[0].bits == 32 else _headers(matrices)
         if headers:
             self._file.write(
                 np.concatenate([self._panels(header).swapaxes(1, 2) for header in headers], axis=2).tobytes()
             )
         bias = None
         if any(matrix.bias is not None for matrix in matrices):
-            biases = [np.zeros(m.columns, np.float32) if m.bias is None else m.bias.numpy() for m in matrices]
-            bias = self.add(self._panels([part.reshape(-1, 1) for part in biases]))
+            bias = self.add(self._panels([matrix.biases()[:, None] for matrix in matrices]))
         return Packed(offset, magnitude, len(headers) == 2, bias)
 
+    def _add_codes(self, matrices: Sequence[Matrix]) -> int:
+        first, offset, codes = matrices[0], self.add(np.empty(0)), [matrix.codes() for matrix in matrices]
+        pairs, width = first.depth * first.bits // 32, 2 * self.lanes // len(matrices)
+        planes, words = min(pairs, _PLANES), -(-first.inputs // first.depth) * pairs
+        share = words // planes * 8 * self.lanes  # the bytes of one panel in one plane
+        panels, stride = -(-first.columns // width), max(1, _SLAB_BYTES // (share * planes))
+        for start in range(0, panels, stride):
+            slab = self._panels([_words(rows[start * width : (start + stride) * width], words) for rows in codes])
+            if first.bits == 4:
+                _pair_nibbles(slab)
+            for plane in range(planes):
+                self._file.seek(offset + (plane * panels + start) * share)
+                self._file.write(slab[..., plane::planes].swapaxes(1, 2).copy().data)
+        return offset
+
     def _panels(self, parts: list[NDArray[Any]]) -> NDArray[Any]:
-        """`[columns, n]` for each matrix as `[panels, 2 * lanes, n]`, with zeros past the last column."""
+        """`[columns, n]` for each matrix as a new `[panels, 2 * lanes, n]`, with zeros past the last column."""
         width = 2 * self.lanes // len(parts)
-        padded = [np.pad(part, ((0, -len(part) % width), (0, 0))).reshape(-1, width, part.shape[1]) for part in parts]
-        return np.concatenate(padded, axis=1)
-
-    @staticmethod
-    def _arranged(codes: NDArray[np.uint8], matrix: Matrix) -> NDArray[np.uint8]:
-        panels, width, _ = codes.shape
-        blocks = -(-matrix.inputs // matrix.depth)
-        codes = codes[..., : blocks * matrix.depth * matrix.bits // 8]
-        if matrix.bits == 4:
-            eights = _nibbles(codes).reshape(panels, width, -1, 2, 4)
-            codes = np.asarray(eights[..., 0, :] | eights[..., 1, :] << 4, np.uint8)
-        words = np.ascontiguousarray(codes).reshape(panels, width, -1).view(np.uint32)
-        return words.swapaxes(1, 2).copy().view(np.uint8).reshape(panels, blocks, -1)
+        padded = [np.pad(part, ((0, -len(part) % width), (0, 0))) if len(part) % width else part for part in parts]
+        return np.concatenate([part.reshape(-1, width, part.shape[1]) for part in padded], axis=1)
 
 
-def _headers(matrices: list[Matrix]) -> tuple[float, list[list[NDArray[np.float16]]]]:
-    """The magnitude; and the scales, then the zero shifts if there are any, for each matrix."""
-    scales = [matrix.per_kernel_block(matrix.scales.numpy()) for matrix in matrices if matrix.scales is not None]
+def _words(rows: NDArray[Any], count: int) -> NDArray[np.uint32]:
+    """The first `count` 32-bit words of each row, with zeros past its end."""
+    words = np.ascontiguousarray(rows).view("<u4")[:, :count]
+    return words if words.shape[1] == count else np.pad(words, ((0, 0), (0, count - words.shape[1])))
+
+
+def _pair_nibbles(words: NDArray[np.uint32]) -> None:
+    """Reorders each word's nibbles from 01234567 to 04152637, by two exchanges."""
+    for distance, mask in ((8, 0x0000FF00), (4, 0x00F000F0)):
+        differing = (words ^ words >> distance) & mask
+        words ^= differing | differing << distance
+
+
+def _headers(matrices: Sequence[Matrix]) -> tuple[float, list[list[NDArray[np.float16]]]]:
+    """The magnitude; and the scales, then the zero shifts if there are any, for each matrix and kernel block."""
+    first, scales = matrices[0], [matrix.scales() for matrix in matrices]
     magnitude = 2.0 ** max(math.frexp(max(float(np.abs(part).max()) for part in scales))[1] - 15, -120)
     headers = [[(part / np.float32(magnitude)).astype(np.float16) for part in scales]]
-    shifts = [matrix.per_kernel_block(matrix.zero_shifts()).astype(np.float16) for matrix in matrices]
-    if any(part.any() for part in shifts):
+    shifts = [matrix.zero_shifts() for matrix in matrices]
+    if any(part.view(np.uint16).any() for part in shifts):
         headers.append(shifts)
+    if first.block_size > first.depth:
+        within = np.arange(0, first.inputs, first.depth) // first.block_size
+        headers = [[part[:, within] for part in header] for header in headers]
     return magnitude, headers
-
-
-def _nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    wide = packed.astype("<u2")
-    return np.asarray((wide | wide << 4) & 0x0F0F).view(np.uint8)
