@@ -128,6 +128,28 @@ def test_a_windowed_cache_becomes_a_whole_one(folder, tmp_path):
     check(model, run_plainly(whole, input_ids=ids, attention_mask=np.ones_like(ids)))
 
 
+def test_long_tables_that_are_stacked_under_the_short_ones(folder, tmp_path):
+    def stack(graph):
+        for value in next(node for node in graph if node.op_type == "GroupQueryAttention").inputs[7:9]:
+            table = value.const_value.numpy()
+            stacked = np.concatenate([table[:16], table[::2]])
+            value.const_value, value.shape = ir.tensor(stacked, name=value.name), ir.Shape(stacked.shape)
+
+    def long_only(graph):
+        stack(graph)
+        for value in next(node for node in graph if node.op_type == "GroupQueryAttention").inputs[7:9]:
+            value.const_value, value.shape = ir.tensor(value.const_value.numpy()[16:], name=value.name), None
+
+    ids, graphs = (
+        np.array([TOKENS]),
+        (kinds.edited(folder, tmp_path, long_only, name="long"), kinds.edited(folder, tmp_path, name="short")),
+    )
+    long, short = (
+        run_plainly(ir.load(path / "model.onnx"), input_ids=ids, attention_mask=ids * 0 + 1) for path in graphs
+    )
+    check(genloop.load(kinds.edited(folder, tmp_path, stack), device="cpu"), np.concatenate([short[:16], long[16:]]))
+
+
 def test_a_lone_graph_with_its_tokenizer_one_folder_up(tmp_path):
     folder = write_export(tmp_path, {"graphs/mine.onnx": Traced().model()})
     assert find_manifest(folder / "graphs/mine.onnx", "cpu", None).context_length == CONTEXT

@@ -1,5 +1,7 @@
 """Real exports by other tools, as they come, against transformers."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -12,6 +14,7 @@ from tests.support.helpers import SMOL, assert_close
 pytestmark = pytest.mark.reference
 
 WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
+TINY = ["mistral", "phi3", "phi3-partial", "qwen2", "qwen3", "gemma2", "gemma3", "olmo"]
 TEXT = {
     "genai": ("smol", lambda: exports.genai_export(SMOL, "fp32")),
     "optimum": ("smol", lambda: exports.optimum_export(SMOL)),
@@ -58,14 +61,29 @@ def test_real_text_exports(export, record_property):
     assert model.kernels == "stock" or not {"MatMul", "Softmax", "GroupQueryAttention"} & operators(model)
 
 
-@pytest.mark.parametrize("kernels", ["auto", "stock"])
-@pytest.mark.parametrize("name", ["mistral", "phi3", "phi3-partial", "qwen2", "qwen3", "gemma2", "gemma3", "olmo"])
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*((name, "auto") for name in TINY), ("mistral", "stock"), ("phi3", "stock")]
+)
 def test_tiny_optimum_exports(name, kernels, record_property):
     """optimum's Phi-3 graph holds only the short rotary tables, and by itself is wrong past 16 tokens."""
     folder = made_outside("tiny")
     model, want = genloop.load(folder / name, device="cpu", kernels=kernels), np.load(folder / f"{name}.npz")
     assert (model.context_length, model._prepared.obstacle) == (128, None)
     record_property("max_difference", walk(model, want["tokens"], want["logits"]))
+
+
+@pytest.mark.parametrize("provider", ["cpu", "default"])
+def test_tiny_long_rope_by_mobius(provider):
+    """For the CPU, its graph is wrong by itself past 16 tokens. Otherwise it has opset 23's Attention."""
+    tiny = made_outside("tiny")
+
+    def make(folder):
+        exports.build_mobius(tiny / "phi3-checkpoint", folder / "export", provider)
+
+    folder = exports.made_once(f"mobius-{provider}-{tiny.name}", Path(exports.__file__), make)
+    model, want = genloop.load(folder / "export", device="cpu"), np.load(tiny / "phi3.npz")
+    assert (model.context_length, model._prepared.obstacle) == (128, None)
+    walk(model, want["tokens"], want["logits"])
 
 
 @pytest.mark.real

@@ -9,8 +9,10 @@ from genloop.loading.graph_file import GraphFile
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.branches import unmerge
 from genloop.loading.normalize.chunks import takes_chunks
+from genloop.loading.normalize.columns import note_splits, split_projections
 from genloop.loading.normalize.cross import join_encoder, take_cross_inputs
 from genloop.loading.normalize.inputs import plain_inputs
+from genloop.loading.normalize.long_rope import stacked_rows, unstack_tables
 from genloop.loading.normalize.norms import standard_rms_norms
 from genloop.loading.normalize.sharing import with_shared_cache
 from genloop.loading.normalize.surgery import Mismatch, absorb, made_by, take_apart
@@ -25,6 +27,9 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     manifest = plain_inputs(graph, manifest)
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
+    if rows := stacked_rows(graph):
+        context = min(rows[1], manifest.context_length or rows[1])
+        manifest = dataclasses.replace(manifest, long_rope=rows[0], context_length=context)
     whole = signature.completed(graph, manifest)
     if _is_grouped(graph, whole):
         return manifest
@@ -44,6 +49,9 @@ def share_cache(file: GraphFile, manifest: Manifest) -> str | None:
     if _is_grouped(graph, manifest):
         plain_weights(graph)
         standard_rms_norms(graph)
+        unstack_tables(graph)
+        note_splits(graph)
+        split_projections(graph)
         return None
     if manifest.single_steps:
         return "it is right for only one token at a time"

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from genloop.loading.normalize.forms import integers, token_width
+from genloop.loading.normalize.forms import BATCH, TOKENS, Form, integers, token_width
 from genloop.loading.normalize.hollow import projection_width
 from genloop.loading.normalize.surgery import given, made_by, substitute, writer_at
 from genloop.loading.rewrites.nodes import attribute, constant, input_at, nodes_of, remove_dead_nodes
@@ -22,6 +22,18 @@ def columns_of(value: ir.Value) -> tuple[ir.Value, int, int] | None:
     if starts is None or axes not in ((2,), (-1,)) or (input_at(node, 4) and steps != (1,)) or starts[0] < 0:
         return None
     return given(node)[0], starts[0], starts[0] + width
+
+
+def note_splits(graph: ir.Graph) -> None:
+    """In a graph that was not observed, the widths of a projection's parts follow from its Split."""
+    for node in nodes_of(graph, "Split"):
+        product, count = given(node)[0].producer(), len(node.outputs)
+        width = projection_width(product) if product else None
+        if width and attribute(node, "axis", 0) == -1 and (input_at(node, 1) or "num_outputs" in node.attributes):
+            parts = integers(node.inputs[1]) if input_at(node, 1) else (width // count,) * count
+            if parts and sum(parts) == width:
+                for value, size in zip([given(node)[0], *node.outputs], [width, *parts], strict=True):
+                    value.meta["form"] = Form((BATCH, TOKENS, (size, "")), np.dtype(np.float32), None)
 
 
 def split_projections(graph: ir.Graph) -> None:

@@ -25,8 +25,9 @@ class Rotary:
     long_rope: tuple[Tables, Tables] | None  # the right ones up to the threshold, and past it
 
     def equals(self, other: "Rotary") -> bool:
-        mine, others = ((each.interleaved, each.tables, *(each.long_rope or ())) for each in (self, other))
-        return len(mine) == len(others) and all(map(np.array_equal, mine, others))
+        mine, others = ((each.tables, *(each.long_rope or ())) for each in (self, other))
+        is_alike = (self.interleaved, len(mine)) == (other.interleaved, len(others))
+        return is_alike and all(map(np.array_equal, mine, others))
 
 
 class RotaryReader:

@@ -8,10 +8,11 @@ from genloop.loading.normalize import forms, tidy
 from genloop.loading.normalize.columns import columns_of, split_projections
 from genloop.loading.normalize.gelus import fuse_gelus
 from genloop.loading.normalize.hollow import Hollow, Sizes, agree
+from genloop.loading.normalize.long_rope import switch_tables
 from genloop.loading.normalize.norms import RMS_NORM, fuse_norms, fuse_residuals, standard_rms_norms
 from genloop.loading.normalize.positions import look_up_positions
 from genloop.loading.normalize.regions import Region, find_region, refuse_cuts
-from genloop.loading.normalize.rotary import Rotary, RotaryReader, Tables
+from genloop.loading.normalize.rotary import Rotary, RotaryReader
 from genloop.loading.normalize.scores import Scores, read_scores
 from genloop.loading.normalize.sides import Sides
 from genloop.loading.normalize.surgery import Mismatch, Writer, substitute, writer_at
@@ -88,7 +89,7 @@ class _AttentionWriter:
         query = self._normed(new, region.query, region.query_nodes)
         key = self._normed(new, region.key, region.key_nodes)
         if rotary is not None and rotary not in self._tables:
-            self._tables[rotary] = self._constants(rotary.tables)
+            self._tables[rotary] = [self._start.constant(table) for table in rotary.tables.astype(self._float)]
         settings: dict[str, int | float] = {
             "num_heads": (forms.token_width(region.query) or 0) // dim,
             "kv_num_heads": self._manifest.kv_heads,
@@ -115,21 +116,10 @@ class _AttentionWriter:
             self._graph.inputs.remove(inputs[names.positions])
 
     def switch_long_rope(self) -> None:
-        """In the way of onnxruntime-genai's builder: an If on the mask's width picks the tables."""
         for rotary, tables in self._tables.items():
-            if rotary is None or rotary.long_rope is None:
-                continue
-            branches = {}
-            for name, pair in zip(("else_branch", "then_branch"), rotary.long_rope, strict=True):
-                branch = branches[name] = ir.Graph([], [], nodes=[], name=name)
-                inner = Writer(branch, f"{tables[0].name}/{name}")
-                branch.outputs.extend(inner.op("Identity", table) for table in self._constants(pair))
-            new = Writer(self._graph, f"{tables[0].name}/switch", tables[0].consumers()[0])
-            is_long = new.op("Greater", self._lengths[1], new.constant(np.int32(self._manifest.long_rope)))
-            ir.convenience.replace_all_uses_with(tables, new.node("If", [is_long], branches, 2))
-
-    def _constants(self, tables: Tables) -> list[ir.Value]:
-        return [self._start.constant(table.astype(self._float)) for table in tables]
+            if rotary is not None and rotary.long_rope is not None:
+                short, long = (list(pair.astype(self._float)) for pair in rotary.long_rope)
+                switch_tables(self._graph, tables, short, long, self._manifest.long_rope)
 
     def _normed(self, new: Writer, x: ir.Value, nodes: list[ir.Node]) -> ir.Value:
         """With the norm that each head gets, if any."""
