@@ -28,6 +28,7 @@ _KEPT_ADAPTERS = 16
 class Conditions:
     def __init__(self, decoder: Decoder, encoder: Stage | None, tokenizer: Tokenizer, ports: Ports) -> None:
         self._manifest, self._encoder, self._tokenizer, self._ports = decoder.manifest, encoder, tokenizer, ports
+        self._device = decoder.stage.device
         self._encoded: weakref.WeakValueDictionary[str, Encoded] = weakref.WeakValueDictionary()
         self._adapters = functools.lru_cache(_KEPT_ADAPTERS)(lambda path, stamps: read_adapter(path, decoder))
 
@@ -58,6 +59,7 @@ class Conditions:
                     "The encoder's output holds NaN or infinity. It overflows, or its weights are damaged: "
                     "export it again, or at a higher precision."
                 )
+            outputs = {name: self._device.holding(held) for name, held in outputs.items()}
             encoded = self._encoded[key] = Encoded(key, arrays, outputs)
         return encoded
 

@@ -59,24 +59,26 @@ class Model:
         self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
         self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length)
 
+        route = choose_route(decoder)
+        device = Device() if decoder.stage.pass_tokens else device  # an encoder is one long pass
         self._vision: Vision | None = None
         if "vision" in manifest.stages:
             from genloop.vision import pipeline
 
             self._vision = pipeline.Vision(manifest, device, settings, tokenizer, self._template)
-        encoder = open_encoder(manifest, decoder.stage, settings) if "encoder" in manifest.stages else None
+        encoder = open_encoder(manifest, device, settings, decoder.stage) if "encoder" in manifest.stages else None
         if encoder and manifest.start_id is not None:
             tokenizer.bos = [manifest.start_id]
         others = [stage for stage in (self._vision and self._vision.stage, encoder, decoder.embedding) if stage]
         self.stages = {stage.name: stage for stage in (*others, decoder.first_pass, decoder.stage) if stage}
 
-        self._context = Context(decoder, choose_route(decoder), self._vision.split if self._vision else None)
+        self._context = Context(decoder, route, self._vision.split if self._vision else None)
         self._conditions = Conditions(decoder, encoder, tokenizer, self._context.ports)
-        self._identity = functools.cache(functools.partial(_identify, decoder, others, self._context.route))
+        self._identity = functools.cache(functools.partial(_identify, decoder, others, route))
         if "native matmuls" in decoder.prepared.rewrites and not self._context.ports.inputs:
             # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
             with contextlib.suppress(NumericsError):
-                Context(decoder, self._context.route).next_logits(Slot(), np.zeros(1, np.int64), 1)
+                Context(decoder, route).next_logits(Slot(), np.zeros(1, np.int64), 1)
 
     def __repr__(self) -> str:
         return f"<Model {self._manifest.folder.name}: {self.precision} on {self.device}>"

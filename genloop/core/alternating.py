@@ -22,7 +22,7 @@ class AlternatingFeed(PaddedFeed):
     _presents: list[Buffer]
 
     def share_of(self, read: Read, budget: int) -> int:
-        if not read.slot.cached and self._decoder.first_pass and not read.outputs:
+        if not read.slot.cached and self._decoder.first_pass and not (read.outputs or self._stage.pass_tokens):
             return read.remaining
         return super().share_of(read, budget)
 

@@ -3,6 +3,7 @@
 import reprlib
 from collections import UserDict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -70,7 +71,9 @@ def piece_of_inputs(inputs: Mapping[str, Any], context: Context) -> Piece:
         context.embedder.check(spans)
     if ports.sees_images and (spans or IMAGE_MASK in rows):
         rows[IMAGE_MASK] = _image_mask(rows.get(IMAGE_MASK), spans)
-    return Piece(ids, tuple(spans), rows)
+    return Piece(
+        ids, tuple(replace(each, features=context.stage.device.holding(each.features)) for each in spans), rows
+    )
 
 
 def _image_mask(mask: NDArray[Any] | None, spans: list[Span]) -> NDArray[Any]:

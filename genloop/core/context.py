@@ -14,7 +14,7 @@ from genloop.core.chunks import PASS_TOKENS, Chunk, Read
 from genloop.core.feed import Feed
 from genloop.core.given import Span
 from genloop.core.placement import Placement, Route
-from genloop.errors import NumericsError
+from genloop.errors import DeviceError, NumericsError
 from genloop.loading.decoder import Decoder
 from genloop.loading.manifest import PLACES, TOTAL_LENGTH
 from genloop.prefix import shared_length
@@ -78,6 +78,11 @@ class Context:
         waiting = [read for read in reads if read.remaining]
         while waiting:
             chunks = _plan(feed, waiting, self.stage.pass_tokens or PASS_TOKENS)
+            if self.stage.pass_tokens and len(chunks[0].tokens) > self.stage.pass_tokens:
+                raise DeviceError(
+                    f"This graph needs a pass of {len(chunks[0].tokens)} tokens, and {self.stage.device.name} computes "
+                    "long passes wrongly. Use device='cpu', or load the safetensors checkpoint."
+                )
             feed.run(chunks)
             self.passes += 1
             for chunk in chunks:

@@ -61,7 +61,7 @@ class Ports:
         """Inputs of the right shapes, for trying the decoder out."""
         specs = (self._stage.inputs[name] for name in self._free({}))
         shapes = {spec: [axis if isinstance(axis, int) else 1 for axis in spec.shape] for spec in specs}
-        return self.checked_inputs({spec.name: np.zeros(shape, spec.dtype) for spec, shape in shapes.items()}, {})
+        return self.checked_inputs({spec.name: np.ones(shape, spec.dtype) for spec, shape in shapes.items()}, {})
 
     def _free(self, supplied: Mapping[str, Buffer]) -> list[str]:
         ours = (IMAGES, IMAGE_MASK) if self.sees_images else ()

@@ -32,26 +32,27 @@ _ALLOWED_OTHERWISE = 0.2
 
 def choose_route(decoder: Decoder) -> Route:
     stage, manifest, prepared, device = decoder.stage, decoder.manifest, decoder.prepared, decoder.stage.device
-    if prepared.obstacle:
-        return Route.ALTERNATING if device.holds_cache and device.has_views else Route.COPYING
+    safe = Route.ALTERNATING if prepared.obstacle and device.holds_cache and device.has_views else Route.COPYING
     if device.is_cpu:
-        return Route.SHARED
-    on_host = stage.host_inputs()
-    if device.holds_cache and manifest.names.cache[0][0] in on_host:
-        raise DeviceError(
-            f"{device.name} has no attention operator for {manifest.decoder}, whose cache is "
-            f"{stage.inputs[manifest.names.cache[0][0]].dtype}, so it would run on the CPU. Use an export made for "
-            f"{device.kind}, or load the safetensors checkpoint to have one made."
-        )
+        return safe if prepared.obstacle else Route.SHARED
     if not device.holds_cache:
-        return Route.COPYING
-    replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
-    routes = [Route.CAPTURED] * replayable + [Route.SHARED]
+        return safe
+    on_host, routes = stage.host_inputs(), list[Route]()
+    if not prepared.obstacle:
+        if (past := manifest.names.cache[0][0]) in on_host:
+            raise DeviceError(
+                f"{device.name} has no attention operator for {manifest.decoder}, whose cache is "
+                f"{stage.inputs[past].dtype}, so it would run on the CPU. Use an export made for "
+                f"{device.kind}, or load the safetensors checkpoint to have one made."
+            )
+        # A replay on WebGPU gets a window wrong, and only past its width, which no short check would reach.
+        replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
+        routes = [Route.CAPTURED] * (replayable and not prepared.windowed) + [Route.SHARED]
 
     def check(folder: Path) -> list[Path]:
         allowed = _allowed(decoder)
         faults = dict(_faults(decoder, allowed, routes))
-        difference = _long_pass_difference(decoder, _take_route(stage, routes, faults))
+        difference = _long_pass_difference(decoder, _take_route(stage, [*routes, safe], faults))
         write_json(folder / "result.json", {"routes": faults, "long passes": difference if difference > allowed else 0})
         return [prepared.graph]
 
@@ -64,12 +65,12 @@ def choose_route(decoder: Decoder) -> Route:
         store.code_digest("core", "runtime"),
     ]
     result = read_json(store.cached("checks", key, check) / "result.json")
-    faults, route = result["routes"], _take_route(stage, routes, result["routes"])
+    faults, route = result["routes"], _take_route(stage, [*routes, safe], result["routes"])
     if difference := result["long passes"]:
         stage.pass_tokens = _SHORT_PASS
         warnings.warn(
             f"{device.name} computes long passes wrongly (logits are off by {difference:.0%} of their spread). "
-            f"Reading prompts {_SHORT_PASS} tokens at a time, which is slower.",
+            f"Reading prompts {_SHORT_PASS} tokens at a time, and running any encoder on the CPU, which is slower.",
             stacklevel=6,
         )
     if faults:
@@ -93,7 +94,7 @@ def _allowed(decoder: Decoder) -> float:
 
 
 def _take_route(stage: Stage, routes: list[Route], faults: dict[str, str]) -> Route:
-    route = next((route for route in routes if route.value not in faults), Route.COPYING)
+    route = next(route for route in routes if route.value not in faults)
     stage.set_capture(route is Route.CAPTURED)
     return route
 
@@ -134,7 +135,10 @@ def _difference(context: Context, tokens: NDArray[np.int64], whole: list[NDArray
 def _long_pass_difference(decoder: Decoder, route: Route) -> float:
     """The worst row of one long pass against the same tokens in short ones."""
     stage, manifest = decoder.stage, decoder.manifest
-    tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, min(_LONG_PASS, manifest.context_length))
+    length = min(_LONG_PASS, manifest.context_length)
+    if not decoder.tables[True]:
+        length = min(length, manifest.long_rope or length)  # past it, such a graph has no short passes
+    tokens = np.random.default_rng(0).integers(0, manifest.vocab_size, length)
     results = []
     for limit in (_SHORT_PASS, None):
         stage.pass_tokens = limit

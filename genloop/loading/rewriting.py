@@ -65,7 +65,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied["direct lengths"] = in_place and direct_lengths(graph, manifest)
     applied["weight reshapes"] = fold_weight_reshapes(graph)
     lora = add_lora_inputs(graph, manifest, recipe.adapted)
-    matmuls = attention = False
+    windowed, matmuls, attention = survey.has_windows(graph), False, False
     if recipe.lanes:
         matmuls = native_matmuls(graph)
         cache_type = ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
@@ -83,6 +83,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "native": matmuls or attention,
         "found": {name: found[name] for name in _FOUND},
         "obstacle": obstacle,
+        "windowed": windowed,
         "half_logits": has_half_logits,
         "lora": lora,
     }

@@ -32,9 +32,9 @@ def open_stage(
     return open_prepared(role, prepared, device.without_capture(), library, settings)
 
 
-def open_encoder(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage:
+def open_encoder(manifest: Manifest, device: Device, settings: Settings, decoder: Stage) -> Stage:
     """Its outputs get the types in which the decoder takes them."""
-    return open_stage("encoder", manifest, decoder.device, settings, output_types=declared_types(decoder.inputs))
+    return open_stage("encoder", manifest, device, settings, output_types=declared_types(decoder.inputs))
 
 
 def declared_types(specs: Mapping[str, TensorSpec]) -> dict[str, int]:

@@ -31,6 +31,10 @@ def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
     return True
 
 
+def has_windows(graph: ir.Graph) -> bool:
+    return any(attribute(node, "local_window_size", -1) > 0 for node in nodes_of(graph, "GroupQueryAttention"))
+
+
 def refuse_unknown_branches(graph: ir.Graph, manifest: Manifest) -> None:
     """An If that picks rotary tables would change them under the cache."""
     for node in nodes_of(graph, "If"):

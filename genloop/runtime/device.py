@@ -89,6 +89,10 @@ class Device:
         self.write(buffer, array)
         return buffer
 
+    def holding(self, buffer: Buffer) -> Buffer:
+        """A buffer of this device as it is, or one of the host's uploaded."""
+        return self.upload(buffer) if isinstance(buffer, np.ndarray) else buffer
+
     def download(self, buffer: Buffer) -> NDArray[Any]:
         """Not to be written: on the host it is the buffer itself."""
         return np.asarray(buffer)

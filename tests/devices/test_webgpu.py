@@ -43,6 +43,10 @@ def test_state_machine(webgpu, plain):
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_kind_of_model(world, kind):
     model = load(world(kind).path)
+    if kind == "hidden long rope" and model.stages["decoder"].pass_tokens:
+        with pytest.raises(genloop.DeviceError, match="needs a pass of 281 tokens"):
+            model.sequence(some_tokens(290)).logits()
+        return
     world(kind).check(lambda path: model, examples=3, steps=10)
 
 
