@@ -15,27 +15,33 @@ from genloop.files import damaged, positive_setting
 class Config:
     values: Mapping[str, Any]
     source: Path | str  # the checkpoint's folder or hub id
+    prefix: str = ""  # the way to this section, for messages
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """transformers leaves out of a file what has its default. A setting that is null stays null."""
         return replace(self, values={**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Config":
+        return replace(self, values={**self.values, **values})
+
     def section(self, key: str) -> "Config":
         values = self.values.get(key)
         if not isinstance(values, dict | None):
-            raise self.damaged(f"{key} must be a JSON object, not {values!r}")
-        return replace(self, values=values or {})
+            raise self.damaged(f"{self.prefix}{key} must be a JSON object, not {values!r}")
+        return replace(self, values=values or {}, prefix=f"{self.prefix}{key}.")
 
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
     def size(self, key: str, default: int | None = None) -> int:
-        return positive_setting(dict(self.values), key, self._path, default)
+        return positive_setting({self.prefix + key: self.get(key)}, self.prefix + key, self._path, default)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = default if self.get(key) is None else self.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            raise self.damaged(f"{key} is missing or malformed: it must be a positive number, not {value!r}")
+            raise self.damaged(
+                f"{self.prefix}{key} is missing or malformed: it must be a positive number, not {value!r}"
+            )
         return float(value)
 
     def share(self, total: str, parts: str) -> int:
@@ -48,7 +54,7 @@ class Config:
         """For options that change the result when they are set, and that are not implemented."""
         for key in keys:
             if self.get(key):
-                raise self.unsupported(key)
+                raise self.unsupported(self.prefix + key)
 
     def unsupported(self, feature: str) -> ModelError:
         return unsupported(self.source, feature)

@@ -1,7 +1,6 @@
 """What an architecture is, and the folder that it writes its graphs into."""
 
 import contextlib
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -42,9 +41,6 @@ class Conversion:
             "outputs": _names(model.graph.outputs),
         }
         self.kept[role] = layers.kept
-        if layers.kept:
-            kept = ", ".join(f"{name} in {precision}" for name, precision in layers.kept.items())
-            logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", form.precision, role, kept)
 
 
 def _names(values: Any) -> dict[str, str]:
@@ -60,6 +56,7 @@ class Architecture(ABC):
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers' own, for the settings that matter here
     ROLES: ClassVar[tuple[str, ...]] = ("decoder",)
+    GENAI_TYPE: ClassVar[str] = ""  # in genai_config.json, if not the model_type
 
     dims: Dimensions  # of the decoder
     renames: Mapping[str, str] = {}  # see Checkpoint
@@ -69,7 +66,7 @@ class Architecture(ABC):
         self.config = config.with_defaults(self.DEFAULTS)
         if config.get("quantization_config"):
             raise config.unsupported("a quantized checkpoint")
-        config.refuse("per_layer_config", "add_cross_attention")
+        config.refuse("per_layer_config")
 
     @abstractmethod
     def write(self, conversion: Conversion) -> None:

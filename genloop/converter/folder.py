@@ -40,7 +40,7 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
     write_json(output / "genai_config.json", _genai_config(architecture, conversion, tokens))
     facts: dict[str, Any] = {"format": FORMAT_VERSION, "precision": form.of("decoder").precision}
     facts |= {"device": form.device, "checkpoint": checkpoint.digest}
-    if pipeline:
+    if pipeline or any(conversion.kept.values()):
         facts["stages"] = {
             role: {"precision": form.of(role).precision, "kept": kept} for role, kept in conversion.kept.items()
         }
@@ -64,7 +64,8 @@ def _genai_config(architecture: Architecture, conversion: Conversion, tokens: di
         "num_hidden_layers": dims.layers,
         "num_key_value_heads": dims.kv_heads,
     }
-    model = {"type": architecture.config.get("model_type"), "vocab_size": dims.vocab, "context_length": dims.context}
+    kind = architecture.GENAI_TYPE or architecture.config.get("model_type")
+    model = {"type": kind, "vocab_size": dims.vocab, "context_length": dims.context}
     return {
         "model": {**model, **tokens, **conversion.sections, "decoder": decoder},
         "search": {"max_length": dims.context, "past_present_share_buffer": True},

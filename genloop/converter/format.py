@@ -1,5 +1,6 @@
 """What the writer and the readers of a converted folder agree on. Importing this loads no ONNX library."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,13 @@ def check_format(folder: Path) -> None:
         raise ModelError(
             f"{folder} is in format {version!r}, and this release reads {FORMAT_VERSION}. Upgrade genloop."
         )
+
+
+def log_kept(folder: Path) -> None:
+    """Says which matrices of a conversion that this release made are not in their stage's precision."""
+    for role, stage in read_json(folder / FORMAT_FILE).get("stages", {}).items():
+        if kept := ", ".join(f"{name} in {precision}" for name, precision in stage["kept"].items()):
+            logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", stage["precision"], role, kept)
 
 
 def end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:

@@ -24,10 +24,10 @@ class Rope:
 
 def rope_settings(config: Config) -> Config:
     """transformers 5 keeps everything in rope_parameters. Before, some of it lay beside rope_scaling."""
-    beside = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
+    beside = {key: config.number(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(beside)
     if (original := config.get("original_max_position_embeddings")) is not None:
-        return Config({**rope.values, "original_max_position_embeddings": original}, config.source)
+        return rope.with_values({"original_max_position_embeddings": original})
     return rope
 
 
@@ -53,13 +53,13 @@ def read_rope(settings: Config, head_dim: int, context: int, partial: bool = Fal
     original = settings.size("original_max_position_embeddings", context)
     if kind == "longrope":
         return _long_rope(settings, periods, original, context)
-    if settings.get("factor") is None or settings.get("factor") == 0:
-        raise settings.damaged("the rope's factor is missing or malformed")
     factor = settings.number("factor")
     if kind == "linear":
         return Rope(tuple(base / np.float32(factor)))
     # Waves that turn often within the original context are kept, slow ones are stretched, the rest are blended.
     low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    if low >= high:
+        raise settings.damaged("the rope's low_freq_factor must be below its high_freq_factor")
     kept = np.clip((original / (2 * math.pi / base) - low) / (high - low), 0, 1)
     return Rope(tuple((1 - kept) * base / factor + kept * base))
 

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from genloop.converter.format import FORMAT_FILE, TEXT_FILES
-from genloop.converter.forms import form_for, precision_for
+from genloop.converter.forms import form_for
 from genloop.errors import GenloopError, ModelError
 from genloop.files import read_json
 from genloop.loading.layouts import Export, choose, genai
@@ -34,7 +34,7 @@ def is_convertible(files: Files, config: Callable[[], dict[str, Any]], wanted: W
 
     settings = config()
     try:
-        form_for(precision_for(wanted.precision, "decoder"), wanted.device)
+        form_for(wanted.precision, wanted.device)
         check_convertible(settings, "")
     except GenloopError:
         return False

@@ -5,15 +5,14 @@ import os
 from pathlib import Path
 
 from genloop import arguments, store
-from genloop.converter.format import TEXT_FILES
-from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for, precision_for
+from genloop.converter.format import PIPELINE_FILES, TEXT_FILES, log_kept
+from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
 from genloop.errors import InputError, ModelError
 from genloop.files import building, read_json, write_json
 from genloop.loading.hub import Repository, is_convertible, is_hub_id
 from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
 from genloop.loading.layouts.wanted import Wanted
 from genloop.loading.manifest import Manifest
-from genloop.loading.variants import PRECISIONS
 
 Source = str | os.PathLike[str]
 
@@ -73,11 +72,11 @@ def _listing(folder: Path, depth: int) -> list[str]:
 
 
 @arguments.explains_options
-def convert(source: Source, output: Source, *, precision: str = DEFAULT_PRECISION, device: str = "cpu") -> Path:
+def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PRECISION, device: str = "cpu") -> Path:
     """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
     from genloop.converter.folder import write_folder
 
-    form = form_for(arguments.choice("precision", precision, PRECISIONS), device)
+    form = form_for(precision, device)
     target = arguments.path("output", output)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
@@ -86,6 +85,7 @@ def convert(source: Source, output: Source, *, precision: str = DEFAULT_PRECISIO
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
     with building(target.resolve()) as folder:
         write_folder(checkpoint, folder, form)
+    log_kept(target)
     return target
 
 
@@ -100,16 +100,18 @@ def _local(source: Source) -> Path | None:
 
 
 def _converted(checkpoint: Path, wanted: Wanted) -> Path:
-    form = form_for(precision_for(wanted.precision, "decoder"), wanted.device)
+    form = form_for(wanted.precision, wanted.device)
 
     def build(folder: Path) -> list[Path]:
         from genloop.converter.folder import write_folder
 
         write_folder(checkpoint, folder, form)
-        settings = ("config.json", "model.safetensors.index.json", *TEXT_FILES)
+        settings = ("model.safetensors.index.json", *TEXT_FILES, *PIPELINE_FILES)
         return [*checkpoint.glob("*.safetensors"), *(checkpoint / name for name in settings)]
 
-    return store.cached("converted", [checkpoint.resolve(), form, store.code_digest("converter")], build)
+    converted = store.cached("converted", [checkpoint.resolve(), form, store.code_digest("converter")], build)
+    log_kept(converted)
+    return converted
 
 
 def _from_hub(name: str, wanted: Wanted) -> Path:
@@ -121,7 +123,7 @@ def _from_hub(name: str, wanted: Wanted) -> Path:
     repository = Repository(name)
     path = repository.download_export(wanted)
     if path is None:
-        form_for(precision_for(wanted.precision, "decoder"), wanted.device)  # refuses before the download
+        form_for(wanted.precision, wanted.device)  # refuses before the download
         path = repository.download_checkpoint()
 
     def remember(folder: Path) -> list[Path]:

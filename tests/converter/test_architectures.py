@@ -160,6 +160,13 @@ def test_each_stage_gets_its_precision(tmp_path, caplog):
         assert (folder / name).read_bytes() == (tmp_path / "source" / name).read_bytes()
 
 
+def test_what_is_kept_is_logged_by_every_load(checkpoint, caplog):
+    with caplog.at_level(logging.INFO, "genloop"):
+        for _ in range(2):
+            genloop.load(checkpoint, precision={"decoder": "int4"})
+    assert caplog.text.count("The int4 decoder stage keeps embed in int8, lm_head in int8") == 2
+
+
 def test_the_encoder_gives_the_type_that_the_decoder_takes(tmp_path):
     precision = {"encoder": "fp16", "decoder": "bf16"}
     folder = genloop.convert(

@@ -90,7 +90,15 @@ def test_text(tiny, case, tmp_path, record_property):
 
 @pytest.mark.parametrize("case", VISION_CASES | SPEECH_CASES)
 def test_pipelines(tiny, case, tmp_path, record_property):
-    compare(tiny, [case], tmp_path, record_property)
+    model = genloop.load(compare(tiny, [case], tmp_path, record_property), device="cpu")
+    inputs = dict(tiny[0][case][1])
+    ids = inputs.pop("input_ids")
+    seq = (
+        model.sequence(ids, source=inputs)
+        if case in SPEECH_CASES
+        else model.sequence({"input_ids": ids[None], **inputs})
+    )
+    assert_close(seq.logits(last=20), np.load(tiny[1] / f"{case}.npy")[-20:])
 
 
 @pytest.mark.real

@@ -74,6 +74,7 @@ VISION_CASES = {
         "llava",
         {"vision_config": _SIGLIP, "vision_feature_layer": -1, "text_config": TEXT["qwen2"]},
     ),
+    "llava with gpt2": ("llava", {"text_config": TEXT["gpt2"] | {"tie_word_embeddings": False}}),
     "llava with two states": (
         "llava",
         {"vision_feature_layer": [0, -2], "vision_feature_select_strategy": "full", "multimodal_projector_bias": False},

@@ -58,7 +58,9 @@ def idefics3(folder, rng, settings, kind="idefics3", title="Idefics3"):
     pictures |= {"max_image_size": {"longest_edge": size}, "size": {"longest_edge": 2 * size}}
     rows = (size // tower["patch_size"] // joined) ** 2
     _write(folder, preprocessor_config=pictures | processor, processor_config=processor | {"image_seq_len": rows})
-    weights = {re.sub(r"^model\.", "model.text_model.", name): w for name, w in text_weights(rng, text).items()}
+    weights = {
+        re.sub(r"^(model|transformer)\.", "model.text_model.", name): w for name, w in text_weights(rng, text).items()
+    }
     weights |= tower_weights(rng, "model.vision_model", tower)
     columns = tower["hidden_size"] * joined**2
     return config, weights | linear(rng, "model.connector.modality_projection.proj", width_of(text), columns, False)
@@ -89,7 +91,9 @@ def llava(folder, rng, settings):
     processor = {"processor_class": "LlavaProcessor", "image_token": "<image>", "patch_size": tower["patch_size"]}
     processor |= {"num_additional_image_tokens": int(clip), "vision_feature_select_strategy": strategy}
     _write(folder, preprocessor_config=pictures, processor_config=processor)
-    weights = {f"language_model.{name}": weight for name, weight in text_weights(rng, text).items()}
+    weights = {
+        f"language_model.{name.replace('transformer.', 'model.')}": w for name, w in text_weights(rng, text).items()
+    }
     weights |= tower_weights(rng, "vision_tower.vision_model", tower)
     chosen, bias = config.get("vision_feature_layer"), config.get("multimodal_projector_bias", True)
     hidden, columns = width_of(text), tower["hidden_size"] * (len(chosen) if isinstance(chosen, list) else 1)

@@ -28,14 +28,16 @@ class GPT2(TextModel):
         "scale_attn_weights": True,
         "tie_word_embeddings": True,
     }
+    GENAI_TYPE = "decoder"  # to onnxruntime-genai, "gpt2" is an older kind of graph
     BODY, EMBEDDING = "transformer", "transformer.wte"
     renames = {r"(?=(wte|wpe|h|ln_f)\.)": "transformer."}
     unused = r"\.attn\.(masked_)?bias$"  # the causal mask
 
     def __init__(self, config: Config) -> None:
         aliased = {own: config.get(usual) for usual, own in _ALIASES.items() if config.get(usual) is not None}
-        super().__init__(Config({**config.values, **aliased}, config.source))
+        super().__init__(config.with_values(aliased))
         config = self.config
+        config.refuse("add_cross_attention")
         heads, hidden = config.size("n_head"), config.size("n_embd")
         self.dims = Dimensions(
             vocab=config.size("vocab_size"),

@@ -1,6 +1,5 @@
 """Idefics3 and SmolVLM: a SigLIP tower, whose neighbouring patches are joined and projected."""
 
-import numpy as np
 import onnx_ir as ir
 
 from genloop.converter.architectures.vision import VisionModel
@@ -9,6 +8,9 @@ from genloop.converter.layers import Layers
 from genloop.converter.towers import SIGLIP, TOWER, Tower
 
 _TOWER = SIGLIP | {"hidden_size": 1152, "num_attention_heads": 16, "patch_size": 32}
+# transformers finds a patch's position by comparing float32 fractions of the tile's side, which can round to a
+# neighbour. With these sides, among them the published 26, 27 and 32, every patch gets its own.
+_ORDERED_SIDES = {*range(1, 33), 64, 128} - {19, 25, 29, 31}
 
 
 class Idefics3(VisionModel):
@@ -23,7 +25,7 @@ class Idefics3(VisionModel):
         self.rows = (side // self._joined) ** 2
         if side % self._joined:
             raise config.damaged(f"a tile's side of {side} patches is not a multiple of scale_factor")
-        if not _positions_are_in_order(side):
+        if side not in _ORDERED_SIDES:
             raise config.unsupported(f"tiles with a side of {side} patches, whose positions depend on torch's rounding")
 
     def features(self, layers: Layers) -> ir.Value:
@@ -33,12 +35,3 @@ class Idefics3(VisionModel):
         x = layers.reshape(layers.op("Transpose", x, perm=[0, 1, 3, 2, 4]), 0, self.rows, -1)
         name = "model.connector.modality_projection.proj"
         return layers.linear(name, x, self.dims.hidden, joined**2 * width, bias=False)
-
-
-def _positions_are_in_order(side: int) -> bool:
-    """transformers finds a patch's position by comparing float32 fractions of the side, which can round to a neighbour.
-
-    That does not happen for the published sides: 26, 27 and 32.
-    """
-    steps = np.arange(1, side)
-    return bool((steps.astype(np.float32) * np.float32(1 / side) >= (steps / side).astype(np.float32)).all())

@@ -29,7 +29,7 @@ class Phi3(Llama):
     def rope(self, kind: str) -> Rope:
         settings = rope_settings(self.config)
         if rope_type(settings) in ("su", "yarn"):  # what the first releases called it
-            settings = Config({**settings.values, "rope_type": "longrope"}, settings.source)
+            settings = settings.with_values({"rope_type": "longrope"})
         return read_rope(settings, self.dims.head_dim, self.dims.context, partial=True)
 
     def qkv(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
