@@ -54,6 +54,22 @@ def test_norms_and_gelus_are_fused(tmp_path):
     assert not found & {"Softmax", "Sqrt", "Erf", "Add", "Mul"}
 
 
+def test_a_16_bit_graph_keeps_its_types(tmp_path):
+    """As on a GPU, where it is not widened first."""
+    model = Traced(window=8).model()
+    kinds.narrowed(model.graph)
+    for node in model.graph:
+        if node.op_type == "Cast":
+            node.attributes["to"] = ir.AttrInt64("to", kinds.HALF)
+        elif node.op_type == "Constant" and (tensor := node.attributes["value"].value).dtype == kinds.FLOAT:
+            node.attributes["value"] = ir.AttrTensor("value", ir.tensor(tensor.numpy().astype(np.float16)))
+    file, manifest = normalized(write_export(tmp_path, {"model.onnx": model}))
+    assert share_cache(file, manifest) is None
+    graph = file.model.graph
+    values = [*graph.inputs, *graph.outputs, *graph.initializers.values()]
+    assert {value.dtype for value in values if value.dtype.is_floating_point()} == {kinds.HALF}
+
+
 @pytest.mark.parametrize(
     ("traced", "reason"),
     [

@@ -1,5 +1,6 @@
 """Runs a weightless piece of a graph on the CPU, to see what it computes."""
 
+import copy
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -32,6 +33,8 @@ class Piece:
         options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             if self.is_widened:
+                for value in ir.convenience.create_value_mapping(graph).values():
+                    value.type = copy.deepcopy(value.type)  # a cloned graph shares them with its original
                 widen(model, ("float16", "bfloat16"), Path(scratch))
             map_tensors(model, _in_memory)
         self.inputs = required_inputs(graph)

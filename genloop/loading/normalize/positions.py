@@ -26,7 +26,9 @@ def look_up_positions(graph: ir.Graph, sides: Sides, context: int) -> None:
                     raise Mismatch("it adds something to its tokens that depends on more than their positions")
             if names.positions not in inputs:
                 inputs[names.positions] = add_input(graph, names.positions, ir.DataType.INT64, "batch_size", "tokens")
-            new, dtype = writer_at(node, "positions"), (pasts[0].dtype or ir.DataType.FLOAT).numpy()
-            rows = new.op("Gather", new.constant(table.reshape(context, -1).astype(dtype)), inputs[names.positions])
+            new = writer_at(node, "positions")
+            rows = new.op("Gather", new.constant(table.reshape(context, -1)), inputs[names.positions])
+            if pasts[0].dtype != ir.DataType.FLOAT:
+                rows = new.op("CastLike", rows, node.inputs[1 - node.inputs.index(value)])
             rows.meta.update(node.outputs[0].meta)
             node.replace_input_with(node.inputs.index(value), rows)
