@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,10 @@ def execute(args: argparse.Namespace) -> None:
         sequence = model.sequence(prompt)
     else:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        started = time.perf_counter()
         sequence = model.sequence(model.prepare([*system, {"role": "user", "content": user_content(images, prompt)}]))
+        if images:  # they are encoded as they are appended, so the reply's figures leave this out
+            print(f"[{len(images)} image(s) encoded in {time.perf_counter() - started:.2f} s]", file=sys.stderr)
     if args.beams is not None:
         shared = {name: options[name] for name in ("max_tokens", "stop", "constraint")}
         best = beam_search(sequence, args.beams, processors=options["sampler"].processors, **shared)[0]
