@@ -9,6 +9,7 @@ import genloop
 from genloop.loading.variants import pick_variant
 from tests.support.helpers import assert_close, copy_of, edit_json, python
 from tests.support.hub import LocalHub
+from tests.support.traced import Traced, run_plainly, write_export
 
 LOAD = """
 import json, sys, genloop
@@ -89,3 +90,10 @@ def test_no_network(hub):
 )
 def test_variants_are_picked_by_name(folders, precision, want):
     assert pick_variant(folders, "cpu", precision) == want
+
+
+def test_one_precision_of_a_transformers_js_repository(hub):
+    graphs = {f"onnx/model{suffix}.onnx": Traced().model() for suffix in ("", "_q4")}
+    write_export(hub.repositories / "tiny/llama", graphs)
+    assert_close(load(hub, "fp32")["logits"], run_plainly(Traced().model(), input_ids=[[5, 6, 7]])[-1])
+    assert sorted(hub.downloads) == ["config.json", "onnx/model.onnx", "tokenizer.json"]
