@@ -76,23 +76,82 @@ def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
+def _scratch_home(target: Path) -> Path:
+    """An existing folder is filled, not replaced: it may be the working folder, or a mount."""
+    return (target if target.is_dir() else target.parent) / f".{target.name[:50]}.partial"
+
+
+def is_empty_folder(path: Path) -> bool:
+    """What a killed process left there does not count."""
+    return path.is_dir() and all(each == _scratch_home(path) for each in path.iterdir())
+
+
 @contextlib.contextmanager
-def building(target: Path) -> Iterator[Path]:
-    """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not."""
-    in_place = target.is_dir()  # an existing folder is filled, not replaced: it may be the working folder, or a mount
-    partial = (target if in_place else target.parent) / f".{target.name}.{os.urandom(4).hex()}.partial"
+def _scratch(target: Path) -> Iterator[Path]:
+    """A hidden, empty folder on the target's disk. It is locked while in use, so the next writer clears a dead one."""
+    from filelock import FileLock
+
+    home, unlockable = _scratch_home(target), (OSError, NotImplementedError)
+
+    def remove(name: str, lock: Any) -> None:
+        shutil.rmtree(home / name, ignore_errors=True)
+        lock.release()
+        with contextlib.suppress(OSError):
+            (home / f"{name}.lock").unlink()
+
+    for name in {path.stem for path in home.glob("*")}:
+        with contextlib.suppress(*unlockable):
+            (lock := FileLock(home / f"{name}.lock")).acquire(timeout=0)
+            remove(name, lock)
+    name = os.urandom(4).hex()
+    lock = FileLock(home / f"{name}.lock")
     try:
-        partial.mkdir(parents=True)
-        yield partial
-        if in_place:
-            for path in sorted(partial.iterdir(), key=lambda path: path.suffix == ".json"):  # the configs come last
-                path.replace(target / path.name)
-        else:
-            partial.rename(target)
+        while not (home / name).is_dir():
+            with contextlib.suppress(FileExistsError):
+                home.mkdir()
+            with contextlib.suppress(*unlockable):
+                lock.acquire(timeout=1)
+            try:
+                (home / name).mkdir()
+            except FileNotFoundError:  # another writer has just tidied up
+                if home.is_symlink():
+                    raise
+        yield home / name
+    finally:
+        remove(name, lock)
+        with contextlib.suppress(OSError):
+            home.rmdir()
+
+
+@contextlib.contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a path whose file takes the place of `target` if the block succeeds. A link is written through."""
+    target = Path(os.path.realpath(target))
+    with _scratch(target) as folder:
+        yield (partial := folder / "file")
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(target)
+
+
+@contextlib.contextmanager
+def building(target: Path, first: str = "", last: str = "") -> Iterator[Path]:
+    """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not.
+
+    Into a folder that exists, the files move one by one, from `first` to `last`.
+    """
+    in_place = target.is_dir()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with _scratch(target) as partial:
+            yield partial
+            if in_place:
+                for path in sorted(partial.iterdir(), key=lambda path: (path.name != first, path.name == last)):
+                    path.replace(target / path.name)
+            else:
+                partial.rename(target)
     except OSError as error:
         raise ModelError(
             f"Cannot write {target}: {error.strerror or error}. Free some space or choose another folder "
             "(GENLOOP_CACHE moves the cache)."
         ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

@@ -65,8 +65,7 @@ def cached(kind: str, key: Any, build: Callable[[Path], Iterable[Path]]) -> Path
         with FileLock(entry.with_suffix(".lock")):
             if intact(entry):  # another process built it while we waited
                 return entry
-            for stale in (entry, *entry.parent.glob(f".{entry.name}.*.partial")):
-                shutil.rmtree(stale, ignore_errors=True)
+            shutil.rmtree(entry, ignore_errors=True)
             with building(entry) as folder:
                 sources = list(build(folder))
                 sizes = {path.name: path.stat().st_size for path in folder.iterdir()}

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 
 from genloop.cli.generating import load_model
 from genloop.errors import InputError
+from genloop.files import replacing
 from genloop.progress import is_visible
 from genloop.speech.audio import Audio
 from genloop.speech.transcript import FORMATS, OnProgress
@@ -47,21 +47,14 @@ def _writing(target: Path | None) -> Iterator[list[str]]:
         sys.stdout.writelines(content)
         return
     is_special = target.exists() and not target.is_file()  # a pipe or a device must not be replaced
-    real = target if is_special else target.resolve()
-    partial = real if is_special else real.with_name(f".{os.urandom(4).hex()}.partial")
-    try:
-        file = partial.open("w", encoding="utf-8", newline="")
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {error.strerror}. Choose another output.") from error
-    try:
-        with file:
-            yield content
-            file.writelines(content)
-        if not is_special:
-            partial.replace(real)
-    finally:
-        if not is_special:
-            partial.unlink(missing_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            path = target if is_special else stack.enter_context(replacing(target))
+            file = stack.enter_context(path.open("w", encoding="utf-8", newline=""))
+        except OSError as error:
+            raise InputError(f"Cannot write {target}: {error.strerror}. Choose another output.") from error
+        yield content
+        file.writelines(content)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """A sequence as one safetensors file. docs/formats.md describes it."""
 
 import json
-import os
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from genloop.core.content import token_ids
 from genloop.core.given import NOTHING, Given, Piece, Span, array_digest
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError, ModelError
+from genloop.files import replacing
 from genloop.runtime.device import Device
 
 FORMAT = "genloop.sequence"
@@ -39,18 +39,11 @@ def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
     if sequence._slot.given is not NOTHING or sequence._watched:
         metadata["version"] = WITH_GIVEN
         tensors |= {name: _storable(array) for name, array in _given_tensors(sequence).items()}
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.urandom(4).hex()}.partial")
     try:
-        save_file(tensors, partial, metadata | {"checksum": _checksum(tensors)})
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
+        with replacing(path) as partial:
+            save_file(tensors, partial, metadata | {"checksum": _checksum(tensors)})
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot write {path}: {error}. Check the folder and the free space.") from error
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
 
 
 def _given_tensors(sequence: CachedSequence) -> dict[str, NDArray[Any]]:

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from genloop import arguments, store
-from genloop.converter.format import PIPELINE_FILES, TEXT_FILES, log_kept
+from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES, log_kept
 from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
 from genloop.errors import InputError, ModelError
-from genloop.files import building, read_json, write_json
+from genloop.files import building, is_empty_folder, read_json, write_json
 from genloop.loading.hub import Repository, is_convertible, is_hub_id
 from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
 from genloop.loading.layouts.wanted import Wanted
@@ -78,12 +78,12 @@ def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PR
 
     form = form_for(precision, device)
     target = arguments.path("output", output)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+    if target.exists() and not is_empty_folder(target.resolve()):
         raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
     checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
     if not checkpoint.is_dir():
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
-    with building(target.resolve()) as folder:
+    with building(target.resolve(), FORMAT_FILE, genai.CONFIG) as folder:  # with only the first, nothing loads
         write_folder(checkpoint, folder, form)
     log_kept(target)
     return target

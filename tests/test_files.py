@@ -1,0 +1,57 @@
+"""What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import genloop
+from genloop.files import building, replacing
+from tests.support.helpers import copy_of
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_after_a_killed_conversion(checkpoint, folder, tmp_path, exists):
+    target = tmp_path / "live" / "model"
+    (target if exists else target.parent).mkdir(parents=True)
+    with building(target) as partial:
+        (partial / "model.onnx.data").write_text("half")
+        left = copy_of(target.parent, tmp_path, "killed")  # the same files, whose lock nobody holds
+    genloop.convert(checkpoint, left / "model", precision="fp32")
+    assert {path.name for path in left.rglob("*")} == {"model", *(path.name for path in folder.iterdir())}
+
+
+def test_a_folder_that_is_half_filled_does_not_load(checkpoint, tmp_path, monkeypatch):
+    target, replace, stages = tmp_path / "model", Path.replace, []
+    target.mkdir()
+    with monkeypatch.context() as patch:
+        keep = lambda: stages.append(shutil.copytree(target, tmp_path / str(len(stages))))  # noqa: E731
+        patch.setattr(Path, "replace", lambda *paths: (keep(), replace(*paths)))
+        genloop.convert(checkpoint, target)
+    assert len(stages) > 4
+    for stage in stages:
+        with pytest.raises(genloop.ModelError):
+            genloop.load(stage)
+
+
+def test_after_a_killed_save(model, tmp_path):
+    (tmp_path / "live").mkdir()
+    with replacing(tmp_path / "live" / "saved") as partial:
+        partial.write_text("half")
+        left = copy_of(tmp_path / "live", tmp_path, "killed")
+    model.sequence([5]).save(left / "saved")
+    assert list(left.iterdir()) == [left / "saved"]
+
+
+def test_writers_of_one_file_leave_each_other_alone(tmp_path):
+    target = tmp_path / ("n" * 255)
+
+    def write(index):
+        with replacing(target) as partial:
+            partial.write_text(f"{index:03}" * 1000)
+        assert (text := target.read_text()) == text[:3] * 1000
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(60)))
+    assert list(tmp_path.iterdir()) == [target]
