@@ -1,5 +1,6 @@
 import json
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,6 +85,12 @@ def test_a_file_of_format_1_opens(model, plain, tmp_path):
     save_file({"tokens": tokens}, tmp_path / "file", metadata)
     sequence = model.restore(tmp_path / "file")
     assert sequence.tokens == (5, 6, 7)
+    assert_fresh(sequence, plain)
+
+
+def test_a_file_that_the_first_release_saved_opens(model, plain):
+    sequence = model.restore(Path(__file__).with_name("saved_by_0.1.0.safetensors"))
+    assert sequence.tokens == tuple(range(5, 25))
     assert_fresh(sequence, plain)
 
 

@@ -1,0 +1,100 @@
+"""What users can rely on is recorded in public_api.txt, one fact a line. Running this file records it anew."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import genloop
+from genloop.batch.ray import Generate
+from genloop.batch.rows import OPTIONS, RowRunner
+from genloop.cli.main import _parser
+from genloop.decoding.options import Options
+from genloop.recognizer import Recognizer
+from genloop.speech import whisper
+from genloop.speech.whisper.attempts import GENERATE_OPTIONS
+from genloop.vision.options import IMAGE_OPTIONS
+
+RECORD = Path(__file__).with_name("public_api.txt")
+# Shared between genloop's own modules, and not in the manual.
+INTERNAL = re.compile(r"\w+\.(edit|matcher|parse|check_target)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)")
+
+
+def parameters(name, function):
+    """A positional parameter's place is part of its fact, so that only the last place is free for a new one."""
+    found = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    for place, each in enumerate(found):
+        kind = each.kind.name.lower().replace("_", " ") + (f" {place}" if each.kind < each.VAR_POSITIONAL else "")
+        default = "" if each.default is each.empty else "=" + re.sub(" at 0x\\w+", "", repr(each.default))
+        yield f"{name}({each.name}{default}): {kind}"
+    required = [each.name for each in found if each.default is each.empty and "VAR" not in each.kind.name]
+    yield f"{name} requires: {', '.join(required) or 'nothing'}"
+
+
+def members(name, owner):
+    ours = [base for base in owner.__mro__ if base.__module__.startswith("genloop")]
+    if issubclass(owner, BaseException):
+        yield from (f"{name} is a {base.__name__}" for base in owner.__mro__[1:-2])
+        return
+    if dataclasses.is_dataclass(owner):
+        yield from (f"{name}.{field.name}" for field in dataclasses.fields(owner) if not field.name.startswith("_"))
+    for base in ours:
+        assigned = re.findall(r"\bself\.([a-z]\w*)(?=(?:, self\.\w+)*(?:: [^=\n]+)? = )", inspect.getsource(base))
+        yield from (f"{name}.{attribute}" for attribute in assigned)
+        for member in vars(base):
+            value = getattr(owner, member, None)
+            is_special = re.fullmatch("__(call|len|iter|next|enter|exit|getitem|contains|copy)__", member)
+            if is_special or not member.startswith("_"):
+                yield f"{name}.{member}"
+                if inspect.isroutine(value) and (not is_special or member == "__call__"):
+                    yield from parameters(f"{name}.{member}", value)
+    if name not in ("Model", "Sequence", "Stream", "Stage", "Request"):  # only genloop makes these
+        yield from parameters(name, owner.__init__)
+
+
+def commands(name, parser):
+    positionals = [action for action in parser._actions if not action.option_strings]
+    for action in parser._actions:
+        for flag in action.option_strings or [f"<{action.dest}>"]:
+            place = f", place {positionals.index(action)}" if action in positionals else ""
+            kind = type(action).__name__.strip("_").removesuffix("Action")
+            yield f"$ {name} {flag}: {kind}, nargs {action.nargs}, default {action.default!r}{place}"
+            yield from (f"$ {name} {flag} takes {choice}" for choice in action.choices or ())
+        if isinstance(action, argparse._SubParsersAction):
+            for command, subparser in action.choices.items():
+                yield from commands(f"{name} {command}", subparser)
+
+
+def facts():
+    for name in genloop.__all__:
+        yield name
+        describe = members if inspect.isclass(value := getattr(genloop, name)) else parameters
+        yield from (fact for fact in describe(name, value) if not INTERNAL.match(fact))
+    yield from members("batch.ray.Generate", Generate)
+    yield from parameters("generate's options", Options.__init__)
+    yield from (fact for fact in parameters("Whisper's transcribe", whisper.transcribe) if "keyword only" in fact)
+    yield from parameters("Parakeet's transcribe", Recognizer.transcribe)
+    yield from (fact for fact in parameters("batch.ray.Generate", RowRunner.__init__) if "keyword only" in fact)
+    for name, options in {"prepare": IMAGE_OPTIONS, "Whisper's transcribe": GENERATE_OPTIONS, "A row": OPTIONS}.items():
+        yield from (f"{name} takes {option}" for option in options)
+    yield from commands("genloop", _parser())
+
+
+def recorded():
+    return set(RECORD.read_text("utf-8").splitlines())
+
+
+def test_nothing_is_removed_or_changed():
+    broken = sorted(recorded() - set(facts()))
+    assert not broken, "Users rely on these, which no longer hold:\n" + "\n".join(broken)
+
+
+def test_every_addition_is_recorded():
+    added = sorted(set(facts()) - recorded())
+    advice = "If these are meant to be public, run `.venv/bin/python tests/test_public_api.py`:"
+    assert not added, "\n".join([advice, *added])
+
+
+if __name__ == "__main__":  # only adds, so that a break takes a deliberate edit
+    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(recorded() | set(facts()))), "utf-8")
