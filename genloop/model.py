@@ -18,8 +18,8 @@ from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import Context
 from genloop.core.given import Given
 from genloop.core.placement import Route
+from genloop.core.reading import read_logits
 from genloop.core.selfcheck import choose_route
-from genloop.core.sequence import read_logits
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all

@@ -1,27 +1,92 @@
+"""Every code block of the manual runs, a page at a time, in a folder that has the files which they mention."""
+
+import inspect
+import os
 import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import genloop
-from tests.support.helpers import ROOT
+from genloop.loading.hub import Repository
+from tests.support import kinds
+from tests.support.helpers import ROOT, SMOL
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+# What a page must print, and the markers for what it needs beyond the hub.
+EXPECTED = {
+    "README.md": ("Paris", []),
+    "docs/guide.md": ("Paris", []),
+    "docs/switching.md": ("Paris", []),
+    "docs/devices.md": ("cpu|cuda|webgpu|dml", []),
+    "docs/vision.md": ("(?i)cat", []),
+    "docs/speech.md": ("(?s)country.*WEBVTT.*Guten Morgen", [pytest.mark.reference]),
+    "docs/batches.md": ("Paris", [pytest.mark.ray]),
+}
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
+    return [code for language, code in found if not languages or language in languages]
+
+
+def provide(name, request):
+    """Puts a file that a page mentions into the working folder."""
+    shared = {"cat.png": "images/chelsea.png", "talk.flac": "speech/jfk.flac"}
+    if name in shared:
+        shutil.copy(request.getfixturevalue("shared_data") / shared[name], name)
+    elif name == "prompts.jsonl":
+        Path(name).write_text('{"prompt": "What is the capital of France?"}\n')
+    elif name == "my-adapter":
+        kinds.write_adapter(Path(name), Repository(SMOL).download_checkpoint(), ["0.self_attn.q_proj"], merge=False)
+    elif name == "my-decoder":
+        shutil.copytree(request.getfixturevalue("world")("further inputs").path, name)
+    else:
+        from scripts.exports import optimum_export
+
+        Path(name).symlink_to(optimum_export("google/flan-t5-small", "text2text-generation"))
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
-def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", [pytest.param(page, marks=marks) for page, (_, marks) in EXPECTED.items()])
+def test_the_code_runs(page, request, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL)), {})
-    assert "Paris" in capsys.readouterr().out
+    for name in ("cat.png", "talk.flac", "prompts.jsonl", "my-adapter", "my-decoder", "flan-t5-small-onnx"):
+        if name in "".join(blocks(page)):
+            provide(name, request)
+    # The README's set-up commands need a checkout of their own, and tests/reference/test_installs.py runs them there.
+    script = "".join(code for code in blocks(page, "sh") if "scripts/" not in code)
+    prelude = f'genloop() {{ "{sys.executable}" -m genloop "$@"; }}\n'
+    subprocess.run(["bash", "-eo", "pipefail", "-c", prelude + script], check=True, env=os.environ)
+    exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
+    assert re.search(EXPECTED[page][0], capfd.readouterr().out)
+
+
+def test_no_block_is_left_out():
+    assert [page for page in PAGES if blocks(page) != (blocks(page, "sh", "python") if page in EXPECTED else [])] == []
 
 
 def test_every_link_leads_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\(([^)#:]+)\)", page.read_text("utf-8"))]
+    links = [
+        (page, *link)
+        for page in PAGES
+        for link in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", (ROOT / page).read_text("utf-8"))
+    ]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    for page, link, anchor in links:
+        target = (ROOT / page).parent / link if link else ROOT / page
+        assert target.exists(), (page, link)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
 
 
 def test_every_public_name_is_in_the_reference():
     reference = (ROOT / "docs/api.md").read_text("utf-8")
     assert [name for name in genloop.__all__ if not (getattr(genloop, name) and f"`{name}" in reference)] == []
+    for owner in (genloop.Model, genloop.Sequence, genloop.Chat, genloop.Engine):
+        members = [name for name, _ in inspect.getmembers(owner) if not name.startswith("_")]
+        assert [name for name in members if not re.search(rf"[`.]{name}\b", reference)] == []

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from genloop.core.cache import Slot
-from genloop.core.chunks import Chunk, Read
+from genloop.core.chunks import Chunk
 from genloop.core.padded import PaddedFeed
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Binding, Stage
@@ -20,11 +20,6 @@ class AlternatingFeed(PaddedFeed):
     _pair: tuple[list[Buffer], list[Buffer]] = [], []  # the one with the last present comes first
     _holds: tuple[weakref.ref[Slot], int, int] | None = None  # whose present, its length, and the cache's `edits`
     _presents: list[Buffer]
-
-    def share_of(self, read: Read, budget: int) -> int:
-        if not read.slot.cached and self._decoder.first_pass and not (read.outputs or self._stage.pass_tokens):
-            return read.remaining
-        return super().share_of(read, budget)
 
     def run(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:

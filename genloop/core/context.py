@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from genloop.core import states
 from genloop.core.cache import Slot
-from genloop.core.chunks import PASS_TOKENS, Chunk, Read
+from genloop.core.chunks import Read
 from genloop.core.feed import Feed
 from genloop.core.given import Span
 from genloop.core.placement import Placement, Route
-from genloop.errors import DeviceError, NumericsError
+from genloop.core.planning import Planner
+from genloop.errors import NumericsError
 from genloop.loading.decoder import Decoder
 from genloop.loading.manifest import PLACES, TOTAL_LENGTH
 from genloop.prefix import shared_length
@@ -32,12 +33,8 @@ class Context:
         self._threshold, self._is_hybrid = manifest.long_rope, bool(manifest.names.states)
         self._limit, self._placement = decoder.logit_limit, Placement(decoder, route)
         self._feed = feed = self._placement.first
-        self.device, self.cache, self.ports, self.embedder = (
-            self._placement.device,
-            feed.cache,
-            feed.ports,
-            feed.embedder,
-        )
+        self.device, self.cache = self._placement.device, feed.cache
+        self.ports, self.embedder, self._planner = feed.ports, feed.embedder, Planner(decoder, feed.ports)
         is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
         self._steps = is_plain and stage.device.is_cpu and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
         self._lock = threading.RLock()
@@ -55,7 +52,7 @@ class Context:
             groups: dict[tuple[bool, Feed, Hashable], list[Read]] = {}
             for whole in reads:
                 feed = self._placement.feed_of(whole.slot, len(whole.tokens))
-                company = whole.slot if whole.outputs else feed.company(whole.slot)
+                company = self._planner.company(whole)
                 for long, read in whole.sides(self._threshold).items() if self._threshold else [(False, whole)]:
                     groups.setdefault((long, feed, company), []).append(read)
             for (long, feed, _), group in sorted(groups.items(), key=lambda item: item[0][0]):
@@ -64,7 +61,7 @@ class Context:
     def _evaluate(self, feed: Feed, reads: list[Read], long: bool) -> None:
         for read in reads:
             self._take_side(read.slot, long)
-            if long and feed.picks_tables and read.whole is not None and len(read.tokens) <= self._threshold:
+            if long and self._planner.picks_tables and read.whole is not None and len(read.tokens) <= self._threshold:
                 read.tokens = read.whole[: self._threshold + 1]
         held = reads[0].slot.cached
         feed.cache.reserve([read.slot for read in reads], max(len(read.tokens) for read in reads))
@@ -73,16 +70,11 @@ class Context:
             slot.cached = min(slot.cached, len(read.tokens) - len(read.logits))
             if self._is_hybrid:
                 states.fall_back(slot)
-            if long and feed.picks_tables and slot.cached < self._threshold:
+            if long and self._planner.picks_tables and slot.cached < self._threshold:
                 slot.cached = 0
         waiting = [read for read in reads if read.remaining]
         while waiting:
-            chunks = _plan(feed, waiting, self.stage.pass_tokens or PASS_TOKENS)
-            if self.stage.pass_tokens and len(chunks[0].tokens) > self.stage.pass_tokens:
-                raise DeviceError(
-                    f"This graph needs a pass of {len(chunks[0].tokens)} tokens, and {self.stage.device.name} computes "
-                    "long passes wrongly. Use device='cpu', or load the safetensors checkpoint."
-                )
+            chunks = self._planner.next_pass(waiting)
             feed.run(chunks)
             self.passes += 1
             for chunk in chunks:
@@ -180,16 +172,3 @@ class Context:
             f"The decoder's logits at position {end - len(logits) + index} are {what}. "
             "The weights are damaged or the model overflows: export it again, or at a higher precision."
         )
-
-
-def _plan(feed: Feed, reads: list[Read], budget: int) -> list[Chunk]:
-    """Shares one pass among the reads. Short ones go whole, long ones split what is left, and one image goes in."""
-    chunks, image = [], None
-    reads = sorted(reads, key=lambda read: read.remaining)[:budget]
-    for index, read in enumerate(reads):
-        chunk = read.chunk(feed.share_of(read, max(budget // (len(reads) - index), 1)))
-        key = next((span.key for span, _ in chunk.spans), None) if feed.embedder else None
-        if key is None or key == (image := image or key):
-            chunks.append(chunk)
-            budget -= len(chunk.tokens)
-    return chunks

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.core.chunks import Chunk
 from genloop.core.given import Span
 from genloop.errors import InputError
 from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
@@ -31,8 +32,12 @@ class Embedder:
                 f"{self.width}. Use stages of one export."
             )
 
-    def run(self, ids: NDArray[np.int64], span: Span | None, rows: NDArray[np.int64]) -> Buffer:
-        """`rows` has, for each of `ids`, its row of the span's features or -1. The next call may reuse the result."""
+    def run(self, ids: NDArray[np.int64], chunks: list[Chunk], starts: list[int]) -> Buffer:
+        """`starts` has each chunk's flat index in `ids`. The next call may reuse the result."""
+        span, rows = None, np.full(ids.shape, -1, np.int64)
+        for chunk, start in zip(chunks, starts, strict=True):
+            for span, shown in chunk.spans:
+                rows.flat[span.positions[shown.start : shown.stop] - chunk.slot.cached + start] = shown
         output = self._outputs.get(ids.shape)
         if output is None:
             output = self._stage.device.empty((*ids.shape, self.width), self._stage.outputs[self._names.embeds].dtype)

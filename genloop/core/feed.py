@@ -3,7 +3,7 @@
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from genloop.core import states
 from genloop.core.cache import Cache, Slot
 from genloop.core.capture import CapturePolicy
-from genloop.core.chunks import Chunk, Read
+from genloop.core.chunks import Chunk
 from genloop.core.embedder import Embedder
 from genloop.core.ports import Ports
 from genloop.core.stepper import Stepper
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import CACHE, LOGIT_ROWS, PLACES, TOTAL_LENGTH
+from genloop.loading.manifest import CACHE, LOGIT_ROWS, TOTAL_LENGTH
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import NO_CAPTURE, Binding, Stage
 
@@ -36,8 +36,6 @@ class Feed(ABC):
         self._policy, self.ports = policy, Ports(decoder)
         self.embedder = decoder.embedding and Embedder(decoder.embedding, stage, manifest.names)
         self._states = states.States(stage, manifest.names.states, device) if manifest.names.states else None
-        # Such a graph picks its rotary tables by the longest row that it sees.
-        self.picks_tables = bool(manifest.long_rope and not decoder.tables[True])
         # (input, output) for each of the cache's buffers. The native kernels have one, and write it with no output.
         self._tensors: Sequence[tuple[str, str | None]] = manifest.names.cache
         heads = manifest.kv_heads
@@ -53,28 +51,6 @@ class Feed(ABC):
     @abstractmethod
     def run(self, chunks: list[Chunk]) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
-
-    def company(self, slot: Slot) -> Hashable:
-        """Equal for slots that can share a pass."""
-        given = slot.given
-        packs_source = PLACES in self._stage.inputs and given.encoded and not given.inputs and not given.rows
-        if self._states or self.picks_tables or (self.ports.inputs and not packs_source):
-            return slot
-        return given.key
-
-    def share_of(self, read: Read, budget: int) -> int:
-        """How many of the read's tokens its next chunk takes."""
-        slot, count = read.slot, min(read.remaining, budget)
-        if self._manifest.single_steps or (slot.given.inputs and self.ports.steps_singly(slot.given)):
-            return 1
-        if self.picks_tables and slot.long and not slot.cached:
-            count = max(count, self._manifest.long_rope + 1)
-        elif read.outputs and count == read.remaining:
-            count = max(count - 1, 1)
-        if self.embedder and len(slot.given.spans) > 1 and len(spans := read.chunk(count).spans) > 1:
-            span, rows = spans[1]  # a pass takes one image's features
-            return int(span.positions[rows.start]) - slot.cached
-        return count
 
     def stepper(self, slot: Slot, length: int) -> Stepper:
         """The slot's own, with room for `length` tokens."""
@@ -133,7 +109,7 @@ class Feed(ABC):
         if self.ports.inputs:
             feeds |= self.ports.feeds(slot.given, chunks[0].history, slot.cached)
         if self.embedder:
-            held[names.embeds] = self._embed(self.embedder, chunks, feeds[names.ids], starts)
+            held[names.embeds] = self.embedder.run(feeds[names.ids], chunks, starts)
         feeds = {name: value for name, value in feeds.items() if name in stage.inputs}
 
         self._forget_old_buffers()
@@ -147,14 +123,6 @@ class Feed(ABC):
         for chunk in chunks:
             chunk.logits[:] = logits[start : start + len(chunk.logits)]
             start += len(chunk.logits)
-
-    @staticmethod
-    def _embed(embedder: Embedder, chunks: list[Chunk], ids: NDArray[np.int64], starts: list[int]) -> Buffer:
-        image, feature_rows = None, np.full(ids.size, -1, np.int64)
-        for chunk, start in zip(chunks, starts, strict=True):
-            for image, rows in chunk.spans:
-                feature_rows[image.positions[rows.start : rows.stop] - chunk.slot.cached + start] = rows
-        return embedder.run(ids, image, feature_rows.reshape(ids.shape))
 
     def _stage_for(self, chunks: list[Chunk]) -> Stage:
         return self._stage

@@ -1,7 +1,6 @@
 """Tokens, and how many of them the cache holds. Append records, rewind lowers a length, fork copies a prefix."""
 
-import itertools
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Mapping, Sized
 from typing import Any, Never, Self
 
 import numpy as np
@@ -126,7 +125,7 @@ class CachedSequence:
         self._require_tokens()
         if not 1 <= arguments.integer("last", last) <= self._length:
             raise InputError(f"last must be from 1 to the sequence's {self._length} tokens, not {last}.")
-        return self._context.device.to_host(read_logits([self], [int(last)]), copy=False)
+        return self._context.device.to_host(self._last_rows(int(last)), copy=False)
 
     def device_logits(self) -> Rows:
         """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
@@ -210,6 +209,18 @@ class CachedSequence:
         view.flags.writeable = False
         return view
 
+    def _last_rows(self, count: int) -> Rows:
+        rows = self._context.device.new_rows(count, self._context.vocab_size)
+        self._context.evaluate(self._reads_for(rows))
+        return rows
+
+    def _reads_for(self, rows: Rows) -> list[Read]:
+        """What is needed to fill `rows` for the last tokens, after copying in the one row that may be known."""
+        if self._known is not None and self._known[0] == self._length - len(rows) + 1:
+            with self._context.device.scope():
+                rows[0], rows = self._known[1], rows[1:]
+        return [Read(self._slot, self._history(), rows)] if len(rows) else []
+
     def _read(self, end: int, count: int) -> Logits:
         rows = self._context.device.new_rows(count, self._context.vocab_size)
         self._context.evaluate([Read(self._slot, self._ids[:end], rows)])
@@ -263,49 +274,3 @@ class CachedSequence:
                 f"{self._length} tokens and {count} more exceed the context length of {self._context.length}. "
                 "Shorten the content, or rewind first."
             )
-
-
-def read_logits(sequences: Sequence[CachedSequence], counts: list[int], others: Sequence[Read] = ()) -> Rows:
-    """The rows after the last `count` tokens of each of a model's distinct sequences, computed together, in order."""
-    context = sequences[0]._context
-    result = rest = context.device.new_rows(sum(counts), context.vocab_size)
-    reads = list(others)
-    for sequence, count in zip(sequences, counts, strict=True):
-        rows, rest = rest[:count], rest[count:]
-        if sequence._known is not None and sequence._known[0] == len(sequence) - count + 1:
-            with context.device.scope():
-                rows[0], rows = sequence._known[1], rows[1:]
-        if len(rows):
-            reads.append(Read(sequence._slot, sequence._history(), rows))
-    if reads:
-        context.evaluate(reads)
-    return result
-
-
-def read_ahead(
-    sequences: Sequence[CachedSequence], drafts: list[list[int]], prefills: Sequence[tuple[CachedSequence, int]] = ()
-) -> list[Rows]:
-    """For each sequence, the rows after its last token and after each token of its draft.
-
-    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. In the
-    same pass, each sequence of `prefills` caches that many more of its tokens.
-    """
-    others = []
-    for sequence, count in prefills:
-        context, slot = sequence._context, sequence._slot
-        if sequence._uncached:
-            whole, nothing = sequence._history(), context.device.new_rows(0, context.vocab_size)
-            others.append(Read(slot, whole[: slot.cached + count], nothing, whole=whole))
-    if not sequences:
-        if others:
-            context.evaluate(others)
-        return []
-    lengths, counts = list(map(len, sequences)), [len(draft) + 1 for draft in drafts]
-    try:
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            sequence._extend(Piece(np.array(draft, np.int64)))
-        rows = read_logits(sequences, counts, others)
-    finally:
-        for sequence, length in zip(sequences, lengths, strict=True):
-            sequence._length = length
-    return [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]

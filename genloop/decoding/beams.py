@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from genloop import arguments
-from genloop.core.sequence import CachedSequence, Logits, read_logits
+from genloop.core.reading import read_logits
+from genloop.core.sequence import CachedSequence, Logits
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats

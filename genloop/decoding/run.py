@@ -11,10 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from genloop.core.content import token_ids
-from genloop.core.sequence import CachedSequence, read_ahead
+from genloop.core.reading import read_ahead
+from genloop.core.sequence import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
-from genloop.decoding.pacing import Pacer
+from genloop.decoding.pacing import MAX_DRAFT, Pacer
 from genloop.decoding.results import Generation, Stats, Step
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
@@ -51,6 +52,11 @@ class Run:
         if self._result is None and self.finished:
             self._result = self.output.result(self.stats)
         return self._result
+
+    @property
+    def most_ahead(self) -> int:
+        """How many tokens a pass may hold beyond the sequence."""
+        return MAX_DRAFT + _MAX_FORCED * bool(self.output.matcher)
 
     def require_unchanged(self) -> None:
         self.sequence._require_open()

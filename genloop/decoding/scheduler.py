@@ -17,7 +17,6 @@ from genloop.prefix import shared_length
 
 _PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what those who are decoding must wait for
 _WORTH_WAITING = 32  # tokens of a prefix that another request is still computing
-_HEADROOM = 16  # tokens by which a request may grow in a step
 
 
 class Request:
@@ -111,7 +110,7 @@ class Scheduler:
                 self._end(request)
 
     def _load(self) -> int:
-        return sum(len(request.sequence) + _HEADROOM for request in self._active)
+        return sum(len(run.sequence) + run.most_ahead for run in self._active.values())
 
     def _admit(self) -> None:
         while self._waiting and len(self._active) < self._max_batch:
@@ -119,7 +118,7 @@ class Scheduler:
             sequence, run = request.sequence, request._run
             if run is not None:
                 if self._active and (
-                    self._load() + len(sequence) + 2 * _HEADROOM > self._budget or self._is_coming(sequence)
+                    self._load() + len(sequence) + 2 * run.most_ahead > self._budget or self._is_coming(sequence)
                 ):
                     return
                 self._active[request] = run

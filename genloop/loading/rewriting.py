@@ -52,14 +52,11 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     else:
         obstacle = obstacle or "more than one operator touches its cache"
     limit = survey.position_limit(graph, manifest, positions)
-    single_steps = manifest.single_steps and (had_attention or not in_place)
-    if threshold and single_steps and not positions and not manifest.first_pass:
+    if threshold and manifest.single_steps and not positions and not manifest.first_pass:
         limit = min(limit, threshold)  # nothing could compute the first positions with the long tables
     if threshold and not positions and not survey.switches_at(graph, threshold):
         limit = min(limit, threshold)
-    manifest = dataclasses.replace(
-        manifest, context_length=limit, single_steps=single_steps, long_rope=threshold if threshold < limit else 0
-    )
+    manifest = dataclasses.replace(manifest, context_length=limit, long_rope=threshold if threshold < limit else 0)
 
     applied["wanted logit rows"] = wanted_logit_rows(graph, manifest)
     applied["direct lengths"] = in_place and direct_lengths(graph, manifest)

@@ -156,12 +156,11 @@ def narrowed(graph, dtype=HALF):
             value.dtype = dtype
 
 
-def write_adapter(folder, checkpoint, modules, seed=0, rank=4, **settings):
+def write_adapter(folder, checkpoint, modules, seed=0, rank=4, merge=True, **settings):
     """A PEFT folder, and in its `merged` the checkpoint with the same change in its weights."""
     rng, tensors, config = np.random.default_rng(seed), {}, {"peft_type": "LORA", "r": rank, "lora_alpha": 6} | settings
     folder.mkdir(parents=True, exist_ok=True)
-    merged = copy_of(checkpoint, folder, "merged")
-    weights = load_file(merged / "model.safetensors")
+    weights = load_file(checkpoint / "model.safetensors")
     for name, weight in weights.items():
         module = name.removesuffix(".weight")
         if module.endswith(tuple(modules)):
@@ -171,8 +170,9 @@ def write_adapter(folder, checkpoint, modules, seed=0, rank=4, **settings):
             )
             tensors |= {f"base_model.model.{module}.lora_A.weight": a, f"base_model.model.{module}.lora_B.weight": b}
             alpha = config.get("alpha_pattern", {}).get(module.split(".")[-1], config["lora_alpha"])
-            weight += np.float32(alpha / (rank**0.5 if config.get("use_rslora") else rank)) * b @ a
-    save_file(weights, merged / "model.safetensors")
+            weights[name] = weight + np.float32(alpha / (rank**0.5 if config.get("use_rslora") else rank)) * b @ a
+    if merge:
+        save_file(weights, copy_of(checkpoint, folder, "merged") / "model.safetensors")
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps(config))
     return folder

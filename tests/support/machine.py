@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 
+import hypothesis
 import numpy as np
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -246,11 +247,12 @@ class Sequences(RuleBasedStateMachine):
             self.check(sequence.logits(), self.fresh(tokens)[-1])
 
 
-def run_machine(load, fresh, tolerance, *, examples=40, steps=30, pictures=None):
+def run_machine(load, fresh, tolerance, *, examples=40, steps=30, pictures=None, seed=None):
     """`load` makes a new model for each example, so that each starts from a small cache.
 
     `fresh(tokens)` gives the right logits for every position; or it is a list of `Way`s.
     """
     ways = [Way(fresh)] if callable(fresh) else fresh
     options = settings(max_examples=examples, stateful_step_count=steps)
-    run_state_machine_as_test(lambda: Sequences(load(), ways, tolerance, pictures), settings=options)
+    seeded = (lambda factory: factory) if seed is None else hypothesis.seed(seed)
+    run_state_machine_as_test(seeded(lambda: Sequences(load(), ways, tolerance, pictures)), settings=options)

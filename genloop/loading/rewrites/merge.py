@@ -1,12 +1,11 @@
 """Has an embedding graph put image features in place of some tokens' embeddings."""
 
-from typing import Any
-
 import numpy as np
 import onnx_ir as ir
 
 from genloop.errors import ModelError
 from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
+from genloop.loading.normalize.surgery import Writer
 from genloop.loading.rewrites.nodes import add_input, remove_dead_nodes, replace_output, required_inputs
 
 
@@ -22,21 +21,14 @@ def merge_features(graph: ir.Graph, names: TensorNames) -> None:
         value.const_value, value.shape = ir.tensor(np.zeros(shape, value.dtype.numpy()), name=value.name), None
         graph.register_initializer(value)
 
-    def op(kind: str, *inputs: ir.Value, **attributes: Any) -> ir.Value:
-        node = ir.node(kind, inputs, attributes, outputs=[ir.val(f"genloop.merge/{len(graph)}")])
-        graph.append(node)
-        return node.outputs[0]
-
-    def integers(value: object) -> ir.Value:
-        return op("Constant", value=ir.tensor(np.array(value, np.int64)))
-
+    new = Writer(graph, "genloop.merge")
     embeds, *unused = graph.outputs
     for value in unused:
         graph.outputs.remove(value)
     features = add_input(graph, FEATURES, ir.DataType.FLOAT, "feature_rows", "hidden_size")
     rows = add_input(graph, FEATURE_ROWS, ir.DataType.INT64, "merged_batch", "merged_tokens")
-    is_text = op("Reshape", op("Less", rows, integers(0)), integers([0, 0, 1]))
-    merged = op("Where", is_text, op("Cast", embeds, to=ir.DataType.FLOAT), op("Gather", features, rows))
+    is_text = new.op("Reshape", new.op("Less", rows, new.integers(0)), new.integers(0, 0, 1))
+    merged = new.op("Where", is_text, new.op("Cast", embeds, to=ir.DataType.FLOAT), new.op("Gather", features, rows))
     merged.dtype, merged.shape = ir.DataType.FLOAT, embeds.shape
     replace_output(graph, embeds, merged)
     ids.name, merged.name = names.ids, names.embeds
