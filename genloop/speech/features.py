@@ -26,9 +26,9 @@ def whisper_features(samples: Samples, mels: int = 80, frames: int = 3000) -> Fe
     sounding = min(frames, (len(samples) + 200) // HOP + 1)
     energy = np.zeros((mels, frames), np.float32)
     energy[:, :sounding] = _mel_energy(np.pad(padded, 200, "reflect"), np.hanning(401)[:-1], HOP, sounding, mels)
-    logs: Features = np.log10(np.maximum(energy, 1e-10, out=energy), out=energy)
-    logs = (np.maximum(logs, logs.max() - 8) + 4) / 4
-    return logs
+    logs = np.log10(np.maximum(energy, 1e-10, out=energy), out=energy)
+    scaled: Features = (np.maximum(logs, logs.max() - 8) + 4) / 4
+    return scaled
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,23 @@ from genloop.speech.audio import RATE, Samples
 
 STEP = RATE // 50
 _SILENT = 5e-5  # -86 dB: just above the dither of 16-bit audio
-_PAUSE_STEPS = 12
+_PAUSE_STEPS = 24
+_BLOCK = RATE // 10  # about half a syllable. Its spectrum has a bin every 10 Hz
+_BAND_STARTS = (15, 55, 95, 140, 200, 280, 400, 560)
+_OPENING_BLOCKS = 20
+_FAINT = 0.01
+_STANDS_OUT = 4  # times the floor's power, which steady noise does not reach by chance
 
 
-def _levels(samples: Samples, step: int) -> NDArray[np.float32]:
+def _levels(samples: Samples) -> NDArray[np.float32]:
     """Of each step, without a constant offset."""
-    levels: NDArray[np.float32] = np.pad(samples, (0, -len(samples) % step), "edge").reshape(-1, step).std(axis=1)
+    levels: NDArray[np.float32] = np.pad(samples, (0, -len(samples) % STEP), "edge").reshape(-1, STEP).std(axis=1)
     return levels
 
 
 def leading_silence(samples: Samples) -> int:
     """How many samples pass before the first sound, or all of them."""
-    sounding = np.flatnonzero(_levels(samples, STEP) > _SILENT)
+    sounding = np.flatnonzero(_levels(samples) > _SILENT)
     return int(sounding[0]) * STEP if len(sounding) else len(samples)
 
 
@@ -26,13 +31,46 @@ def is_silent(samples: Samples) -> bool:
     return leading_silence(samples) == len(samples)
 
 
-def is_steady(samples: Samples) -> bool:
-    """Whether nothing stands out from the usual level, as with hiss or hum. Syllables do."""
-    levels = _levels(samples, 5 * STEP)
-    return bool(levels.max() < 1.5 * np.median(levels))
+def leading_background(samples: Samples) -> int:
+    """How many samples pass before anything stands out from steady hiss or hum, or all of them.
+
+    Each band is compared with its own floor, so a voice stands out even from noise that is louder on the whole.
+    """
+    bands = _bands(samples)
+    rises = np.flatnonzero(_stands_out(bands, bands[:_OPENING_BLOCKS]))
+    return int(rises[0]) * _BLOCK if len(rises) else len(samples)
+
+
+class Voicing:
+    """Tells how much of a stretch could be a voice: it stands out, and is not far below the loud parts."""
+
+    def __init__(self, samples: Samples) -> None:
+        bands = _bands(samples)
+        power = bands.sum(axis=1)
+        self._voiced = _stands_out(bands, bands) & (power > _FAINT * _rank(power, 0.95))
+
+    def seconds(self, start: int, end: int) -> float:
+        return int(self._voiced[start // _BLOCK : end // _BLOCK].sum()) * _BLOCK / RATE
+
+
+def _bands(samples: Samples) -> NDArray[np.float32]:
+    """The power, as `[blocks, bands]`."""
+    blocks = np.resize(samples, (max(len(samples) // _BLOCK, 1), _BLOCK))
+    power = np.abs(np.fft.rfft(blocks * np.hanning(_BLOCK).astype(np.float32))) ** 2
+    bands: NDArray[np.float32] = np.add.reduceat(power, _BAND_STARTS, axis=1)
+    return bands
+
+
+def _stands_out(bands: NDArray[np.float32], background: NDArray[np.float32]) -> NDArray[np.bool_]:
+    floor = _rank(background, 0.25)
+    return np.asarray((bands > _STANDS_OUT * floor + 1e-5 * floor.sum()).any(axis=1))
+
+
+def _rank(values: NDArray[np.float32], share: float) -> NDArray[np.float32]:
+    return np.asarray(np.sort(values, axis=0)[int(share * len(values))])
 
 
 def quietest(samples: Samples) -> int:
     """The middle of the best pause, at a whole step. Of equal ones it is the last."""
-    energy = np.convolve(_levels(samples, STEP) ** 2, np.hanning(_PAUSE_STEPS + 2)[1:-1], "valid")
+    energy = np.convolve(_levels(samples) ** 2, np.hanning(_PAUSE_STEPS + 2)[1:-1], "valid")
     return (len(energy) - 1 - int(energy[::-1].argmin()) + _PAUSE_STEPS // 2) * STEP

@@ -54,7 +54,7 @@ class Attempts:
     ) -> None:
         self._options: dict[str, Any] = {"max_tokens": 2**31} | options  # the context ends it first
         checked = Options(**self._options)
-        self._options["stop"] = self.stop = checked.stop
+        self.stop, self._options["stop"] = checked.stop, ()  # `generate` would find one in the spelling of a timestamp
         self._sampler: Chooser | None = self._options.pop("sampler", None)
         self._processors = checked_processors(processors)
         self._beams = None if beams is None else arguments.integer("beams", beams, least=1)
@@ -76,7 +76,7 @@ class Attempts:
         """Leaves the sequence as it was."""
         processors, start = (*rules, *self._processors), len(sequence)
         if self._beams and not attempt:
-            shared = {name: self._options.get(name) for name in ("max_tokens", "stop", "constraint")}
+            shared = {name: self._options.get(name) for name in ("max_tokens", "constraint")}
             return beam_search(sequence, self._beams, processors=processors, **shared)[0]  # type: ignore[arg-type]
         choose = self._fallback[attempt - 1] if attempt else self._sampler or greedy
         result = sequence.generate(sampler=processed(processors, choose), **self._options)

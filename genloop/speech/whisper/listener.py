@@ -10,13 +10,14 @@ from genloop.errors import ContextLengthError, InputError
 from genloop.logprobs import logprob
 from genloop.sampling.sampler import Processor
 from genloop.speech.audio import Samples
-from genloop.speech.loudness import is_steady
+from genloop.speech.loudness import leading_background
 from genloop.speech.whisper.attempts import Attempts, SpeechModel, is_repetitive, is_unsure
 from genloop.speech.whisper.rules import Suppress, Timestamps
 from genloop.speech.whisper.source import Window
 from genloop.speech.whisper.vocabulary import Vocabulary
 
-NO_SPEECH = 0.6  # the probability past which a window may be taken for noise
+# A window is taken for noise past these probabilities of "no speech": if its text is unsure, and if nothing stands out.
+_NO_SPEECH, _NO_SPEECH_IF_STEADY = 0.6, 0.02
 _TRUSTED_TEMPERATURE = 0.5  # text that needed more is not shown to later windows
 
 
@@ -40,15 +41,19 @@ class Listener:
 
     def remember(self, tokens: tuple[int, ...]) -> None:
         """Shows these tokens of the last result to later windows."""
-        self._earlier = [*self._earlier, *tokens][-self._room :] if self._is_trusted else []
+        spoken = [token for token in tokens if token != self.vocabulary.end]
+        self._earlier = [*self._earlier, *spoken][-self._room :] if self._is_trusted else []
+
+    def forget(self) -> None:
+        self._earlier = []
 
     def hear(self, samples: Samples, *, timed: bool) -> Generation | None:
         """None if there is no speech. The encoder runs once, however many attempts it takes."""
         vocabulary, tried = self.vocabulary, list[tuple[float, Generation]]()
         with self._model.sequence([vocabulary.start], source=self.window.inputs(samples)) as sequence:
             logits = sequence.logits()
-            may_be_noise = math.exp(logprob(logits, vocabulary.no_speech)) > NO_SPEECH
-            if may_be_noise and is_steady(samples):
+            no_speech = math.exp(logprob(logits, vocabulary.no_speech))
+            if no_speech > _NO_SPEECH_IF_STEADY and leading_background(samples) == len(samples):
                 return None
             codes, ids = list(vocabulary.languages), list(vocabulary.languages.values())
             language = self.language or codes[int(np.argmax(logits[ids]))]
@@ -58,17 +63,22 @@ class Listener:
             sequence.append([*context, *opening][len(sequence) :])
             for attempt, temperature in enumerate(self._attempts.temperatures):
                 result = self._attempts.decode(attempt, sequence, self._rules(len(sequence), timed))
-                if may_be_noise and is_unsure(result):
+                if no_speech > _NO_SPEECH and is_unsure(result):
                     return None
                 tried.append((temperature, result))
-                if not is_unsure(result) and not is_repetitive(self.text(result.tokens)):
+                if not self._has_failed(result):
                     break
         temperature, result = min(tried, key=lambda entry: self._badness(entry[1]))
-        self.language, self._is_trusted = language, temperature <= _TRUSTED_TEMPERATURE
+        self.language, self._is_trusted = language, temperature <= _TRUSTED_TEMPERATURE and not self._has_failed(result)
         return result
 
-    def _badness(self, result: Generation) -> tuple[bool, float]:
-        return is_repetitive(self.text(result.tokens)), -sum(result.logprobs) / max(len(result.logprobs), 1)
+    def _has_failed(self, result: Generation) -> bool:
+        return is_unsure(result) or is_repetitive(self.text(result.tokens))
+
+    def _badness(self, result: Generation) -> tuple[bool, bool, bool, float]:
+        """An endless loop is worst. Text that only repeats may be right, so it is better than a guess."""
+        repeats, mean = is_repetitive(self.text(result.tokens)), sum(result.logprobs) / max(len(result.logprobs), 1)
+        return repeats and result.finish_reason != "eos", is_unsure(result), repeats, -mean
 
     def _context(self) -> list[int]:
         earlier = self._earlier[max(len(self._earlier) + len(self._prompt) - self._room, 0) :]

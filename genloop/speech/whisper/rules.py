@@ -9,7 +9,6 @@ from genloop.logprobs import log_normalizer
 from genloop.sampling.sampler import Logits, Tokens
 from genloop.speech.whisper.vocabulary import Vocabulary
 
-TICK_SECONDS = 0.02  # between one timestamp and the next
 _LATEST_FIRST_TICK = 50
 
 
