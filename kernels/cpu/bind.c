@@ -135,7 +135,8 @@ static const char *bind_attention(const Call *call, const Step *step, Bound *b, 
         a->k = (Columns){k->data, keys}, a->v = (Columns){v->data, keys};
     }
     int64_t positions = a->capacity;
-    const char *error = bind_rotary(call, s, a, &positions) ?: bind_norm(call, &s->q_norm, dim, &a->q_norm) ?: bind_norm(call, &s->k_norm, dim, &a->k_norm);
+    const char *error = bind_norm(call, &s->q_norm, dim, &a->q_norm) ?: bind_norm(call, &s->k_norm, dim, &a->k_norm);
+    if (!error) error = bind_rotary(call, s, a, &positions);
     if (error) return error;
     REQUIRE(call->places.rank == 2 && call->places.dims[0] == tokens && call->places.dims[1] == 2,
             "places must be [tokens, 2]");

@@ -85,6 +85,25 @@ def test_rotary_nodes_fold_where_that_is_exact(settings, normed, tmp_path):
     assert bool(nodes_of(graph, "RotaryEmbedding")) != folds
 
 
+def test_one_product_that_is_split_for_the_norms(normed, tmp_path):
+    """As onnxruntime-genai's builder writes it."""
+
+    def edit(graph):
+        for node in nodes_of(graph, "GroupQueryAttention"):
+            norms = [value.producer().inputs[0].producer() for value in node.inputs[:2]]
+            products = [*(norm.inputs[0].producer().inputs[0] for norm in norms), node.inputs[2]]
+            weights = [product.producer().inputs[1].const_value.numpy() for product in products]
+            whole = op(graph, "MatMul", products[0].producer().inputs[0], np.concatenate(weights, axis=1))
+            sizes = constant(graph, np.int64([weight.shape[1] for weight in weights]))
+            graph.append(split := ir.node("Split", [whole, sizes], {"axis": -1}, num_outputs=3))
+            ir.convenience.replace_all_uses_with(products, split.outputs)
+        graph.sort()
+        remove_dead_nodes(graph)
+
+    split, plain = check(edited(normed, tmp_path, edit)), check(normed)
+    assert attribute(split[-1], "steps") == attribute(plain[-1], "steps")
+
+
 def test_norms_that_the_attention_takes_as_inputs(normed, tmp_path):
     def edit(graph):
         for node in nodes_of(graph, "GroupQueryAttention"):
