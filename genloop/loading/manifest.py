@@ -62,6 +62,7 @@ class Recipe:
 
     lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
     ragged: bool = False  # the device's attention honours token counts
+    attends_in_float32: bool = True
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
     widen: tuple[str, ...] = ()  # 16-bit types that become float32
     adapted: tuple[str, ...] = ()  # the projections that get LoRA inputs

@@ -39,7 +39,8 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     manifest = signature.completed(graph, manifest)
     presents = one_type_for_each_pair(graph, manifest.names.cache + manifest.names.states)
     had_attention = survey.writes_in_place(graph, manifest)
-    obstacle = share_cache(file, manifest)
+    is_refused = not had_attention and not recipe.attends_in_float32 and ir.DataType.FLOAT in presents.values()
+    obstacle = "the device's GroupQueryAttention has no float32" if is_refused else share_cache(file, manifest)
 
     applied = {"float32 arithmetic": bool(widened)}
     threshold, positions = tables_as_inputs(graph, folder) or (manifest.long_rope, 0)

@@ -35,7 +35,7 @@ class CudaDevice(Device):
 
     kind = "cuda"
     provider = "CUDAExecutionProvider"
-    is_cpu, samples = False, True
+    is_cpu, samples, attends_in_float32 = False, True, False
     memory_kind = "cuda"  # as IOBinding spells it
 
     def __init__(self, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:

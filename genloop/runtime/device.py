@@ -31,6 +31,7 @@ class Device:
     holds_cache = True  # the provider can work on a cache that stays bound
     has_views = True  # some rows of a buffer can be bound by themselves
     honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
+    attends_in_float32 = True  # and it takes that type
     captures = False  # decode steps replay a captured graph
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider

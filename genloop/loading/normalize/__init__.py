@@ -11,6 +11,7 @@ from genloop.loading.normalize.branches import unmerge
 from genloop.loading.normalize.chunks import takes_chunks
 from genloop.loading.normalize.columns import note_splits, split_projections
 from genloop.loading.normalize.cross import join_encoder, take_cross_inputs
+from genloop.loading.normalize.dynamic import blockwise_products
 from genloop.loading.normalize.inputs import plain_inputs
 from genloop.loading.normalize.long_rope import stacked_rows, unstack_tables
 from genloop.loading.normalize.norms import standard_rms_norms
@@ -24,6 +25,7 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     """Leaves one graph that takes ids or embeddings, perhaps a mask and positions, and pasts of any length from 0."""
     graph = file.model.graph
     is_for_steps = unmerge(file.model, with_past=True) or "with_past" in manifest.decoder.name
+    blockwise_products(graph)
     manifest = plain_inputs(graph, manifest)
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
