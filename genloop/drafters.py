@@ -5,6 +5,7 @@ import threading
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from genloop.core.given import NOTHING
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError
 from genloop.model import Model
@@ -65,7 +66,8 @@ class DraftModel:
         if not isinstance(model, Model):
             raise InputError(f"DraftModel takes a model from genloop.load(), not {type(model).__name__}.")
         self.model = model
-        self._sequence = model.sequence()
+        # An encoder-decoder's sequence has to wait for the source of the one that it drafts for.
+        self._sequence = model._empty(NOTHING) if "encoder" in model.stages else model.sequence()
         self._vocab_size = model.vocab_size  # the two models may pad their vocabularies differently
         self._lock = threading.Lock()
 
@@ -80,6 +82,10 @@ class DraftModel:
                 f"({theirs.backend.get_vocab_size()} tokens). Draft with a model of the same family, or PromptLookup()."
             )
         self._vocab_size = min(self._vocab_size, sequence._context.vocab_size)
+        if "encoder" in self.model.stages:
+            encoded = sequence._slot.given.encoded
+            with self._lock:
+                self._sequence = self.model.sequence(source=encoded and encoded.source)
 
     def propose(self, tokens: ArrayLike, limit: int) -> list[int]:
         history = np.asarray(tokens, np.int64)

@@ -18,7 +18,7 @@ AUDIO = melody(TUNE[:16])
 
 
 def load(folder, layout, weights, **options):
-    return genloop.load(write_parakeet(folder, layout, weights, **options), device="cpu")
+    return genloop.load(write_parakeet(folder, layout, weights, **options), device="cpu", threads=1)
 
 
 @pytest.fixture(scope="module", params=LOOPS)

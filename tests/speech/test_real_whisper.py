@@ -14,7 +14,7 @@ WHISPER = "openai/whisper-tiny"
 
 @pytest.fixture(scope="module")
 def whisper():
-    return genloop.load(WHISPER, device="cpu")
+    return genloop.load(WHISPER, device="cpu", threads=1)
 
 
 @pytest.fixture(scope="module")

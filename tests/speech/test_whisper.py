@@ -33,7 +33,7 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def whisper(source):
-    return genloop.load(source, device="cpu", precision="fp32")
+    return genloop.load(source, device="cpu", threads=1, precision="fp32")
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_an_english_only_model(source, tmp_path):
     edit_json(
         (folder := copy_of(source, tmp_path)) / "generation_config.json", lambda c: c.update(is_multilingual=False)
     )
-    model = genloop.load(folder, device="cpu", precision="fp32")
+    model = genloop.load(folder, device="cpu", threads=1, precision="fp32")
     assert model.transcribe(CLIP, 16000, sampler=(script := Script(model, "a"))).language == "en"
     assert script.openings == ["<|startoftranscript|><|notimestamps|>"]
     for options in ({"language": "de"}, {"task": "translate"}):
@@ -220,6 +220,15 @@ def test_the_options_of_generate(whisper):
     assert run(sampler=Script(whisper, " one two"), stop="tw").text == "one"
     script = Script(whisper, "<|0.00|> a<|1.00|><|1.00|> b. c<|2.00|>")
     assert whisper.transcribe(hiss(30), 16000, sampler=script, stop=".").text == "a b"
+
+
+def test_a_draft_model_hears_the_same_source(whisper, source):
+    drafter = genloop.DraftModel(genloop.load(source, device="cpu", threads=1, precision="fp32"))
+    for audio in (CLIP, melody([1, 2])):
+        sequence = whisper.sequence(source=audio, sample_rate=16000)
+        result = sequence.fork().generate(12, drafter=drafter, draft_tokens=3)
+        assert result.tokens == sequence.generate(12).tokens
+        assert result.stats.accepted == result.stats.drafted > 0
 
 
 @pytest.mark.parametrize(
