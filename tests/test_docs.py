@@ -1,16 +1,20 @@
 """Every code block of the manual runs, a page at a time, in a folder that has the files which they mention."""
 
 import inspect
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import genloop
+from bench.chart import draw
+from genloop.cli.main import main
 from genloop.loading.hub import Repository
 from tests.support import kinds
 from tests.support.helpers import ROOT, SMOL
@@ -57,12 +61,40 @@ def test_the_code_runs(page, request, tmp_path, monkeypatch, capfd):
     for name in ("cat.png", "talk.flac", "prompts.jsonl", "my-adapter", "my-decoder", "flan-t5-small-onnx"):
         if name in "".join(blocks(page)):
             provide(name, request)
-    # The README's set-up commands need a checkout of their own, and tests/reference/test_installs.py runs them there.
+    # The README's set-up commands need a checkout of their own, and stress/test_readme.py runs them there.
     script = "".join(code for code in blocks(page, "sh") if "scripts/" not in code)
     prelude = f'genloop() {{ "{sys.executable}" -m genloop "$@"; }}\n'
     subprocess.run(["bash", "-eo", "pipefail", "-c", prelude + script], check=True, env=os.environ)
     exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
     assert re.search(EXPECTED[page][0], capfd.readouterr().out)
+
+
+@pytest.mark.real
+@pytest.mark.reference  # only for its time: the picture has 13 tiles
+def test_the_readmes_recipes(request, tmp_path, monkeypatch):
+    """Each line of its table, as written, after its loop."""
+    monkeypatch.chdir(tmp_path)
+    provide("cat.png", request), provide("talk.flac", request)
+    Path("prompts.txt").write_text("What is the capital of France?\n")
+    schema = {"type": "object", "properties": {"animal": {"enum": ["dog", "cat"]}}, "required": ["animal"]}
+    mine = SimpleNamespace(propose=lambda tokens, limit: tokens[-limit:])
+    scope, values = {"schema": schema | {"additionalProperties": False}, "mine": mine}, []
+    exec(blocks("README.md", "python")[0], scope)
+    table = (ROOT / "README.md").read_text("utf-8").partition("| to | write |")[2].partition("\n\n")[0]
+    for code in re.findall(r"`(.*?)`", re.sub(r", where .*", "", table)):
+        if code.startswith("genloop "):
+            assert main(code.split()[1:]) == 0
+        elif " = " in code:
+            exec(code, scope)
+        else:
+            values.append(eval(code, scope))
+    assert values[-1] == {"animal": "cat"}
+    assert re.search(r"(?s)00:00:00,\d+ --> .*your country", Path("talk.srt").read_text())
+    assert "Paris" in Path("answers.jsonl").read_text()
+
+
+def test_the_chart_is_drawn_from_the_results():
+    assert draw(json.loads((ROOT / "docs/speed.json").read_bytes())) == (ROOT / "docs/speed.svg").read_text("utf-8")
 
 
 def test_no_block_is_left_out():

@@ -96,7 +96,8 @@ def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[st
 def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
     import onnxruntime as ort
 
-    from genloop.bench.limits import read_bandwidth
+    from genloop.bench.limits import multiplies_per_token, multiply_rate, read_bandwidth
+    from genloop.loading.native.library import choose_library
 
     names = [contender.name for contender in suite.contenders]
     bandwidth, graph = read_bandwidth(threads), model._manifest.decoder
@@ -118,6 +119,9 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
         for m in suite.measures.values()
     ]
     limit = {"bytes_per_second": bandwidth, "weight_bytes": weight_bytes, "step_ms": 1e3 * weight_bytes / bandwidth}
+    if library := model.kernels == "native" and choose_library("native"):
+        limit["multiplies_per_second"] = multiply_rate(library, threads)
+        limit["multiplies_per_token"] = multiplies_per_token(graph, model.vocab_size)
     return {
         "format": 1,
         "setup": setup,

@@ -14,6 +14,23 @@ def _figure(value: float) -> str:
     return f"{value:,.{2 if abs(value) < 10 else 1 if abs(value) < 100 else 0}f}"
 
 
+def _shares_of_limits(results: dict[str, Any], limit: dict[str, float]) -> str:
+    lines = []
+    for measure in results["measures"]:
+        name, milliseconds = measure["name"], measure["values"].get("genloop")
+        if milliseconds and name.startswith("decode step"):
+            lines.append(f"genloop's {name}: {limit['step_ms'] / milliseconds:.0%} of the memory's bandwidth.")
+        elif milliseconds and name.startswith("first token") and limit.get("multiplies_per_token"):
+            rate, peak = (
+                1e3 * int(name.split()[-1]) * limit["multiplies_per_token"] / milliseconds,
+                limit["multiplies_per_second"],
+            )
+            lines.append(
+                f"genloop's {name}: {rate / peak:.0%} of the peak of {peak / 1e9:.0f} G multiplications a second."
+            )
+    return "\n".join(lines)
+
+
 def render(results: dict[str, Any]) -> str:
     """In brackets, each figure as a multiple of the baseline's."""
     names, baseline = results["contenders"], results["baseline"]
@@ -31,6 +48,7 @@ def render(results: dict[str, Any]) -> str:
             f"Memory reads at {limit['bytes_per_second'] / 1e9:.1f} GB/s, so reading the weights once takes "
             f"{limit['step_ms']:.2f} ms: the limit for a decode step, less what the processor's cache keeps."
         )
+        parts.append(_shares_of_limits(results, limit))
     if strategies := results.get("strategies"):
         kept = [
             f"{row['accepted'] / row['drafted']:.0%} of {row['drafted']}" if row["drafted"] else ""
@@ -42,4 +60,4 @@ def render(results: dict[str, Any]) -> str:
         total = sum(times.values()) or 1
         shares = [[name, _figure(time), f"{time / total:.0%}"] for name, time in times.items() if time >= total / 200]
         parts.append(table([[title, "ms", "share"], *shares]))
-    return "\n\n".join(parts)
+    return "\n\n".join(filter(None, parts))

@@ -38,6 +38,7 @@ class Context:
         is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
         self._steps = is_plain and stage.device.is_cpu and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
         self._lock = threading.RLock()
+        self.last_dropped: Slot | None = None  # of a sequence with images, kept for its prefix
         self.passes = 0
         self.computed_tokens = 0
 
@@ -51,6 +52,8 @@ class Context:
         with self._lock, self.device.scope():
             groups: dict[tuple[bool, Feed, Hashable], list[Read]] = {}
             for whole in reads:
+                if whole.slot.row < 0 and whole.slot.given.spans:  # an image is long, and often asked about again
+                    self.reuse(whole.slot, whole.tokens)
                 feed = self._placement.feed_of(whole.slot, len(whole.tokens))
                 company = self._planner.company(whole)
                 for long, read in whole.sides(self._threshold).items() if self._threshold else [(False, whole)]:
@@ -149,6 +152,7 @@ class Context:
 
     def trim(self) -> None:
         with self._lock:
+            self.last_dropped = None
             for feed in self._placement.feeds:
                 feed.cache.trim()
 

@@ -49,6 +49,10 @@ class CachedSequence:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def __del__(self) -> None:
+        if self._slot.given.spans and self._slot.cached:
+            self._context.last_dropped = self._slot
+
     def __copy__(self) -> Self:
         return self.fork()
 

@@ -11,12 +11,6 @@
 #include "chain.h"
 #include "ort_abi.h"
 
-#ifdef _WIN32
-#define EXPORT __declspec(dllexport)
-#else
-#define EXPORT __attribute__((visibility("default")))
-#endif
-
 #define TRY(call)                    \
     do {                             \
         OrtStatus *status_ = (call); \

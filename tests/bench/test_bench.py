@@ -39,6 +39,9 @@ def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
         assert min(measures[name]["values"].values()) > 0
     assert len(measures["Python in a step"]["samples"]["genloop"]) == 3
     assert all(name in done.stdout for name in measures)
+    assert results["limit"]["multiplies_per_token"] == 2 * 64 * (128 + 64 + 3 * 160)
+    assert "of the memory's bandwidth" in done.stdout
+    assert "of the peak of" in done.stdout
     assert results["operators"]["step at 40"]["native attention"] > 0
 
 

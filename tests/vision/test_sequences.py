@@ -198,3 +198,15 @@ def test_a_chat_remembers_an_image_as_it_was_sent(tiled):
     positions = np.flatnonzero(np.array(chat.sequence.tokens) == IMAGE).tolist()
     want = tiled.plain.logits(chat.sequence.tokens, dict(zip(positions, placed.values(), strict=True)))
     assert_close(chat.sequence.logits(), want[-1])
+
+
+@pytest.mark.parametrize("kept", [True, False])
+def test_a_second_question_computes_only_what_follows_the_image(any_kind, kept):
+    model, first = any_kind.model, ask(any_kind.model, picture(40 + kept), text="One?")
+    earlier = [model.sequence(first)]
+    earlier[0].logits()
+    del earlier[kept:]
+    second, before = ask(model, picture(40 + kept), text="Two?"), model._context.computed_tokens
+    assert_close(model.sequence(second).logits(), any_kind.plain.of(second)[-1])
+    differs = np.flatnonzero(first["input_ids"] != second["input_ids"])[0]
+    assert model._context.computed_tokens - before == second["input_ids"].size - differs

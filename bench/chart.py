@@ -1,0 +1,40 @@
+"""`python -m bench.chart`: draws docs/speed.svg from docs/speed.json, which `scripts/bench.py --json` wrote."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+PANELS = {
+    "decode step at 32": "Decode step at 32 tokens",
+    "decode step at 2000": "Decode step at 2,000 tokens",
+    "first token, prompt of 512": "First token after 512",
+}
+# Each bar is the fastest of these contenders.
+BARS = {
+    "genloop": ["genloop"],
+    "onnxruntime-genai": ["genai"],
+    "llama.cpp, Q4_0": ["llama.cpp", "llama.cpp, flash"],
+    "plain session.run": ["plain loop"],
+}
+LEFT, PANEL, LONGEST, TOP, ROW = 135, 225, 150, 38, 26
+
+
+def draw(results: dict[str, Any]) -> str:
+    values = {measure["name"]: measure["values"] for measure in results["measures"]}
+    width, height = LEFT + len(PANELS) * PANEL, TOP + len(BARS) * ROW + 8
+    shapes = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
+    shapes += [f'<text x="8" y="{TOP + row * ROW + 14}">{name}</text>' for row, name in enumerate(BARS)]
+    for column, (measure, title) in enumerate(PANELS.items()):
+        times, x = [min(values[measure][name] for name in names) for names in BARS.values()], LEFT + column * PANEL
+        shapes.append(f'<text x="{x}" y="22" font-weight="bold">{title}</text>')
+        for row, time in enumerate(times):
+            y, length, colour = TOP + row * ROW, round(LONGEST * time / max(times)), "#aab2bb" if row else "#1665c0"
+            shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="19" fill="{colour}"/>')
+            shapes.append(f'<text x="{x + length + 6}" y="{y + 14}">{time:,.{int(time < 100)}f} ms</text>')
+    frame = f'width="{width}" height="{height}" font-family="sans-serif" font-size="13" fill="#222"'
+    return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    (DOCS / "speed.svg").write_text(draw(json.loads((DOCS / "speed.json").read_bytes())), "utf-8")
