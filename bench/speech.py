@@ -53,12 +53,14 @@ def speed(contenders: list[Contender], jobs: dict[str, list[tuple[Path, str]]], 
     with contextlib.ExitStack() as stack:
         workers = {each.name: stack.enter_context(each.started()) for each in contenders}
         for worker in workers.values():
-            worker.ask("timed", [str(next(iter(jobs.values()))[0][0])])  # warms it up
+            worker.ask("transcribe_all", [str(next(iter(jobs.values()))[0][0])])  # warms it up
         for _ in range(rounds):
             for job, clips in jobs.items():
                 for name, worker in workers.items():
                     time.sleep(0.3)  # until the last one's threads have stopped spinning
-                    runs.setdefault((job, name), []).append(worker.ask("timed", [str(path) for path, _ in clips]))
+                    runs.setdefault((job, name), []).append(
+                        worker.ask("transcribe_all", [str(path) for path, _ in clips])
+                    )
     rows = []
     for (job, name), own in runs.items():
         ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs[job, "genloop"], strict=True)]
@@ -77,7 +79,7 @@ def memory(ours: Contender, speech: np.ndarray, scratch: Path) -> list[dict[str,
             for _ in range(minutes // 2):
                 file.write(np.pad(speech, (0, 120 * 16000 - len(speech))))
         with ours.started() as worker:
-            worker.ask("timed", [])
+            worker.ask("transcribe_all", [])
             rows.append({"minutes": minutes, "peak MiB": worker.peak_during("words_in_file", str(path)) >> 20})
     return rows
 

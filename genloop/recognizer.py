@@ -19,7 +19,8 @@ from genloop.runtime.device import Device
 from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
 from genloop.speech.audio import RATE, Audio, AudioSource
 from genloop.speech.choosing import processed
-from genloop.speech.parakeet.encoding import Encoder
+from genloop.speech.parakeet.chunks import runs
+from genloop.speech.parakeet.encoding import Encoder, Frames
 from genloop.speech.parakeet.pieces import Pieces
 from genloop.speech.parakeet.segments import segments
 from genloop.speech.parakeet.settings import read_settings
@@ -63,6 +64,16 @@ class Recognizer(Model):
         joint, decoder = self.stages["joint"], self.stages.get("decoder")
         return Transducer(self._frame_manifest, joint, decoder, self._width, self.blank_id)
 
+    def _walk(self, heard: Heard) -> CtcWalk | TransducerWalk:
+        if self.loop == "ctc":
+            return CtcWalk(heard, self.blank_id)
+        return TransducerWalk(heard, self.blank_id, self._transducer(), self._durations, self._settings.max_symbols)
+
+    def _scout(self, frames: Frames) -> Heard:
+        """What greedy decoding makes of these frames alone."""
+        self._walk(heard := Heard(None)).walk(0, frames)
+        return heard
+
     def _checked_durations(self, scores: int) -> tuple[int, ...]:
         """Any scores beyond the vocabulary's are those of durations."""
         extra, stated = scores - self.vocab_size, self._settings.durations
@@ -91,22 +102,19 @@ class Recognizer(Model):
         """Speech of any length as text, always with times. `sampler` and `processors` see every step, blanks too."""
         if language is not None or task != "transcribe":
             raise InputError("This model writes down what it hears, and takes no language or task. Leave them out.")
-        chunk = arguments.number("chunk_seconds", chunk_seconds, "from 2 to 400", lambda value: 2 <= value <= 400)
+        chunk = arguments.number("chunk_seconds", chunk_seconds, "from 5 to 400", lambda value: 5 <= value <= 400)
         report, sampler = checked_progress(progress), Options(sampler=sampler).sampler
         chain = checked_processors(processors)
         heard, frame_seconds = (
             Heard(processed(chain, sampler or greedy) if chain else sampler),
             self._settings.frame_samples / RATE,
         )
-        walk = (
-            CtcWalk(heard, self.blank_id)
-            if self.loop == "ctc"
-            else TransducerWalk(heard, self.blank_id, self._transducer(), self._durations, self._settings.max_symbols)
-        )
+        walk, done = self._walk(heard), 0.0
         with Audio(audio, sample_rate) as stream:
-            for first, frames in self._encoder.runs(stream, chunk):
+            for first, frames in runs(stream, self._encoder, chunk, self._scout):
                 walk.walk(first, frames)
-                report(min((first + len(frames)) * frame_seconds, stream.seconds), stream.seconds)
+                done = max(done, min((first + len(frames)) * frame_seconds, stream.seconds))
+                report(done, stream.seconds)
             report(stream.seconds, stream.seconds)
         found = tuple(segments(heard, self._pieces, frame_seconds, stream.seconds))
         return Transcript(self._pieces.decode(heard.tokens), found, None, stream.seconds)

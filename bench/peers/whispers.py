@@ -11,7 +11,7 @@ class Transcriber:
     def text(self, samples: NDArray) -> str:
         raise NotImplementedError
 
-    def timed(self, clips: list[str]) -> dict[str, Any]:
+    def transcribe_all(self, clips: list[str]) -> dict[str, Any]:
         recordings = list(map(np.load, clips))
         started = time.perf_counter()
         texts = list(map(self.text, recordings))

@@ -92,31 +92,18 @@ def test_chunks_lose_and_double_nothing(tuned, seconds):
     assert reports[-1] == (result.duration, result.duration) == (38.7, 38.7)
 
 
-def test_chunks_that_disagree_about_times_are_joined_where_they_agree(tmp_path, monkeypatch):
-    model, encode, calls = (
-        load(tmp_path, "sherpa-onnx", tuned_weights("ctc")),
-        encoding.Encoder.encode,
-        itertools.count(),
-    )
+def test_chunks_that_disagree_about_times_are_joined_at_a_token(tuned, monkeypatch):
+    def drifting(self, samples, encode=encoding.Encoder.encode):
+        """As the real model does: late by some frames at a chunk's start, and early at its end."""
+        frames = encode(self, samples)
+        places = np.arange(len(frames))
+        return frames[np.clip(places - np.round(3 - 6 * places / len(frames)).astype(int), 0, len(frames) - 1)]
 
-    def spiky(self, samples):
-        """As real CTC is: one frame for each token, and where that lies depends on the chunk."""
-        best = encode(self, samples).argmax(axis=1)
-        best[1:][best[1:] == best[:-1]] = BLANK
-        return (
-            20
-            * np.eye(len(PIECES), dtype=np.float32)[
-                np.pad(best, (next(calls) % 2, 0), constant_values=BLANK)[: len(best)]
-            ]
-        )
-
-    monkeypatch.setattr(encoding.Encoder, "encode", spiky)
-    tune = TUNE[:18] * 5
-    notes = np.concatenate(
-        [np.concatenate([melody([token], at), melody([0], at)[4500:].repeat(3)]) for at, token in enumerate(tune)]
-    )
-    for seconds in (12, 13, 14, 15):
-        assert list(model.transcribe(notes, 16000, chunk_seconds=seconds).tokens) == tune
+    monkeypatch.setattr(encoding.Encoder, "encode", drifting)
+    for seconds in (6, 7, 8, 13):
+        result = tuned.transcribe(np.pad(melody(TUNE), 8000), 16000, chunk_seconds=seconds)
+        assert list(result.tokens) == TUNE
+        assert timed(result) == sorted(timed(result), key=lambda pair: pair[1])
 
 
 def test_text_and_segments(tuned):

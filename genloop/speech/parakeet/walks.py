@@ -44,8 +44,9 @@ class Heard:
         if len(self.starts) == len(self._ids):
             self._ids = np.resize(self._ids, 2 * len(self._ids))
         self._ids[len(self.starts)] = token
+        start = max([start, *self.starts[-1:]])  # a new chunk's clock may be a little behind
         self.starts.append(start)
-        self.ends.append(end)
+        self.ends.append(max(end, start + 1))
         self.logprobs.append(logprob(logits, token))
 
 
@@ -53,16 +54,16 @@ class CtcWalk:
     """One choice for each frame. Equal neighbours are one token."""
 
     def __init__(self, heard: Heard, blank: int) -> None:
-        self._heard, self._blank, self._last = heard, blank, (-1, blank)
+        self._heard, self._blank, self._last = heard, blank, blank
 
     def walk(self, first: int, frames: Frames) -> None:
         for frame, logits in enumerate(frames, first):
             token = self._heard.choose(logits, frame)
-            if token != self._blank and self._last == (frame - 1, token):
-                self._heard.ends[-1] = frame + 1
+            if token != self._blank and token == self._last:
+                self._heard.ends[-1] += 1
             elif token != self._blank:
                 self._heard.add(token, logits, frame, frame + 1)
-            self._last = frame, token
+            self._last = token
 
 
 class TransducerWalk:
@@ -72,20 +73,20 @@ class TransducerWalk:
         self, heard: Heard, blank: int, transducer: Transducer, durations: Sequence[int], max_symbols: int
     ) -> None:
         self._heard, self._blank, self._transducer = heard, blank, transducer
-        self._durations, self._max_symbols, self._frame = durations, max_symbols, 0
+        self._durations, self._max_symbols, self._skipped = durations, max_symbols, 0
 
     def walk(self, first: int, frames: Frames) -> None:
         heard, transducer, durations = self._heard, self._transducer, self._durations
         logits, duration_logits = np.split(transducer.scores, [len(transducer.scores) - len(durations)])
-        frame, symbols = max(self._frame, first), 0
+        frame, symbols = first + self._skipped, 0
         while frame < first + len(frames):
             transducer.score(frames[frame - first])
             token = heard.choose(logits, frame)
             skip = durations[_best(duration_logits, frame)] if durations else 0
             if token != self._blank:
-                heard.add(token, logits, frame, frame + max(skip, 1))
+                heard.add(token, logits, frame, frame + skip)
                 transducer.accept(token)
                 symbols += 1
             if skip or token == self._blank or symbols == self._max_symbols:
                 frame, symbols = frame + max(skip, 1), 0
-        self._frame = frame
+        self._skipped = frame - first - len(frames)  # a duration may reach into the next run
