@@ -51,12 +51,17 @@ def read_text(path: Path) -> str:
         raise damaged(path, f"it is not UTF-8 or UTF-16 text (byte {error.start})") from error
 
 
+def _integer(digits: str) -> int | float:
+    """One that no float can hold reads as infinity, which every check of a number refuses."""
+    return int(digits) if len(digits) < 309 else float(digits)
+
+
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """A JSON object from a model's folder. An optional file that is absent reads as empty."""
     if optional and not os.path.lexists(path):
         return {}
     try:
-        value = json.loads(read_text(path))
+        value = json.loads(read_text(path), parse_int=_integer)
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not valid JSON ({error})") from error
     if not isinstance(value, dict):

@@ -70,6 +70,8 @@ class Ports:
     def rows(self, name: str, value: Any) -> NDArray[Any]:
         """A per-token input, with its tokens first."""
         rows = np.moveaxis(self._own(name, value), self.token_axes[name], 0)
+        if name == IMAGE_MASK and self.sees_images and rows.shape[1] != 1:
+            raise InputError(f"{name} is for {rows.shape[1]} texts. Give it one: [1, tokens, images].")
         if not len(rows):
             raise InputError(f"The input {name!r} has no positions. Give it at least one.")
         return rows[:, 0] if name == IMAGE_MASK and self.sees_images else rows

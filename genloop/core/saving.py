@@ -13,7 +13,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from genloop.core.content import token_ids
-from genloop.core.given import NOTHING, Given, Piece, Span, array_digest
+from genloop.core.context import Context
+from genloop.core.given import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError, ModelError
 from genloop.files import replacing
@@ -21,6 +22,7 @@ from genloop.runtime.device import Device
 
 FORMAT = "genloop.sequence"
 PLAIN, WITH_GIVEN = "1", "2"  # versions; the first is written wherever it is enough
+_GROUPS = ("cache.", "source.", "inputs.", "rows.")
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,9 @@ class SavedSequence:
             )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise _damaged(path, f"its tensor 'given' is malformed ({error})") from error
+        images = {f"{kind}.{index}" for kind in ("features", "positions") for index in range(len(self._images))}
+        for name in ({name for name in tensors if not name.startswith(_GROUPS)} - {"tokens", "given"}) ^ images:
+            raise _damaged(path, f"its tensor {name!r} is {'unexpected' if name in tensors else 'missing'}")
 
     def _group(self, kind: str) -> dict[str, NDArray[Any]]:
         return {name[len(kind) + 1 :]: array for name, array in self._tensors.items() if name.startswith(f"{kind}.")}
@@ -118,7 +123,9 @@ class SavedSequence:
             ids = token_ids(self._tensors["tokens"], context.vocab_size)
             rows = {name: context.ports.rows(name, array) for name, array in self._group("rows").items()}
             spans = tuple(self._span(index, context.stage.device, len(ids)) for index in range(len(self._images)))
-            sequence.append(Piece(ids, spans, rows))
+            if not _fits(piece := Piece(ids, spans, rows), context):
+                raise _damaged(self._path, "its images and further inputs do not fit each other, or this model")
+            sequence.append(piece)
         except (InputError, KeyError) as error:
             raise ModelError(f"{self._path} does not fit this model. {error}") from error
         cache = self._group("cache")
@@ -142,6 +149,17 @@ class SavedSequence:
         # Features that another precision made must not pass for the ones that this model would make.
         key = self._images[index] if self._is_ours else array_digest({"features": features})
         return Span(key, positions, device.upload(features))
+
+
+def _fits(piece: Piece, context: Context) -> bool:
+    if any(len(rows) > len(piece.ids) for rows in piece.rows.values()):
+        return False
+    if context.ports.sees_images:
+        columns = piece.rows[IMAGE_MASK].shape[1] if IMAGE_MASK in piece.rows else 0
+        return columns == len(piece.spans) and len({tuple(span.features.shape) for span in piece.spans}) <= 1
+    if context.embedder:
+        context.embedder.check(list(piece.spans))
+    return bool(context.embedder) or not piece.spans
 
 
 def _check_header(path: Path, metadata: dict[str, str], identity: Identity) -> None:

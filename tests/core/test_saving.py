@@ -133,6 +133,25 @@ def test_a_well_formed_file_that_is_wrong(model, saved, change, message):
         model.restore(saved)
 
 
+@pytest.mark.parametrize("kind", ["images", "cross-attention to images"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda tensors: tensors.pop("given"),
+        lambda tensors: tensors.pop("positions.1"),
+        lambda tensors: tensors.update({"features.1": tensors["features.1"][:, :5].copy()}),
+        lambda tensors: tensors.update({"rows.image_attention_mask": np.ones((1, 3, 1), np.int64)}),
+        lambda tensors: tensors.update({"rows.image_attention_mask": np.ones((0, 3, 2), np.int64)}),
+    ],
+)
+def test_a_well_formed_file_whose_images_are_wrong(world, tmp_path, kind, change):
+    model = genloop.load(world(kind).path, device="cpu")
+    model.sequence(world(kind).pictures(model, 1)[0]).save(tmp_path / "file")
+    rewrite(tmp_path / "file", lambda tensors, metadata: change(tensors))
+    with pytest.raises(genloop.ModelError):
+        model.restore(tmp_path / "file")
+
+
 def test_a_failed_save_keeps_the_old_file(model, saved, monkeypatch):
     def full(tensors, path, metadata):
         path.write_text(json.dumps(metadata))

@@ -94,6 +94,7 @@ def _add(name):
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(use_dora=True)), "use_dora"),
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(peft_type="IA3")), "IA3"),
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(lora_alpha="x")), "lora_alpha"),
+        (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(lora_alpha=10**400)), "lora_alpha"),
         (lambda path: (path / "adapter_config.json").unlink(), "adapter_config.json is missing"),
         (lambda path: (path / WEIGHTS).rename(path / "adapter_model.bin"), "pickled"),
         (lambda path: (path / WEIGHTS).write_bytes((path / WEIGHTS).read_bytes()[:-9]), "truncated"),
