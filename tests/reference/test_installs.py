@@ -1,21 +1,42 @@
-"""A wheel that is built with no system compiler, on the oldest onnxruntime that is supported."""
+"""Each way to install, with no system compiler; and the oldest onnxruntime that is supported."""
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tarfile
+import tomllib
+import venv
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import packages_distributions
 
 import numpy as np
 import pytest
+import soundfile
+from PIL import Image
 
 import genloop
 from scripts import environments
-from tests.support.helpers import ROOT, assert_close, some_tokens
+from tests.support import parakeet
+from tests.support.architectures import write_architecture
+from tests.support.helpers import ROOT, assert_close, fresh_checkout, some_tokens, without_compilers
+from tests.support.vision import picture
 
 pytestmark = pytest.mark.reference
 
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 OLDEST = ["onnxruntime==1.24.*", "tokenizers<1", "onnx-ir", "ml_dtypes", "safetensors", "filelock"]
+# ziglang behind a cache, as with ccache. A library's name holds a digest of its sources and flags.
+CACHING_COMPILER = """
+import os, pathlib, shutil, subprocess, sys
+tools, output = pathlib.Path(os.environ["BUILD_TOOLS"]), pathlib.Path(sys.argv[-1])
+if not (kept := tools / "ziglang" / output.name).exists():
+    subprocess.run([tools / "ziglang/zig", *sys.argv[1:]], check=True)
+    os.replace(shutil.copy(output, kept.with_suffix(".new")), kept)
+shutil.copy(kept, output)
+"""
 SCRIPT = """
 import json, sys, onnxruntime, genloop
 results = {"where": genloop.__file__, "onnxruntime": onnxruntime.__version__}
@@ -30,14 +51,111 @@ print(json.dumps(results))
 """
 
 
+def succeed(*command, **options):
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def packages(name, requirements):
+    """The site-packages of a lasting environment that has only these."""
+    environments.ensure(folder := environments.OUTSIDE / name, [requirements])
+    return next(folder.glob("lib/*/site-packages"))
+
+
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    bare = os.environ | {"PATH": str(folder), "CC": "absent"}
-    subprocess.run([sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", folder, ROOT], env=bare, check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
+def home(tmp_path_factory):
+    return tmp_path_factory.mktemp("installs")
+
+
+@pytest.fixture(scope="module")
+def bare(home):
+    return {"env": without_compilers(home / "bin"), "cwd": home}
+
+
+@pytest.fixture(scope="module")
+def commands(home, bare):
+    """The genloop command of a new environment for each way. They share the dependencies and the build's tools."""
+    dependencies = packages("dependencies", PROJECT["project"]["dependencies"])
+    tools = packages("build-tools", PROJECT["build-system"]["requires"])
+    (home / "caching/ziglang").mkdir(parents=True)
+    (home / "caching/ziglang/__init__.py").touch()
+    (home / "caching/ziglang/__main__.py").write_text(CACHING_COMPILER)
+    paths = {"PYTHONPATH": f"{home / 'caching'}{os.pathsep}{tools}", "BUILD_TOOLS": str(tools)}
+    building = bare | {"env": bare["env"] | paths}
+    source = fresh_checkout(home / "source")
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
+        succeed("git", "-C", source, *arguments)
+
+    def install(way):
+        venv.create(home / way, symlinks=True)
+        (next((home / way).glob("lib/*/site-packages")) / "dependencies.pth").write_text(str(dependencies))
+        interpreter, origin = home / way / "bin/python", f"git+{source.as_uri()}"
+        if way != "git":
+            succeed(interpreter, "-m", "hatchling", "build", "-t", way, "-d", home, **building | {"cwd": source})
+            origin = next(home.glob("*.whl" if way == "wheel" else "*.tar.gz"))
+        flags = ["--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+        succeed(interpreter, "-m", "pip", "install", *flags, origin, **bare if way == "wheel" else building)
+        return way, interpreter.with_name("genloop")
+
+    with ThreadPoolExecutor() as pool:
+        return dict([install("wheel"), *pool.map(install, ["sdist", "git"])])
+
+
+@pytest.fixture(scope="module")
+def installed(home, commands):
+    with zipfile.ZipFile(next(home.glob("*.whl"))) as wheel:
+        wheel.extractall(home / "site")
+    return home / "site"
+
+
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+def test_the_main_job_runs_on_native_kernels(commands, bare, checkpoint, way):
+    answer = genloop.load(checkpoint, device="cpu").sequence("Hello").generate(12).text
+    options = ["--raw", "--max-tokens", "12", "--kernels", "native"]
+    assert succeed(commands[way], "run", checkpoint, "Hello", *options, **bare).split() == answer.split()
+    assert not (bare["cwd"] / "cache/kernels").exists()  # they came with the install
+
+
+def test_the_declared_dependencies_do_for_every_job(commands, bare, checkpoint, home):
+    Image.fromarray(picture()).save(home / "picture.png")
+    soundfile.write(home / "talk.flac", parakeet.melody([1, 2, 3]), 22050)
+    (home / "prompts.txt").write_text("Hello\n")
+    jobs = [
+        ["batch", checkpoint, "prompts.txt", "answers.jsonl", "--max-tokens", "3"],
+        ["run", checkpoint, "Hello", "--regex", "[ab]{3}"],
+        ["inspect", checkpoint],
+        ["run", write_architecture(home / "vision", "idefics3"), "Hi", "--image", "picture.png", "--max-tokens", "3"],
+        ["transcribe", write_architecture(home / "whisper", "whisper"), "talk.flac"],
+        ["transcribe", parakeet.write_parakeet(home / "ctc", "onnx-asr", parakeet.tuned_weights("ctc")), "talk.flac"],
+    ]
+    code = "import json, sys; from genloop.cli.main import main; sys.exit(max(map(main, json.load(sys.stdin))))"
+    succeed(commands["wheel"].with_name("python"), "-c", code, input=json.dumps(jobs, default=str), **bare)
+
+
+def test_no_import_relies_on_another_packages_dependency():
+    def canonical(requirement):
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+    sources = "\n".join(path.read_text("utf-8") for path in (ROOT / "genloop").rglob("*.py"))
+    modules = set(re.findall(r"^ *(?:import|from(?= \S+ import )) (\w+)", sources, re.MULTILINE))
+    modules -= {*sys.stdlib_module_names, "genloop", "cupy", "ray", "onnxruntime_ep_webgpu"}  # the last are extras
+    declared, providers = set(map(canonical, PROJECT["project"]["dependencies"])), packages_distributions()
+    assert {module for module in modules if declared.isdisjoint(map(canonical, providers[module]))} == set()
+
+
+def test_the_sdist_holds_sources_only(home, commands):
+    with tarfile.open(next(home.glob("*.tar.gz"))) as sdist:
+        names = [name.split("/", 1)[1] for name in sdist.getnames()]
+    assert {name.split("/")[0] for name in names if "/" in name} == {
+        "genloop",
+        "kernels",
+        "scripts",
+        "docs",
+        "examples",
+    }
+    assert [name for name in names if name.endswith((".so", ".pyc"))] == []
 
 
 def test_the_wheel_holds_both_libraries_and_the_sources(installed):

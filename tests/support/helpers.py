@@ -1,6 +1,7 @@
 """Small things that many tests need."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,24 @@ def forcing(tokens):
 
 def copy_of(folder, parent, name="model"):
     return Path(shutil.copytree(folder, parent / name))
+
+
+def fresh_checkout(folder):
+    """The working tree as a clone would have it: without what git ignores."""
+    listing = subprocess.check_output(["git", "ls-files", "-zco", "--exclude-standard"], cwd=ROOT, text=True)
+    for name in (name for name in listing.split("\0") if (ROOT / name).is_file()):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    return folder
+
+
+def without_compilers(folder):
+    """An environment whose PATH is `folder`, with only Python and git in it."""
+    folder.mkdir()
+    (folder / "git").symlink_to(shutil.which("git"))
+    (folder / "python3").symlink_to(Path(sys.executable).resolve())
+    kept = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "GENLOOP_ISA")}
+    return kept | {"PATH": str(folder), "CC": "absent", "GENLOOP_CACHE": str(folder.with_name("cache"))}
 
 
 def edit_json(path, change):
