@@ -46,7 +46,12 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
 def path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise InputError(f"{name} must be a non-empty str or a Path, not {value!r}.")
-    return Path(value).expanduser()
+    try:
+        if b"\0" in os.fsencode(value):
+            raise ValueError("it holds a NUL")
+        return Path(value).expanduser()
+    except (ValueError, RuntimeError) as error:  # the second is for an unknown user's home
+        raise InputError(f"{name} cannot be read as a path: {reprlib.repr(value)} ({error}).") from error
 
 
 def items(name: str, value: Any, what: str) -> list[Any]:

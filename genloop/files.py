@@ -34,6 +34,8 @@ def require_file(path: Path) -> None:
         raise ModelError(f"{path} is missing. Download or export the model again.") from error
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror}.") from error
+    except ValueError as error:  # a config can name anything
+        raise ModelError(f"{str(path)!a} is not a possible file name. Export the model again.") from error
     if head == _LFS_POINTER:
         raise ModelError(f"{path} is a git-LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
@@ -145,8 +147,8 @@ def building(target: Path, first: str = "", last: str = "") -> Iterator[Path]:
 
     Into a folder that exists, the files move one by one, from `first` to `last`.
     """
-    in_place = target.is_dir()
     try:
+        in_place = target.is_dir()
         target.parent.mkdir(parents=True, exist_ok=True)
         with _scratch(target) as partial:
             yield partial

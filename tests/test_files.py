@@ -55,3 +55,11 @@ def test_writers_of_one_file_leave_each_other_alone(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(60)))
     assert list(tmp_path.iterdir()) == [target]
+
+
+@pytest.mark.parametrize("path", ["a\0", "a\ud800", "~no such user/a", "x" * 5000], ids=range(4))
+def test_a_path_that_no_file_can_have(checkpoint, model, path):
+    calls = [genloop.load, model.sequence([5]).save, model.restore, lambda path: model.sequence([5], adapter=path)]
+    for call in (*calls, lambda path: genloop.convert(checkpoint, path)):
+        with pytest.raises(genloop.GenloopError):
+            call(path)

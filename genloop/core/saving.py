@@ -1,6 +1,7 @@
 """A sequence as one safetensors file. docs/formats.md describes it."""
 
 import json
+import os
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -108,7 +109,7 @@ class SavedSequence:
             names = ", ".join(self._callbacks) or "there are none"
             raise InputError(f"inputs must hold the callbacks that {self._path} was saved with, and no more: {names}.")
         path, digest = self._adapter or (None, None)
-        if path and adapter is None and not Path(path).exists():
+        if path and adapter is None and not os.path.lexists(path):
             raise ModelError(f"{self._path} needs the adapter that was in {path}. Say where it is now, with adapter=.")
         inputs = {**self._group("inputs"), **(callbacks or {})}
         given = make(path if adapter is None else adapter, inputs or None, self._group("source") or None)

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +36,8 @@ class Adapter:
 
 def adapter_files(path: Path) -> tuple[Path, Path]:
     """The weights and the config, for a folder or for the weights' file."""
+    if not os.path.lexists(path):  # Path's own tests raise on a name that is too long
+        raise ModelError(f"{path} does not exist. Pass the folder that PEFT's save_pretrained wrote.")
     weights = path / WEIGHTS if path.is_dir() else path
     if not weights.exists() and (path / "adapter_model.bin").exists():
         raise ModelError(f"{path} holds a pickled adapter, which genloop never opens. Save it as safetensors.")

@@ -78,7 +78,7 @@ def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PR
 
     form = form_for(precision, device)
     target = arguments.path("output", output)
-    if target.exists() and not is_empty_folder(target.resolve()):
+    if os.path.exists(target) and not is_empty_folder(target.resolve()):  # noqa: PTH110
         raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
     checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
     if not checkpoint.is_dir():

@@ -46,6 +46,7 @@ def test_damage_after_a_good_load(folder, tmp_path):
         (lambda model: model.update(vocab_size=301), "300 in the graph and 301"),
         (lambda model: model.update(context_length="700"), "context_length"),
         (lambda model: model.update(eos_token_id="2"), "eos_token_id"),
+        (lambda model: model["decoder"].update(filename="\0"), "not a possible file name"),
         (lambda model: model["decoder"].update(head_size=32), "16 in the graph and 32"),
         (lambda model: model["decoder"].update(num_hidden_layers=3), "past_key_values.2.key"),
         (lambda model: model["decoder"].update(num_hidden_layers=1), "past_key_values.1.key"),
