@@ -4,12 +4,14 @@ References and peers live outside the checkout, each apart from genloop: onnxrun
 onnxruntime over the GPU one, and the product must work without torch.
 """
 
+import contextlib
 import hashlib
 import os
 import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -24,8 +26,25 @@ OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
+@contextlib.contextmanager
+def alone_with(folder: Path) -> Iterator[None]:
+    """Tests run side by side, and must not make the same folder together. On Windows nothing is locked."""
+    OUTSIDE.joinpath("locks").mkdir(parents=True, exist_ok=True)
+    with (OUTSIDE / "locks" / hashlib.sha256(bytes(folder)).hexdigest()[:16]).open("w") as file:
+        if os.name != "nt":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def ensure(folder: Path, installs: list[list[str]], stamp: str = "") -> Path:
     """The environment's Python, after running each `pip install` unless that was done before."""
+    with alone_with(folder):
+        return _ensure(folder, installs, stamp)
+
+
+def _ensure(folder: Path, installs: list[list[str]], stamp: str) -> Path:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     record, wanted = folder / "installed.txt", f"{installs}\n{stamp}"
     if python.exists() and record.exists() and wanted in record.read_text(encoding="utf-8").split("\0"):

@@ -43,9 +43,10 @@ def checkpoint_of(hub_id: str) -> Path:
 def _export(tool: str, hub_id: str, precision: str, build: Callable[[Path, Path], Path]) -> Path:
     smol = re.fullmatch(r"HuggingFaceTB/SmolLM2-(\w+)-Instruct", hub_id)
     folder = environments.OUTSIDE / f"{tool}-{smol[1] if smol else hub_id.replace('/', '--')}-{precision}"
-    if not folder.is_dir():
-        print(f"Exporting {hub_id} to {folder} ...", file=sys.stderr)
-        build(checkpoint_of(hub_id), folder)
+    with environments.alone_with(folder):
+        if not folder.is_dir():
+            print(f"Exporting {hub_id} to {folder} ...", file=sys.stderr)
+            build(checkpoint_of(hub_id), folder)
     return folder
 
 
@@ -70,19 +71,18 @@ def _build(command: list[str | Path], folder: Path) -> Path:
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise RuntimeError(f"{' '.join(map(str, command))} failed:\n{done.stderr[-3000:]}")
-        if not folder.is_dir():  # unless another process was faster
-            Path(scratch, "export").rename(folder)
+        Path(scratch, "export").rename(folder)
     return folder
 
 
 def made_once(name: str, script: Path, make: Callable[[Path], object]) -> Path:
     """A folder that `make` fills, kept until `script` changes. It appears whole or not at all."""
     folder = environments.OUTSIDE / "made" / f"{name}-{hashlib.sha256(script.read_bytes()).hexdigest()[:12]}"
-    if not folder.is_dir():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (partial := Path(scratch, "partial")).mkdir()
-            make(partial)
-            if not folder.is_dir():
+    with environments.alone_with(folder):
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+                (partial := Path(scratch, "partial")).mkdir()
+                make(partial)
                 partial.rename(folder)
     return folder
