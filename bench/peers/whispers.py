@@ -1,4 +1,4 @@
-"""Whisper in each runtime: greedy, from samples that are already decoded."""
+"""Whisper in each runtime: greedy and without temperature fallback, from samples that are already decoded."""
 
 import time
 from typing import Any
@@ -25,7 +25,7 @@ class Genloop(Transcriber):
         self.model = genloop.load(source, device="cpu", threads=threads, precision=precision)
 
     def text(self, samples: NDArray) -> str:
-        return self.model.transcribe(samples, 16000).text
+        return self.model.transcribe(samples, 16000, fallback=()).text
 
     def words_in_file(self, path: str) -> int:
         return len(self.model.transcribe(path).text.split())
