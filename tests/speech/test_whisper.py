@@ -170,14 +170,29 @@ def test_a_window_ends_at_a_pause(whisper):
     assert 8 < result.segments[1].start < 8.5
 
 
-def test_speech_that_the_model_passes_over_is_heard_again(whisper, encodings, trusting):
+@pytest.mark.parametrize("first", ["<|0.00|> a<|9.00|>", "<|0.00|> a"])
+def test_speech_that_the_model_passes_over_is_heard_again(whisper, encodings, trusting, first):
     """First in one long segment, and then after the last one."""
-    texts = "<|0.00|> a<|9.00|>", "<|0.00|> first<|1.00|>", "<|0.00|> and all of the rest of it<|8.00|>"
+    texts = first, "<|0.00|> first<|1.00|>", "<|0.00|> and all of the rest of it<|8.00|>"
     script = Script(whisper, *texts)
     result = whisper.transcribe(melody([0, 1, 2] * 7), 16000, "en", timestamps=True, sampler=script)
     assert cues(result) == [(0, 1, "first"), (1, 9, "and all of the rest of it")]
     assert encodings[1] < encodings[0] / 2
     assert script.openings == [OPENING] * 3
+
+
+def test_a_window_that_fails_is_tried_without_the_earlier_text(whisper, encodings, trusting):
+    previous, task = whisper.encode("<|startofprev|><|transcribe|>")
+
+    def misled(tokens, logits):
+        """Loops if it is shown earlier text."""
+        script = whisper.encode(f"<|0.00|>{'a' * 60 if tokens[0] == previous else ' b'}<|4.00|>{END}")
+        logits[:] = -np.inf
+        logits[script[tokens[::-1].tolist().index(task)]] = 0
+        return logits
+
+    assert whisper.transcribe(hiss(15), 16000, processors=[misled], fallback=()).text == "b b"
+    assert len(encodings) == 2
 
 
 def test_silence_is_not_even_encoded(whisper, encodings):

@@ -64,6 +64,7 @@ class Attempts:
             raise InputError("beams does not go with a sampler, a drafter or min_tokens. Leave those out.")
         if fallback is None:
             fallback = () if self._sampler or checked.constraint else FALLBACK
+        self.may_repeat = self._sampler is None  # the first attempt. A sampler of the user's is asked only once
         seed = arguments.integer("seed", seed, least=0)
         temperatures = arguments.items("fallback", fallback, "temperatures")
         self._fallback = [Sampler(each, seed=seed).spawn(index) for index, each in enumerate(temperatures)]

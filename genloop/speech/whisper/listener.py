@@ -9,6 +9,7 @@ from genloop.decoding.results import Generation
 from genloop.errors import ContextLengthError, InputError
 from genloop.logprobs import logprob
 from genloop.sampling.sampler import Processor
+from genloop.sequence import Sequence
 from genloop.speech.audio import Samples
 from genloop.speech.loudness import leading_background
 from genloop.speech.whisper.attempts import Attempts, SpeechModel, is_repetitive, is_unsure
@@ -58,11 +59,11 @@ class Listener:
             codes, ids = list(vocabulary.languages), list(vocabulary.languages.values())
             language = self.language or codes[int(np.argmax(logits[ids]))]
             opening = [vocabulary.start, *vocabulary.task_tokens(language, self._task, timed=timed)]
-            if context := self._context():
-                sequence.rewind(to=0)
-            sequence.append([*context, *opening][len(sequence) :])
             for attempt, temperature in enumerate(self._attempts.temperatures):
-                result = self._attempts.decode(attempt, sequence, self._rules(len(sequence), timed))
+                result = self._decode(attempt, sequence, opening, timed)
+                if self._earlier and self._has_failed(result) and self._attempts.may_repeat:
+                    self.forget()  # the earlier text is the likeliest cause
+                    result = self._decode(attempt, sequence, opening, timed)
                 if no_speech > _NO_SPEECH and is_unsure(result):
                     return None
                 tried.append((temperature, result))
@@ -71,6 +72,13 @@ class Listener:
         temperature, result = min(tried, key=lambda entry: self._badness(entry[1]))
         self.language, self._is_trusted = language, temperature <= _TRUSTED_TEMPERATURE and not self._has_failed(result)
         return result
+
+    def _decode(self, attempt: int, sequence: Sequence, opening: list[int], timed: bool) -> Generation:
+        wanted = [*self._context(), *opening]
+        if list(sequence.tokens) != wanted[: len(sequence)]:
+            sequence.rewind(to=0)
+        sequence.append(wanted[len(sequence) :])
+        return self._attempts.decode(attempt, sequence, self._rules(len(wanted), timed))
 
     def _has_failed(self, result: Generation) -> bool:
         return is_unsure(result) or is_repetitive(self.text(result.tokens))

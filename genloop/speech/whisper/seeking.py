@@ -59,6 +59,9 @@ def settled(result: Generation, samples: Samples, zero: int, *, may_retry: bool)
             if missed > _MISSED_SECONDS and (done.samples or may_retry):
                 return Settled(done.tokens, done.samples, missed_speech=True)
             done = Settled(index + 1, end)
+    if not done.samples and may_retry and result.finish_reason == "eos":  # it gave up inside its first segment
+        missed = voicing.seconds(0, len(samples)) - _TOKEN_SECONDS * len(tokens)
+        return Settled(0, 0, missed_speech=True) if missed > _MISSED_SECONDS else whole
     if not done.samples or done.samples >= len(samples) - _LEAST or is_silent(samples[done.samples :]):
         return whole
     if done.tokens < len(tokens) or result.finish_reason != "eos":
