@@ -8,7 +8,7 @@ import numpy as np
 _VALUES = [None, True, False, 0, 1, -1, 2, 3, 7, 33, 1025, 0.5, math.nan, math.inf]
 _VALUES += ["", "x", "7", "%d", "..", "(", "x" * 5000]
 _VALUES += [[], [None], [-1], [1, 2], [2**63], ["x"], [{}], {}, {"x": None}, {"type": 1}]
-_EXTREMES = [10**5, 2**24, 2**31, 2**63, 10**30, 10**400, 1e-300, 1e300, "\0", "\ud800", [[]]]
+_EXTREMES = [10**5, 2**24 + 16, 2**31, 2**63, 10**30, 10**400, 1e-300, 1e300, "\0", "\ud800", [[]]]
 _PIECES = [b"\0", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\0" * 4, b"\1", b"\n", b"\r", b'"', b",", b"\xef\xbb\xbf", b"["]
 _TYPES = ["bool", "uint8", "int8", "int32", "int64", "uint64", "float16", "float32", "float64"]
 

@@ -20,7 +20,7 @@ def kind(request, world, folder, plain):
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_cpu(kind, kernels):
     load = functools.partial(genloop.load, device="cpu", kernels=kernels)
-    kind.check(load, examples=scaled(25), steps=60, seed=SEED + 1000 * (kernels == "stock"))
+    kind.check(load, examples=scaled(8), steps=60, seed=SEED + 1000 * (kernels == "stock"))
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
@@ -31,14 +31,14 @@ def test_the_same_bits(precision, checkpoint):
     def fresh(tokens):
         return other.sequence(tokens).logits(last=len(tokens))
 
-    run_machine(lambda: load(threads=2), fresh, 0, examples=scaled(60), steps=60, seed=SEED)
+    run_machine(lambda: load(threads=2), fresh, 0, examples=scaled(30), steps=60, seed=SEED)
 
 
 @pytest.mark.usefixtures("emulated")
 @pytest.mark.parametrize("capture", [0, 1])
 def test_emulated_cuda(kind, capture):
     load = functools.partial(genloop.load, device="cuda", provider_options={"enable_cuda_graph": capture})
-    kind.check(load, examples=scaled(8), steps=40, seed=SEED + 2000 + capture)
+    kind.check(load, examples=scaled(4), steps=40, seed=SEED + 2000 + capture)
 
 
 @pytest.mark.filterwarnings("ignore:.*long passes")

@@ -13,7 +13,8 @@ from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")
 
-COMPILER = ["gcc", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-fno-omit-frame-pointer"]
+# These flags come last, to overrule -O3: instrumenting the unrolled tiles takes gcc many minutes.
+COMPILER = ["sh", "-c", 'exec gcc "$@" -Og -fsanitize=address,undefined -fno-sanitize-recover=all', "gcc"]
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets())
@@ -29,14 +30,10 @@ def test_the_kernels(instruction_set, tmp_path):
         "ASAN_OPTIONS": "detect_leaks=0",  # Python never frees everything
         "SANITIZED_KERNELS": str(tmp_path),
         "GENLOOP_ISA": instruction_set,
-        "GENLOOP_STRESS_SCALE": "0.1",
+        "GENLOOP_STRESS_SCALE": "0.125",
     }
-    tests = [
-        "tests/kernels",
-        "stress/test_machine.py",
-        "-k",
-        f"{instruction_set} or same_bits or (test_cpu and native)",
-    ]
+    machines = [f"stress/test_machine.py::{name}" for name in ("test_cpu", "test_the_same_bits")]
+    tests = ["tests/kernels", *machines, "-k", f"{instruction_set} or (test_machine and not stock)"]
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "stress.sanitized", *tests]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:6000]

@@ -13,6 +13,7 @@ from genloop.converter.rope import Rope
 PAST, PRESENT, CROSS = "past_key_values.%d.", "present.%d.", "cross.%d."
 TOKENS = ("batch_size", "sequence_length")
 MAX_LAYERS = 1024
+_MAX_HEAD_DIM = 4096
 _MAX_CONTEXT = 1 << 24  # beyond which float32 cannot tell positions apart
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
 
@@ -34,6 +35,8 @@ class Dimensions:
             raise config.damaged(f"it has {self.layers} layers, and the limit is {MAX_LAYERS}")
         if self.context > _MAX_CONTEXT:
             raise config.damaged(f"it has {self.context} positions, and the limit is {_MAX_CONTEXT}")
+        if self.head_dim > _MAX_HEAD_DIM:
+            raise config.damaged(f"its heads have size {self.head_dim}, and the limit is {_MAX_HEAD_DIM}")
         if self.head_dim % 16:
             raise config.unsupported(f"heads of size {self.head_dim} (onnxruntime needs a multiple of 16)")
         return self

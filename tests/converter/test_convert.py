@@ -86,6 +86,7 @@ def test_the_folder_is_format_1_and_repeats_exactly(checkpoint, tmp_path):
         ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "rope"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"head_dim": 2**31}, "limit is 4096"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 128}, r"\[160, 64\].*\[128, 64\]"),
