@@ -15,6 +15,7 @@ from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite
 from genloop.cli.generating import drafter_named
 from genloop.cli.main import Parser, add_load_options, load_options
+from genloop.errors import ModelError
 from genloop.files import write_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -45,6 +46,8 @@ def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
     options: dict[str, Any] = load_options(args)
     options["threads"] = default_threads() if args.threads is None else args.threads
     model = genloop.load(args.model, **options)
+    if "encoder" in model.stages or model._context.ports.inputs:
+        raise ModelError(f"{args.model} needs more than tokens, and the benchmark has only those. Pass a text model.")
     room = max(model.context_length - STEPS, 1)
     contexts, prompts = (sorted({min(n, room) for n in lengths}) for lengths in (args.contexts, args.prompts))
     plan = Plan(model.encode(TEXT), contexts, prompts, args.rounds)
@@ -76,21 +79,38 @@ def default_threads() -> int:
 
 
 def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[str, Any]) -> list[Contender]:
-    same_file = {"source": str(model._manifest.decoder), "threads": options["threads"], "device": model.device}
+    manifest = model._manifest
+    same_file = {"source": str(manifest.decoder), "threads": options["threads"], "device": model.device}
+    same_file |= {name: getattr(manifest, name) for name in ("kv_heads", "head_dim", "context_length")}
+    same_file["cache"] = manifest.names.cache
     ours = Contender("genloop", _OURS, {"source": args.model, **options})
     plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
     stock, is_native = ours.settings | {"kernels": "stock"}, model.kernels == "native"
     if args.strategies or args.batches:
         return [ours]
+    is_plain = _suits_a_plain_loop(model)
     if not args.explain:
-        return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, plain]
+        return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, *[plain] * is_plain]
+    if not is_plain:
+        raise ModelError(f"A plain loop cannot run {manifest.decoder} as it is. Leave out --explain.")
+    in_place = not model._prepared.obstacle and "shared cache" not in model._prepared.rewrites
     ladder = [
         plain,
         Contender("+ bound outputs", f"{_LOOPS}:BoundOutputs", same_file),
-        Contender("+ shared cache", f"{_LOOPS}:SharedCache", same_file),
-        Contender("+ last-row logits", _OURS, stock),
+        *[Contender("+ shared cache", f"{_LOOPS}:SharedCache", same_file)] * in_place,
+        Contender("+ last-row logits" if in_place else "+ genloop's cache and rewrites", _OURS, stock),
     ]
     return ladder + [Contender("+ native kernels", _OURS, ours.settings)] * is_native
+
+
+def _suits_a_plain_loop(model: genloop.Model) -> bool:
+    """Whether the unchanged graph takes any number of tokens, and nothing but them and a cache."""
+    from genloop.loading.graph_file import GraphFile
+    from genloop.loading.rewrites.nodes import required_inputs
+
+    manifest, names = model._manifest, model._manifest.names
+    usual = {names.ids, names.mask, names.positions, *dict(names.cache)}
+    return not manifest.single_steps and set(required_inputs(GraphFile(manifest.decoder).model.graph)) <= usual
 
 
 def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:

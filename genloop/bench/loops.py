@@ -1,5 +1,6 @@
 """The loops that people write by hand over an unchanged graph, each one step better than the last."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,10 @@ from genloop.runtime.devices import open_device
 class PlainLoop:
     """`session.run`, with the cache passed in and out as NumPy arrays."""
 
-    def __init__(self, source: str, threads: int, device: str = "cpu") -> None:
-        self.manifest = find_manifest(Path(source), "cpu", None)
-        self.names = self.manifest.names
+    def __init__(self, source: str, threads: int, device: str = "cpu", cache: Any = None, **sizes: Any) -> None:
+        """`cache` has the names of pasts and presents. It and the `sizes` are for layouts that do not state them."""
+        self.manifest = dataclasses.replace(find_manifest(Path(source), "cpu", None), **sizes)
+        self.names = dataclasses.replace(self.manifest.names, cache=cache or self.manifest.names.cache)
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         self.device = open_device(device)

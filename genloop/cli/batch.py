@@ -11,7 +11,7 @@ from genloop import arguments
 from genloop.batch.reading import read_rows
 from genloop.batch.results import open_results
 from genloop.batch.rows import OPTIONS, RowRunner
-from genloop.cli.generating import load_model
+from genloop.cli.generating import load_text_model
 from genloop.cli.main import load_options
 from genloop.errors import InputError
 from genloop.progress import track_stream
@@ -26,7 +26,7 @@ def execute(args: argparse.Namespace) -> None:
         raise InputError(f"The output {target} is the input. Choose another name.")
     options: dict[str, Any] = {name: getattr(args, name, None) for name in OPTIONS}
     options |= {"raw": args.raw, "max_batch": args.max_batch, "image_folder": source.absolute().parent}
-    runner = RowRunner(load_model(args), **options)  # with Ray too: it converts once, and explains a failure best
+    runner = RowRunner(load_text_model(args), **options)  # with Ray too: it converts once, and explains a failure
 
     with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices
         rows = read_rows(source, args.format)

@@ -9,7 +9,7 @@ import sys
 from typing import Any
 
 from genloop.chat import Chat
-from genloop.cli.generating import generation_options, load_model, print_stream
+from genloop.cli.generating import generation_options, load_text_model, print_stream
 from genloop.cli.images import Part, image_part, read_images, require_vision, user_content
 from genloop.errors import InputError
 
@@ -21,7 +21,7 @@ _HELP = (
 
 def execute(args: argparse.Namespace) -> None:
     options, images = generation_options(args), read_images(args)
-    chat = Chat(load_model(args), system=args.system)
+    chat = Chat(load_text_model(args), system=args.system)
     if images:
         require_vision(chat.model)
     interactive = sys.stdin.isatty()

@@ -9,6 +9,7 @@ from genloop.decoding.options import Drafter, Options, named_options
 from genloop.decoding.results import Generation
 from genloop.decoding.stream import Stream
 from genloop.drafters import DraftModel, PromptLookup
+from genloop.errors import ModelError
 from genloop.model import Model
 from genloop.opening import load
 
@@ -16,6 +17,13 @@ from genloop.opening import load
 def load_model(args: argparse.Namespace) -> Model:
     options: dict[str, Any] = load_options(args)
     return load(args.model, **options)
+
+
+def load_text_model(args: argparse.Namespace) -> Model:
+    model = load_model(args)
+    if "encoder" in model.stages and "input_ids" not in model.stages["encoder"].inputs:
+        raise ModelError(f"{args.model} is a speech model, so it takes no prompt. Use `genloop transcribe`.")
+    return model
 
 
 def drafter_named(name: str, **load_options: Any) -> Drafter:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from genloop import arguments
-from genloop.cli.generating import drafter_named, generation_options, load_model, print_figures, print_stream
+from genloop.cli.generating import drafter_named, generation_options, load_text_model, print_figures, print_stream
 from genloop.cli.images import read_images, require_vision, user_content
 from genloop.decoding.beams import beam_search
 from genloop.decoding.stream import Stream
@@ -35,7 +35,7 @@ def execute(args: argparse.Namespace) -> None:
     if args.image and args.raw:
         raise InputError("--image needs the chat template, which gives an image its place. Leave out --raw.")
     images = read_images(args)
-    model = load_model(args)
+    model = load_text_model(args)
     if images:
         require_vision(model)
     if args.draft:
@@ -43,7 +43,7 @@ def execute(args: argparse.Namespace) -> None:
     if args.system is not None and (args.raw or not model.has_chat_template):
         raise InputError("--system needs a chat template, and none is applied here. Put the text in the prompt.")
     if args.raw or not (images or model.has_chat_template):
-        sequence = model.sequence(prompt)
+        sequence = model._prompted(prompt)
     else:
         system = [] if args.system is None else [{"role": "system", "content": args.system}]
         started = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import reprlib
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -56,13 +56,18 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
     return ids.astype(np.int64)
 
 
-def piece_of_inputs(inputs: Mapping[str, Any], context: Context) -> Piece:
-    """The content of `Inputs`, or of what a transformers tokenizer or processor returns for one text."""
+def piece_of_inputs(inputs: Mapping[str, Any], context: Context, fixed: Container[str] = ()) -> Piece:
+    """The content of `Inputs`, or of what a transformers tokenizer or processor returns for one text.
+
+    `fixed` names the inputs that the sequence was given for its whole life.
+    """
     ports, spans = context.ports, list[Span]()
     if context.read_images:
         inputs, spans = context.read_images(inputs)
     if unknown := [name for name in inputs if name not in ("input_ids", "attention_mask", *ports.token_axes)]:
         raise InputError(f"This model takes no input {unknown[0]!r}. Remove it from the inputs.")
+    for name in (name for name in inputs if name in fixed):
+        raise InputError(f"This sequence has {name!r} from its inputs=. Pass it there or with the content, not both.")
     ids = _ids_of_inputs(inputs, context.vocab_size)
     rows = {name: ports.rows(name, inputs[name]) for name in ports.token_axes if name in inputs and len(ids)}
     for name in (name for name in rows if len(rows[name]) != len(ids)):

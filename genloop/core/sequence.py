@@ -234,7 +234,7 @@ class CachedSequence:
         if isinstance(content, Piece):
             return content
         if isinstance(content, Mapping):
-            return piece_of_inputs(content, self._context)
+            return piece_of_inputs(content, self._context, self._slot.given.inputs)
         if isinstance(content, str):
             tokenizer = self._tokenizer
             tokenizer.refuse_oversize(content, self._context.length)

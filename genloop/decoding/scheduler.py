@@ -12,7 +12,7 @@ from genloop.core.sequence import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.run import Run, compute
-from genloop.errors import GenloopError, InputError
+from genloop.errors import InputError
 from genloop.prefix import shared_length
 
 _PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what those who are decoding must wait for
@@ -159,7 +159,7 @@ class Scheduler:
         live = [share for request, share in shares.items() if not request.done]
         try:
             compute([run for runs, _ in live for run in runs], [part for _, parts in live for part in parts])
-        except GenloopError:  # such as one request's NaN: find out whose
+        except Exception:  # such as one request's NaN, or its input's callback: find out whose
             for request, share in shares.items():
                 self._alone(request, compute, *share)
 

@@ -95,6 +95,8 @@ def _factors(weights: Path, config_path: Path, key_width: int) -> dict[str, Fact
         if not (parts := projections(module, up.shape[1], key_width)):
             raise _unsupported(weights, f"the module {module}")
         for part, width in parts:
+            if part in factors:  # as in a mixture of experts
+                raise _unsupported(weights, f"a second module for the projection {part}, {module}")
             factors[part], start = (pair["A"].T, up[:, start : start + width]), start + width
     return factors
 

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from genloop.bench import loops, workloads
+import genloop
+from genloop.bench import command, loops, workloads
 from genloop.bench.runner import GenloopRunner
 
 SMALL = ["--rounds", "1", "--contexts", "8", "--prompts", "40", "--threads", "1", "--device", "cpu"]
@@ -70,3 +71,17 @@ def test_batches(folder):
     table = bench(folder, *SMALL, "--batches").stdout
     assert "64 prompts, 8 at a time" in table
     assert "64 prompts, one by one" in table
+
+
+def test_other_kinds_of_model_get_the_loops_that_can_run_them(world):
+    def contenders(kind, *words):
+        args = command.make_parser("", "").parse_args([str(world(kind).path), *words])
+        return {each.name: each for each in command._contenders(args, genloop.load(args.model), {"threads": 1})}
+
+    ladder = contenders("concat", "--explain")
+    assert "+ shared cache" not in ladder
+    assert loops.BoundOutputs(**ladder["+ bound outputs"].settings).start([5, 6]).ndim == 1
+    assert "plain loop" not in contenders("hybrid")
+    for kind, remedy in [("hybrid", "Leave out --explain"), ("encoder-decoder", "Pass a text model")]:
+        with pytest.raises(genloop.ModelError, match=remedy):
+            command.run(command.make_parser("", "").parse_args([str(world(kind).path), *SMALL, "--explain"]))

@@ -155,3 +155,9 @@ def test_a_pipe_gets_utf_8_whatever_the_locale(folder, model):
     want = answer(model, "Hi")
     assert not want.isascii()
     assert python("-m", "genloop", "run", folder, "Hi", "--max-tokens", 12, env=env) == want.replace("\r", "\n")
+
+
+def test_a_speech_model_takes_no_prompt(cli, world, tmp_path):
+    (tmp_path / "in.txt").write_text("Hello")
+    for command, *rest in (["run", "Hello"], ["chat"], ["batch", tmp_path / "in.txt", tmp_path / "out.jsonl"]):
+        assert "genloop transcribe" in cli(command, world("encoder-decoder").path, *rest, status=1).err

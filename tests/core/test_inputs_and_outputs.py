@@ -98,3 +98,23 @@ def test_hidden_states_at_each_step_cost_no_pass(checkpoint, folder, tmp_path, k
     assert_close(np.array(states) @ head["lm_head.weight"].T, PlainModel(path).logits(sequence.tokens)[-6:])
     states[-1][:] = 0
     assert sequence.output("hidden_states").any()
+
+
+@pytest.mark.parametrize("steering", [ROWS, by_history])
+def test_content_cannot_replace_an_input_that_the_sequence_was_given(steered, steering):
+    sequence = steered.sequence([5, 6], inputs={"gain": GAIN, "steering": steering})
+    with pytest.raises(genloop.InputError, match="'steering' from its inputs"):
+        sequence.append({"input_ids": [7], "steering": ROWS[:, :1]})
+    assert sequence.tokens == (5, 6)
+
+
+def test_a_callback_that_raises_ends_only_its_own_request(steered):
+    engine = genloop.Engine(steered)
+    failing, sound, alone = (
+        steered.sequence([5, 6], inputs={"gain": GAIN, "steering": steering})
+        for steering in (lambda tokens: 1 / 0, by_history, by_history)
+    )
+    requests = [engine.submit(sequence, max_tokens=4) for sequence in (failing, sound)]
+    list(engine.run())
+    assert isinstance(requests[0].error, ZeroDivisionError)
+    assert requests[1].result.tokens == alone.generate(4).tokens

@@ -88,9 +88,16 @@ def _add(name):
     return lambda path: save_file(load_file(path / WEIGHTS) | {name: np.ones((4, 64), np.float32)}, path / WEIGHTS)
 
 
+def _two_experts(path):
+    shapes = {"A": (4, 64), "B": (64, 4)}
+    names = {f"model.layers.0.mlp.experts.{n}.up_proj.lora_{side}.weight": side for n in (0, 1) for side in shapes}
+    save_file({name: np.ones(shapes[side], np.float32) for name, side in names.items()}, path / WEIGHTS)
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
+        (_two_experts, "a second module"),
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(use_dora=True)), "use_dora"),
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(peft_type="IA3")), "IA3"),
         (lambda path: edit_json(path / "adapter_config.json", lambda c: c.update(lora_alpha="x")), "lora_alpha"),
