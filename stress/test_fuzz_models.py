@@ -127,7 +127,7 @@ def test_adapters(folder, checkpoint, tmp_path):
 
 def saved_sequences(path, saved):
     """With a new checksum, other tokens or features make another valid file. No other change may alter the logits."""
-    model = genloop.load(path, **OPTIONS)
+    model, other = (genloop.load(path, **OPTIONS) for _ in range(2))
     want = checked_logits(model.restore(saved))
     with safe_open(saved, "numpy") as file:
         header = file.metadata()
@@ -145,7 +145,8 @@ def saved_sequences(path, saved):
         save_file(tensors, folder / "file", metadata | {"checksum": _checksum(tensors)})
         if not notes:
             (folder / "file").write_bytes(mutations.of_bytes(saved.read_bytes(), rng, notes))
-        sequence = model.restore(folder / "file")
+        # A forged cache or forged features are trusted, and would be reused for the cases that follow.
+        sequence = (model if is_same else other).restore(folder / "file")
         sequence.append(5)
         got = sequence.logits()
         assert np.isfinite(got).all()

@@ -96,6 +96,8 @@ class SavedSequence:
             )
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise _damaged(path, f"its tensor 'given' is malformed ({error})") from error
+        if not all(key.isascii() for key in self._images):
+            raise _damaged(path, "the key of an image is not a digest")
         images = {f"{kind}.{index}" for kind in ("features", "positions") for index in range(len(self._images))}
         for name in ({name for name in tensors if not name.startswith(_GROUPS)} - {"tokens", "given"}) ^ images:
             raise _damaged(path, f"its tensor {name!r} is {'unexpected' if name in tensors else 'missing'}")

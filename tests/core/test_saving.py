@@ -139,6 +139,7 @@ def test_a_well_formed_file_that_is_wrong(model, saved, change, message):
     [
         lambda tensors: tensors.pop("given"),
         lambda tensors: tensors.pop("positions.1"),
+        lambda tensors: tensors.update(given=np.frombuffer(rb'{"images": ["0", "\ud800"]}', np.uint8)),
         lambda tensors: tensors.update({"features.1": tensors["features.1"][:, :5].copy()}),
         lambda tensors: tensors.update({"rows.image_attention_mask": np.ones((1, 3, 1), np.int64)}),
         lambda tensors: tensors.update({"rows.image_attention_mask": np.ones((0, 3, 2), np.int64)}),
