@@ -10,22 +10,17 @@ from typing import Any
 
 import tokenizers
 
-from genloop.errors import ContextLengthError, InputError, ModelError
-from genloop.files import damaged, read_json, read_text
+from genloop.errors import ContextLengthError, InputError
+from genloop.files import read_json
+from genloop.text.tokenizer_file import parse, read_source
 
 _MIDDLE = "a"  # put before a character to see what it encodes to in the middle of a text
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise ModelError(f"{folder} has no tokenizer.json. Copy it there from the original model.")
-        self._source = read_text(path)
-        try:
-            self.backend = _parse(self._source)
-        except Exception as error:  # tokenizers raises plain Exception
-            raise damaged(path, error) from error
+        self._source = read_source(folder)
+        self.backend = parse(self._source)
         self.config = {
             **read_json(folder / "special_tokens_map.json", optional=True),
             **read_json(folder / "tokenizer_config.json", optional=True),
@@ -136,7 +131,7 @@ class Tokenizer:
                 for part in ("normalizer", "pre_tokenizer"):
                     spec[part] = _without_leading_space(spec.get(part))
                 source = json.dumps(spec)
-            variant = _parse(source)
+            variant = parse(source)
             variant.encode_special_tokens = not special
             self._variants[special, continuation] = variant
         ids: list[int] = variant.encode(text, add_special_tokens=False).ids
@@ -177,13 +172,6 @@ class Tokenizer:
         encoding = self.backend.encode(_MIDDLE)
         mask = encoding.special_tokens_mask
         return list(encoding.ids[: mask.index(0)]) if 0 in mask else []
-
-
-def _parse(source: str) -> tokenizers.Tokenizer:
-    backend = tokenizers.Tokenizer.from_str(source)
-    backend.no_truncation()  # a file saved after training may ask for both
-    backend.no_padding()
-    return backend
 
 
 def _without_leading_space(setting: Any) -> Any:
