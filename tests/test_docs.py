@@ -27,7 +27,7 @@ EXPECTED = {
     "docs/switching.md": ("Paris", []),
     "docs/devices.md": ("cpu|cuda|webgpu|dml", []),
     "docs/vision.md": ("(?i)cat", []),
-    "docs/speech.md": ("(?s)country.*WEBVTT.*Guten Morgen", [pytest.mark.reference]),
+    "docs/speech.md": ("(?s)country.*WEBVTT.*Das Haus", [pytest.mark.reference]),
     "docs/batches.md": ("Paris", [pytest.mark.ray]),
 }
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import genloop
+from genloop.cli.main import main
 from scripts import exports
 from tests.support.exports import made_outside
 from tests.support.helpers import SMOL, assert_close
@@ -96,3 +97,21 @@ def test_encoder_decoders(export, record_property):
     seq = model.sequence(want["prompt"], source=source)
     seq.generate(max_tokens=24 - len(seq))
     assert list(seq.tokens) == want["tokens"].tolist()
+
+
+def test_to_t5_a_prompt_is_the_source(capsys):
+    folder = ENCODER_DECODERS["optimum-t5"][1]()
+    model, prompts = (
+        genloop.load(folder, device="cpu"),
+        ["Translate English to German: The house is small.", "Is the sun hot?"],
+    )
+    alone = [model.sequence(source=prompt).generate(12) for prompt in prompts]
+    assert alone[0].tokens == (644, 4598, 229, 5683, 5, 1)  # transformers' "Das Haus ist kleine."
+    together = model.generate(prompts, max_tokens=12, drafter=genloop.DraftModel(model), draft_tokens=3)
+    assert [each.tokens for each in together] == [each.tokens for each in alone]
+    sequence = model.sequence(source=prompts[0])
+    beam = genloop.beam_search(sequence, 3, 12)[0]
+    assert_close(beam.logprobs, sequence.score(beam.tokens))
+    assert model.sequence(source=prompts[1]).generate(constraint=genloop.Choice(["yes", "no"])).parsed in ("yes", "no")
+    assert main(["run", str(folder), prompts[0], "--max-tokens=12", "--device=cpu"]) == 0
+    assert capsys.readouterr().out == alone[0].text + "\n"
