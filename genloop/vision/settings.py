@@ -41,6 +41,11 @@ class ImageSettings:
             value = value.get(part) if isinstance(value, dict) else None
         return default if value is None else value
 
+    def text(self, name: str, default: str) -> str:
+        if not isinstance(value := self.get(name, default), str):
+            raise self.wrong(name, "a string")
+        return value
+
     def count(self, name: str, default: int = 0) -> int:
         value = self.get(name)
         if value is not None and (type(value) is not int or not 0 < value <= 1 << 16):

@@ -38,6 +38,14 @@ def test_every_pairing_of_types(tiled, graphs, tmp_path, precisions):
     assert np.abs(tiled.plain.of(other, [9]) - want).max() > 10 * tolerance
 
 
+def test_a_name_in_the_config_that_is_no_string(tmp_path):
+    tower = {"image_size": 16, "patch_size": 8, "model_type": 64}
+    edit_json(write_pipeline(tmp_path, "llava") / "config.json", lambda config: config.update(vision_config=tower))
+    (tmp_path / "processor_config.json").unlink()
+    with pytest.raises(genloop.ModelError, match="model_type must be a string, not 64"):
+        genloop.load(tmp_path, device="cpu").prepare("What?", images=[picture()])
+
+
 def views(array):
     yield np.moveaxis(np.moveaxis(array, -3, -1).copy(), -1, -3) if array.ndim > 3 else np.asfortranarray(array)
     yield np.flip(np.flip(array).copy())

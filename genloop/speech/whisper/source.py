@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from typing import Self
 
 from genloop.errors import InputError, ModelError
-from genloop.files import positive_setting, read_json
+from genloop.files import damaged, positive_setting, read_json
 from genloop.loading.manifest import Manifest
 from genloop.speech.audio import RATE, Audio, AudioSource, Samples
 from genloop.speech.features import HOP, Features, whisper_features
 
 _LARGE_V3_VOCABULARY = 51866  # the models that have it are those with 128 mels
+_MAX_MELS, _MAX_POSITIONS = 512, 32768
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,13 @@ class Window:
             extractor, "feature_size", path, 80 if manifest.vocab_size < _LARGE_V3_VOCABULARY else 128
         )
         positions = positive_setting(config, "max_source_positions", path, 1500)
-        return cls(positive_setting(config, "num_mel_bins", path, mels), 2 * positions)
+        mels = positive_setting(config, "num_mel_bins", path, mels)
+        if mels > _MAX_MELS or positions > _MAX_POSITIONS:
+            raise damaged(
+                path,
+                f"it has {mels} mels and {positions} positions, past the limits of {_MAX_MELS} and {_MAX_POSITIONS}",
+            )
+        return cls(mels, 2 * positions)
 
     @property
     def samples(self) -> int:

@@ -20,7 +20,7 @@ class Llava(Family):
         shortest = settings.count("size" if isinstance(settings.get("size"), int) else "size.shortest_edge", side)
         width, height = (crops and self._size("crop_size")) or stretched or (shortest, shortest)
         self.refuse_resolution(options, width, height)
-        if settings.get("do_pad") and str(settings.get("image_processor_type", "Llava")).startswith("Llava"):
+        if settings.get("do_pad") and settings.text("image_processor_type", "Llava").startswith("Llava"):
             image = self._squared(image)
         size = image.size
         if settings.get("do_resize", True):
@@ -54,6 +54,6 @@ class Llava(Family):
         side, patch = settings.count("vision_config.image_size"), settings.count("vision_config.patch_size")
         if not side or not patch:
             return 0
-        has_class_token = settings.get("vision_config.model_type", "clip").startswith("clip")
-        drops_first = settings.get("vision_feature_select_strategy", "default") == "default"
+        has_class_token = settings.text("vision_config.model_type", "clip").startswith("clip")
+        drops_first = settings.text("vision_feature_select_strategy", "default") == "default"
         return int((side // patch) ** 2 + has_class_token - drops_first)
