@@ -11,6 +11,12 @@ from scripts.environments import reference
 from tests.support.helpers import SMOL
 
 
+@pytest.fixture
+def record_property(record_property):
+    """pytest-xdist cannot send NumPy's numbers."""
+    return lambda name, value: record_property(name, np.asarray(value).tolist())
+
+
 @pytest.fixture(scope="session")
 def outside(tmp_path_factory):
     """Calls a function of outside.py in the environment that has transformers and onnxruntime-genai."""
