@@ -1,10 +1,12 @@
 """How far a constraint has got, for one run of tokens."""
 
+import json
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import tokenizers
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
@@ -25,7 +27,7 @@ class _PlainText:
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
         size = max(size, tokenizer.backend.get_vocab_size())
-        parsed = LLTokenizer(tokenizer.backend.to_str(), size, eos_id, slices=[])
+        parsed = LLTokenizer(_known_form(tokenizer), size, eos_id, slices=[])
         self.tokens = [parsed.decode_bytes([token]) for token in range(size)]
         self.special_token_ids = [token for token in range(size) if parsed.is_special_token(token)]
         self.eos_token_id = eos_id
@@ -34,6 +36,16 @@ class _PlainText:
     def __call__(self, text: str | bytes) -> list[int]:
         plain = text.decode() if isinstance(text, bytes) else text
         return list(self._tokenizer.encode(plain, special=False, continuation=True))
+
+
+def _known_form(tokenizer: Tokenizer) -> str:
+    """llguidance does not know a Metaspace decoder, such as T5's. It knows the steps that mean the same."""
+    source: str = tokenizer.backend.to_str()
+    if not isinstance(decoder := tokenizer.backend.decoder, tokenizers.decoders.Metaspace):
+        return source
+    spaces = {"type": "Replace", "pattern": {"String": decoder.replacement}, "content": " "}
+    steps = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]}
+    return json.dumps(json.loads(source) | {"decoder": steps})
 
 
 _VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Vocabulary] = weakref.WeakKeyDictionary()
