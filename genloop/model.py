@@ -146,6 +146,10 @@ class Model:
         sequence._slot.given, sequence._watched = given, self._context.ports.checked_outputs(outputs)
         return sequence
 
+    @property
+    def _takes_audio(self) -> bool:
+        return "encoder" in self.stages and "input_ids" not in self.stages["encoder"].inputs
+
     def _prompted(self, prompt: Any) -> Sequence:
         """To an encoder-decoder, a prompt is its source."""
         return self.sequence(source=prompt) if "encoder" in self.stages else self.sequence(prompt)
@@ -160,7 +164,7 @@ class Model:
         **options: Any,
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
-        if "encoder" not in self.stages or "input_ids" in self.stages["encoder"].inputs:
+        if not self._takes_audio:
             raise ModelError(f"{self._manifest.folder.name} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 

@@ -21,7 +21,7 @@ def load_model(args: argparse.Namespace) -> Model:
 
 def load_text_model(args: argparse.Namespace) -> Model:
     model = load_model(args)
-    if "encoder" in model.stages and "input_ids" not in model.stages["encoder"].inputs:
+    if model._takes_audio:
         raise ModelError(f"{args.model} is a speech model, so it takes no prompt. Use `genloop transcribe`.")
     return model
 

@@ -125,9 +125,11 @@ def continued(rows: NDArray[Any], start: int, end: int) -> NDArray[Any]:
 
 
 def array_digest(arrays: Mapping[str, NDArray[Any]]) -> str:
+    """Equal for equal names, types, shapes and values, whatever the strides."""
     digest = hashlib.sha256()
     for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode() + array.tobytes())
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
 
 

@@ -53,10 +53,10 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     else:
         obstacle = obstacle or "more than one operator touches its cache"
     limit = survey.position_limit(graph, manifest, positions)
-    if threshold and manifest.single_steps and not positions and not manifest.first_pass:
-        limit = min(limit, threshold)  # nothing could compute the first positions with the long tables
-    if threshold and not positions and not survey.switches_at(graph, threshold):
-        limit = min(limit, threshold)
+    if threshold and not positions:  # the graph must pick the long tables itself, in one pass over the first positions
+        has_long_pass = not manifest.single_steps or manifest.first_pass
+        if not (has_long_pass and survey.switches_at(graph, threshold)):
+            limit = min(limit, threshold)
     manifest = dataclasses.replace(manifest, context_length=limit, long_rope=threshold if threshold < limit else 0)
 
     applied["wanted logit rows"] = wanted_logit_rows(graph, manifest)

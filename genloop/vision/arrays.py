@@ -1,7 +1,5 @@
 """Arrays from any library, and their pixels as 8 bits."""
 
-import hashlib
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -26,15 +24,6 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must be an array of numbers, not of {array.dtype}.")
     return array
-
-
-def content_key(arrays: Mapping[str, NDArray[Any]]) -> str:
-    """Equal for equal names, types, shapes and values, whatever the strides."""
-    digest = hashlib.sha256()
-    for name, array in sorted(arrays.items()):
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
 
 
 def channels_last(name: str, array: NDArray[Any]) -> NDArray[Any]:

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.core.given import array_digest
 from genloop.errors import InputError, ModelError, NumericsError
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Stage
-from genloop.vision.arrays import content_key
 from genloop.vision.recent import Recent
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Encoder:
 
     def encode(self, feeds: Feeds) -> tuple[str, Buffer]:
         """The image's key, and its float32 `[rows, hidden]` features on the device, which are never written."""
-        key = content_key(feeds)
+        key = array_digest(feeds)
         return key, self._features.get(key, lambda: self._compute(feeds))
 
     def count_rows(self, tile: NDArray[np.float32]) -> int:

@@ -15,8 +15,9 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from genloop import arguments
+from genloop.core.given import array_digest
 from genloop.errors import GenloopError, InputError
-from genloop.vision.arrays import as_array, channels_last, content_key, eight_bits
+from genloop.vision.arrays import as_array, channels_last, eight_bits
 from genloop.vision.messages import is_url
 
 MAX_PIXELS = 120_000_000
@@ -74,7 +75,7 @@ def snapshot(source: Any, name: str = "The image") -> Snapshot:
 
 
 def _of_pixels(name: str, image: Image.Image) -> Snapshot:
-    return Snapshot(name, content_key({"rgb": np.asarray(image)}), image)
+    return Snapshot(name, array_digest({"rgb": np.asarray(image)}), image)
 
 
 def _read_path(source: str | os.PathLike[str]) -> tuple[str, bytes]:
