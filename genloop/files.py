@@ -1,10 +1,7 @@
-"""Reading the files that people have, and writing ours atomically."""
+"""Reading the files that people have."""
 
-import contextlib
 import json
 import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,84 +78,3 @@ def positive_setting(config: dict[str, Any], key: str, path: Path, default: int 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
-
-
-def _scratch_home(target: Path) -> Path:
-    """An existing folder is filled, not replaced: it may be the working folder, or a mount."""
-    return (target if target.is_dir() else target.parent) / f".{target.name[:50]}.partial"
-
-
-def is_empty_folder(path: Path) -> bool:
-    """What a killed process left there does not count."""
-    return path.is_dir() and all(each == _scratch_home(path) for each in path.iterdir())
-
-
-@contextlib.contextmanager
-def _scratch(target: Path) -> Iterator[Path]:
-    """A hidden, empty folder on the target's disk. It is locked while in use, so the next writer clears a dead one."""
-    from filelock import FileLock
-
-    home, unlockable = _scratch_home(target), (OSError, NotImplementedError)
-
-    def remove(name: str, lock: Any) -> None:
-        shutil.rmtree(home / name, ignore_errors=True)
-        lock.release()
-        with contextlib.suppress(OSError):
-            (home / f"{name}.lock").unlink()
-
-    for name in {path.stem for path in home.glob("*")}:
-        with contextlib.suppress(*unlockable):
-            (lock := FileLock(home / f"{name}.lock")).acquire(timeout=0)
-            remove(name, lock)
-    name = os.urandom(4).hex()
-    lock = FileLock(home / f"{name}.lock")
-    try:
-        while not (home / name).is_dir():
-            with contextlib.suppress(FileExistsError):
-                home.mkdir()
-            with contextlib.suppress(*unlockable):
-                lock.acquire(timeout=1)
-            try:
-                (home / name).mkdir()
-            except FileNotFoundError:  # another writer has just tidied up
-                if home.is_symlink():
-                    raise
-        yield home / name
-    finally:
-        remove(name, lock)
-        with contextlib.suppress(OSError):
-            home.rmdir()
-
-
-@contextlib.contextmanager
-def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path whose file takes the place of `target` if the block succeeds. A link is written through."""
-    target = Path(os.path.realpath(target))
-    with _scratch(target) as folder:
-        yield (partial := folder / "file")
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(target)
-
-
-@contextlib.contextmanager
-def building(target: Path, first: str = "", last: str = "") -> Iterator[Path]:
-    """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not.
-
-    Into a folder that exists, the files move one by one, from `first` to `last`.
-    """
-    try:
-        in_place = target.is_dir()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch(target) as partial:
-            yield partial
-            if in_place:
-                for path in sorted(partial.iterdir(), key=lambda path: (path.name != first, path.name == last)):
-                    path.replace(target / path.name)
-            else:
-                partial.rename(target)
-    except OSError as error:
-        raise ModelError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another folder "
-            "(GENLOOP_CACHE moves the cache)."
-        ) from error

@@ -1,5 +1,6 @@
-"""The disk cache. An entry is a folder that appears whole or not at all, and can be deleted at any time."""
+"""The disk cache. An entry is a folder that appears whole or not at all, and is made again if it is deleted."""
 
+import functools
 import hashlib
 import json
 import os
@@ -9,10 +10,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from genloop.atomic import building
 from genloop.errors import ModelError
-from genloop.files import building, write_json
+from genloop.eviction import CONTENTS, Lease, evict, size_limit, size_of
+from genloop.files import write_json
 
-_CONTENTS = "contents.json"
+Build = Callable[[Path], Iterable[Path]]
+_WEIGHTS = ("converted", "prepared")  # the kinds that are large, and are evicted
+_SMALL = 1 << 22  # a new entry of fewer bytes is not worth a look at all the others
 
 
 def cache_root() -> Path:
@@ -32,6 +37,7 @@ def stamps(paths: Iterable[Path]) -> list[Any]:
     return [[name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns] for name, stat in found]
 
 
+@functools.cache
 def code_digest(*packages: str) -> str:
     """Identifies the code that makes an entry: unlike the version, it also changes in a working copy."""
     root = Path(__file__).parent
@@ -42,7 +48,7 @@ def code_digest(*packages: str) -> str:
 def intact(entry: Path) -> bool:
     """Whether an entry has all its files, and nothing that it was made from has changed."""
     try:
-        contents = json.loads((entry / _CONTENTS).read_bytes())
+        contents = json.loads((entry / CONTENTS).read_bytes())
         whole = all((entry / name).stat().st_size == size for name, size in contents["sizes"].items())
         return whole and contents["stamps"] == stamps(map(Path, contents["sources"]))
     except (OSError, ValueError, KeyError, TypeError):
@@ -53,7 +59,7 @@ def entry_path(kind: str, key: Any) -> Path:
     return cache_root() / kind / digest(key)
 
 
-def cached(kind: str, key: Any, build: Callable[[Path], Iterable[Path]]) -> Path:
+def cached(kind: str, key: Any, build: Build) -> Path:
     """The entry for `key`. `build` fills an empty folder, and returns the files whose change outdates it."""
     entry = entry_path(kind, key)
     if intact(entry):
@@ -70,9 +76,24 @@ def cached(kind: str, key: Any, build: Callable[[Path], Iterable[Path]]) -> Path
                 sources = list(build(folder))
                 sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
                 contents = {"sizes": sizes, "sources": list(map(str, sources)), "stamps": stamps(sources)}
-                write_json(folder / _CONTENTS, contents)
+                write_json(folder / CONTENTS, contents)
     except OSError as error:
         raise ModelError(
             f"Cannot write to the cache in {cache_root()}: {error.strerror}. Set GENLOOP_CACHE to a writable folder."
         ) from error
     return entry
+
+
+def leased(kind: str, key: Any, build: Build) -> Lease:
+    """Like `cached`, for an entry that holds weights. A new one makes room for itself."""
+    assert kind in _WEIGHTS
+    lease = Lease(entry_path(kind, key))
+    if intact(lease.path):
+        return lease
+    del lease  # on Windows, it would keep the outdated entry from being replaced
+    limit, lease = size_limit(), Lease(cached(kind, key, build))
+    if not (lease.path / CONTENTS).exists():  # evicted by another process in that instant
+        return leased(kind, key, build)
+    if size_of(lease.path) >= min(_SMALL, limit):
+        evict((path for each in _WEIGHTS for path in cache_root().glob(f"{each}/[!.]*") if not path.suffix), limit)
+    return lease

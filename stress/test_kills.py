@@ -84,7 +84,6 @@ def test_convert(larger, tmp_path, rng, exists):
             if any(target.glob("[!.]*")):  # among the last few renames
                 with pytest.raises(genloop.ModelError):
                     genloop.load(target)
-                shutil.rmtree(target)
             assert finish(command, "convert", larger, target)[0] == 0
             assert litter(target.parent) == []
         assert are_same(whole, target)

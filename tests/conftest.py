@@ -19,6 +19,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["GENLOOP_CACHE_GB"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import genloop
-from genloop.files import building, replacing
+from genloop.atomic import building, replacing
 from tests.support.helpers import copy_of
 
 
@@ -22,7 +23,7 @@ def test_after_a_killed_conversion(checkpoint, folder, tmp_path, exists):
     assert {path.name for path in left.rglob("*")} == {"model", *(path.name for path in folder.iterdir())}
 
 
-def test_a_folder_that_is_half_filled_does_not_load(checkpoint, tmp_path, monkeypatch):
+def test_a_half_filled_folder_does_not_load_and_can_be_filled_again(checkpoint, tmp_path, monkeypatch):
     target, replace, stages = tmp_path / "model", Path.replace, []
     target.mkdir()
     with monkeypatch.context() as patch:
@@ -33,6 +34,22 @@ def test_a_folder_that_is_half_filled_does_not_load(checkpoint, tmp_path, monkey
     for stage in stages:
         with pytest.raises(genloop.ModelError):
             genloop.load(stage)
+        genloop.convert(checkpoint, stage, precision="fp32")
+        assert {path.name for path in stage.glob("[!.]*")} == {path.name for path in target.iterdir()}
+        assert genloop.load(stage).precision == "fp32"
+        assert not (stage / ".genloop.moving").exists()
+
+
+@pytest.mark.parametrize("moved", ["all", "some, beside a file of the user's"])
+def test_what_a_killed_conversion_does_not_give_up(checkpoint, folder, tmp_path, moved):
+    target = copy_of(folder, tmp_path)
+    (target / ".genloop.moving").write_text(json.dumps([path.name for path in folder.iterdir()]))
+    if moved != "all":
+        (target / "genai_config.json").rename(target / "notes.txt")
+    before = set(target.iterdir())
+    with pytest.raises(genloop.InputError, match="not an empty folder"):
+        genloop.convert(checkpoint, target)
+    assert set(target.iterdir()) == before
 
 
 def test_after_a_killed_save(model, tmp_path):
@@ -63,3 +80,9 @@ def test_a_path_that_no_file_can_have(checkpoint, model, path):
     for call in (*calls, lambda path: genloop.convert(checkpoint, path)):
         with pytest.raises(genloop.GenloopError):
             call(path)
+
+
+def test_an_export_needs_no_conversion(folder, tmp_path):
+    with pytest.raises(genloop.ModelError, match="already an ONNX export"):
+        genloop.convert(folder, tmp_path / "again")
+    assert not list(tmp_path.iterdir())

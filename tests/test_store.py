@@ -1,5 +1,6 @@
 """The disk cache is built once, and never outlives what it was made from."""
 
+import gc
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import genloop
+from genloop import store
+from genloop.eviction import size_of
 from tests.support.helpers import assert_close, copy_of, python
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
@@ -65,6 +68,58 @@ def test_a_damaged_entry_is_made_again(cache, checkpoint, plain, pattern):
         path.unlink()
         path.write_text("[]")
     assert_close(logits_of(checkpoint), plain.logits([5, 6, 7])[-1])
+
+
+def entries(cache):
+    return {path.parent for kind in ("converted", "prepared") for path in cache.glob(f"{kind}/*/model.onnx")}
+
+
+def added_by(cache, *arguments, **options):
+    before = entries(cache)
+    genloop.load(*arguments, **options)
+    gc.collect()
+    return entries(cache) - before
+
+
+def test_the_least_recently_used_is_evicted(cache, checkpoint, monkeypatch):
+    monkeypatch.setattr(store, "_SMALL", 0)
+    first, second = (added_by(cache, checkpoint, precision=precision) for precision in ("fp32", "int8"))
+    for entry in first | second:
+        os.utime(entry, (0, 1e6 if entry in first else 2e6))
+    assert not added_by(cache, checkpoint, precision="fp32")
+    monkeypatch.setenv("GENLOOP_CACHE_GB", str(sum(map(size_of, first | second)) / 1e9))
+    third = added_by(cache, checkpoint, precision="int4")
+    assert len(first) == len(second) == len(third) == 2
+    assert first | third <= entries(cache) < first | second | third
+
+
+def test_a_loaded_model_is_never_evicted(cache, checkpoint, plain, tmp_path, monkeypatch):
+    monkeypatch.setenv("GENLOOP_CACHE_GB", "0")
+    sequence = genloop.load(checkpoint, precision="fp32").sequence([5, 6, 7])
+    gc.collect()
+    held = entries(cache)
+    python("-c", "import sys, genloop; genloop.load(sys.argv[1], precision='int4')", checkpoint)
+    newest = added_by(cache, checkpoint)
+    assert entries(cache) == held | newest
+    sequence.save(tmp_path / "saved")  # reads the conversion for its digest
+    assert_close(sequence.logits(), plain.logits([5, 6, 7])[-1])
+    del sequence
+    gc.collect()
+    assert added_by(cache, checkpoint, precision="int4") == entries(cache)
+
+
+def test_what_a_killed_eviction_left_is_evicted(cache, checkpoint, monkeypatch):
+    for entry in added_by(cache, checkpoint, precision="fp32"):
+        (entry / "contents.json").unlink()
+    monkeypatch.setenv("GENLOOP_CACHE_GB", "0")
+    assert added_by(cache, checkpoint) == entries(cache)
+
+
+@pytest.mark.parametrize("size", ["20GB", "-1", "nan"])
+def test_a_size_that_is_none(cache, checkpoint, monkeypatch, size):
+    monkeypatch.setenv("GENLOOP_CACHE_GB", size)
+    with pytest.raises(genloop.InputError, match="GENLOOP_CACHE_GB must be a number"):
+        genloop.load(checkpoint)
 
 
 def test_a_cache_that_cannot_be_written(cache, checkpoint):

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from genloop.atomic import replacing
 from genloop.cli.generating import load_model
 from genloop.errors import InputError
-from genloop.files import replacing
 from genloop.progress import is_visible
 from genloop.speech.audio import Audio
 from genloop.speech.transcript import FORMATS, OnProgress

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from genloop import store
+from genloop.eviction import Lease
 from genloop.files import read_json, write_json
 from genloop.loading.manifest import Manifest, Recipe, TensorNames
 
@@ -26,6 +27,7 @@ Edit = Callable[["GraphFile"], object]
 @dataclass(frozen=True)
 class Prepared:
     graph: Path
+    lease: Lease
     weights_folder: str | None  # where the graph's external data is, if not beside it
     precision: str
     widened: list[str]  # the 16-bit types that it had
@@ -85,5 +87,5 @@ def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> 
         write_json(folder / _FACTS, facts)
         return list(map(Path, facts["sources"]))
 
-    entry = store.cached("prepared", [*key, ort.__version__, store.code_digest("loading", "converter")], build)
-    return Prepared(graph=entry / "model.onnx", **read_json(entry / _FACTS))
+    lease = store.leased("prepared", [*key, ort.__version__, store.code_digest("loading", "converter")], build)
+    return Prepared(lease.path / "model.onnx", lease, **read_json(lease.path / _FACTS))
