@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import numpy as np
-
 from genloop import arguments
 from genloop.core.content import token_ids
 from genloop.decoding.options import Options
@@ -20,16 +18,13 @@ from genloop.sampling.sampler import Chooser, Processor, checked_processors, gre
 from genloop.speech.audio import RATE, Audio, AudioSource
 from genloop.speech.choosing import processed
 from genloop.speech.parakeet.chunks import runs
-from genloop.speech.parakeet.encoding import Encoder, Frames
+from genloop.speech.parakeet.encoding import Encoder
+from genloop.speech.parakeet.loops import Loop
 from genloop.speech.parakeet.pieces import Pieces
 from genloop.speech.parakeet.segments import segments
-from genloop.speech.parakeet.settings import read_settings
-from genloop.speech.parakeet.transducer import Transducer
-from genloop.speech.parakeet.walks import CtcWalk, Heard, TransducerWalk
+from genloop.speech.parakeet.selfcheck import checked_encoder
+from genloop.speech.parakeet.walks import Heard
 from genloop.speech.transcript import OnProgress, Transcript, checked_progress
-
-_MOST_DURATIONS = 16
-_DECODER_PARTS = ("_context", "_conditions", "_identity", "_template", "_tokenizer", "_vision")
 
 
 class Recognizer(Model):
@@ -37,53 +32,24 @@ class Recognizer(Model):
 
     def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
         assert isinstance(manifest, FrameManifest)
-        encoder = open_stage("encoder", manifest, device, settings)
-        self._manifest = self._frame_manifest = manifest
-        self._settings = read_settings(manifest, encoder)
-        self._pieces = Pieces(manifest.pieces, self._settings.blank)
+        self._manifest = manifest
+        self._encoder = checked_encoder(
+            lambda place: Encoder(manifest, open_stage("encoder", manifest, place, settings)), device
+        )
+        self._pieces = Pieces(manifest.pieces, self._encoder.settings.blank)
         # Each step waits for the one before, and is too small to be worth a trip to a GPU.
         steps = {role: open_stage(role, manifest, Device(), settings) for role in manifest.stages if role != "encoder"}
-        self.stages = {"encoder": encoder, **steps}
-        self.pieces, self.blank_id, self.vocab_size = (
-            self._pieces.spellings,
-            self._pieces.blank,
-            len(self._pieces.spellings),
-        )
-        self.context_length, self.eos_ids, self.device, self.precision = 0, (), device.name, encoder.precision
+        self.stages = {"encoder": self._encoder.stage, **steps}
         is_native = any(stage.is_native for stage in self.stages.values())
         if settings.kernels == "native" and not is_native:
             raise ModelError(f"The native kernels cover no operator in {manifest.folder}. Use kernels='stock'.")
         library = choose_library(settings.kernels) if is_native else None
+        self._loop = Loop(manifest, self._encoder, steps, self._pieces)
+
+        self.loop, self.pieces, self.blank_id = self._loop.name, self._pieces.spellings, self._pieces.blank
+        self.vocab_size, self.context_length, self.eos_ids = len(self.pieces), 0, ()
+        self.device, self.precision = self._encoder.stage.device.name, self._encoder.stage.precision
         self.kernels, self.instruction_set = ("native", library.instruction_set) if library else ("stock", None)
-        self._encoder = Encoder(encoder, self._settings, gives_logits=not steps)
-        self._width = self._encoder.encode(np.zeros(4 * self._settings.frame_samples, np.float32)).shape[1]
-        self._durations = self._checked_durations(len(self._transducer().scores) if steps else self._width)
-        self.loop = "tdt" if self._durations else "rnnt" if steps else "ctc"
-
-    def _transducer(self) -> Transducer:
-        joint, decoder = self.stages["joint"], self.stages.get("decoder")
-        return Transducer(self._frame_manifest, joint, decoder, self._width, self.blank_id)
-
-    def _walk(self, heard: Heard) -> CtcWalk | TransducerWalk:
-        if self.loop == "ctc":
-            return CtcWalk(heard, self.blank_id)
-        return TransducerWalk(heard, self.blank_id, self._transducer(), self._durations, self._settings.max_symbols)
-
-    def _scout(self, frames: Frames) -> Heard:
-        """What greedy decoding makes of these frames alone."""
-        self._walk(heard := Heard(None)).walk(0, frames)
-        return heard
-
-    def _checked_durations(self, scores: int) -> tuple[int, ...]:
-        """Any scores beyond the vocabulary's are those of durations."""
-        extra, stated = scores - self.vocab_size, self._settings.durations
-        if not 0 <= extra <= (_MOST_DURATIONS if "joint" in self.stages else 0) or len(stated) not in (0, extra):
-            raise ModelError(
-                f"The model gives {scores} scores, which does not fit the {self.vocab_size} tokens of "
-                f"{self._frame_manifest.pieces}{f' and {len(stated)} durations' if stated else ''}. "
-                "Use the files of one export."
-            )
-        return stated or tuple(range(extra))
 
     @arguments.explains_options
     def transcribe(  # type: ignore[override]
@@ -105,13 +71,10 @@ class Recognizer(Model):
         chunk = arguments.number("chunk_seconds", chunk_seconds, "from 5 to 400", lambda value: 5 <= value <= 400)
         report, sampler = checked_progress(progress), Options(sampler=sampler).sampler
         chain = checked_processors(processors)
-        heard, frame_seconds = (
-            Heard(processed(chain, sampler or greedy) if chain else sampler),
-            self._settings.frame_samples / RATE,
-        )
-        walk, done = self._walk(heard), 0.0
+        heard = Heard(processed(chain, sampler or greedy) if chain else sampler)
+        walk, frame_seconds, done = self._loop.start(heard), self._encoder.settings.frame_samples / RATE, 0.0
         with Audio(audio, sample_rate) as stream:
-            for first, frames in runs(stream, self._encoder, chunk, self._scout):
+            for first, frames in runs(stream, self._encoder, chunk, self._loop.scout):
                 walk.walk(first, frames)
                 done = max(done, min((first + len(frames)) * frame_seconds, stream.seconds))
                 report(done, stream.seconds)
@@ -135,8 +98,5 @@ class Recognizer(Model):
         )
 
     encode = prepare = sequence = generate = restore = logits = _refuse
-
-    def __getattr__(self, name: str) -> NoReturn:
-        if name in _DECODER_PARTS:  # as Chat, Engine and DraftModel ask for
-            self._refuse()
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+    # Chat starts by asking for the template, and Engine and DraftModel for the context.
+    tokenizer = _template = _context = property(_refuse)

@@ -133,6 +133,9 @@ def test_what_a_recognizer_cannot_do_is_explained(tuned):
         *calls,
         lambda: genloop.Chat(tuned).send("a"),
         lambda: genloop.Engine(tuned),
+        lambda: genloop.DraftModel(tuned),
+        lambda: tuned.tokenizer,
+        lambda: tuned.restore("saved"),
         lambda: tuned.logits([]),
     ]:
         with pytest.raises(ModelError, match="transcribe"):

@@ -76,8 +76,8 @@ def plain_steps(weights, samples, durations=range(DURATIONS), cap=10, choose=np.
     return steps
 
 
-def write_parakeet(folder, layout, weights, precision="fp32", suffix="", **settings):
-    """`precision` is the encoder's."""
+def write_parakeet(folder, layout, weights, precision="fp32", suffix="", attends=False, **settings):
+    """`precision` is the encoder's. With `attends` it ends in self-attention, which `plain_steps` lacks."""
     folder.mkdir(parents=True, exist_ok=True)
     is_ctc, is_genai, ids = weights.loop == "ctc", layout == "genai", INT64 if layout == "genai" else INT32
 
@@ -89,11 +89,12 @@ def write_parakeet(folder, layout, weights, precision="fp32", suffix="", **setti
         constants += [numpy_helper.from_array(np.array(v), k) for k, v in {"eight": 8, "one": [1]}.items() if k in used]
         declared = ([helper.make_tensor_value_info(*value) for value in each] for each in (inputs, outputs))
         graph = helper.make_graph(nodes, stem, *declared, constants)
-        model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 22)])
+        opsets = [helper.make_opsetid("", 22), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
         helper.set_model_props(model, metadata)
         onnx.save(model, folder / f"{stem}{suffix}.onnx")
 
-    encoder = _encoder(is_ctc, helper.np_dtype_to_tensor_dtype(np.dtype(TYPES[precision])))
+    encoder = _encoder(is_ctc, helper.np_dtype_to_tensor_dtype(np.dtype(TYPES[precision])), attends)
     decoder, joint = _decoder(ids, is_genai), _joint(len(weights.bias), is_genai)
     listed = "".join(f"{piece} {token}\n" for token, piece in enumerate(PIECES))
     if layout == "onnx-asr":
@@ -128,12 +129,14 @@ def _node(op, inputs, output, **attributes):
     return helper.make_node(op, inputs.split(), [output], **attributes)
 
 
-def _encoder(is_ctc, dtype):
+def _encoder(is_ctc, dtype, attends):
     nodes = [
         _node("AveragePool", "audio_signal", "pooled", kernel_shape=[8], strides=[8]),
         _node("Transpose", "pooled", "rows", perm=[0, 2, 1]),
-        _node("MatMul", "rows listen", "frames"),
+        _node("MatMul", "rows listen", "heard" if attends else "frames"),
     ]
+    if attends:
+        nodes.append(_node("MultiHeadAttention", "heard heard heard", "frames", domain="com.microsoft", num_heads=1))
     inputs = [("audio_signal", dtype, ["batch", MELS, "hops"]), ("length", INT64, ["batch"])]
     if is_ctc:
         nodes += [_node("MatMul", "frames head", "raw"), _node("Add", "raw bias", "logits")]

@@ -4,24 +4,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.errors import ModelError, NumericsError
+from genloop.loading.layouts.frames import FrameManifest
 from genloop.runtime.stage import Stage
 from genloop.speech.audio import Samples
-from genloop.speech.parakeet.settings import FrameSettings
+from genloop.speech.parakeet.settings import read_settings
 
 Frames = NDArray[np.float32]  # [frames, width]: encodings for a transducer, and logits for CTC
 
 
 class Encoder:
-    def __init__(self, stage: Stage, settings: FrameSettings, *, gives_logits: bool) -> None:
-        self._stage, self.settings, self._gives_logits = stage, settings, gives_logits
+    def __init__(self, manifest: FrameManifest, stage: Stage) -> None:
+        self.stage, self.settings = stage, read_settings(manifest, stage)
+        self._gives_logits = "joint" not in manifest.stages
+
+    def find_width(self) -> int:
+        """Of a frame, by running a few."""
+        return int(self.encode(np.zeros(4 * self.settings.frame_samples, np.float32)).shape[1])
 
     def encode(self, samples: Samples) -> Frames:
         features = self.settings.features(samples)
-        hops, specs = features.shape[1], self._stage.inputs
+        hops, specs = features.shape[1], self.stage.inputs
         feeds = {name: features[None] if len(spec.shape) == 3 else np.array([hops]) for name, spec in specs.items()}
-        outputs = list(self._stage.run(feeds).values())
+        outputs = list(self.stage.run(feeds).values())
         if (output := next((each for each in outputs if each.ndim == 3), None)) is None:
-            raise ModelError(f"The encoder gives no frames: it has {', '.join(self._stage.outputs)}. Export it again.")
+            raise ModelError(f"The encoder gives no frames: it has {', '.join(self.stage.outputs)}. Export it again.")
         valid = next((int(each[0]) for each in outputs if each.shape == (1,)), None)
         frames = np.ascontiguousarray((output[0] if self._gives_logits else output[0].T)[:valid], np.float32)
         if abs(len(frames) - hops / self.settings.subsampling) > 2:
