@@ -17,6 +17,7 @@ from safetensors import SafetensorError, safe_open
 from genloop.errors import ModelError
 from genloop.files import damaged, read_json, require_file
 
+WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _SLAB = 1 << 20  # numbers checked at a time
 
@@ -80,7 +81,7 @@ class Checkpoint:
         return flat.reshape(shape)
 
     def _shards(self) -> list[Path]:
-        single, index = self.folder / "model.safetensors", self.folder / "model.safetensors.index.json"
+        single, index = self.folder / WEIGHTS, self.folder / WEIGHTS_INDEX
         if single.exists() or not index.exists():
             return [single]
         names = read_json(index).get("weight_map")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from genloop.converter.checkpoint import Checkpoint
+from genloop.converter.checkpoint import WEIGHTS, WEIGHTS_INDEX, Checkpoint
 from genloop.converter.config import Config
 from genloop.converter.decoder import CROSS, PAST, PRESENT, TOKENS, Decoder, Dimensions
 from genloop.converter.forms import Form
@@ -55,6 +55,7 @@ class Architecture(ABC):
     """Making one reads only the config, and refuses whatever in it cannot be converted."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers' own, for the settings that matter here
+    ALIASES: ClassVar[Mapping[str, str]] = {}  # other names that transformers takes for a setting, and prefers
     ROLES: ClassVar[tuple[str, ...]] = ("decoder",)
     GENAI_TYPE: ClassVar[str] = ""  # in genai_config.json, if not the model_type
 
@@ -63,10 +64,16 @@ class Architecture(ABC):
     unused = r"rotary_emb\.inv_freq$"  # a pattern for the tensors that are known to play no part
 
     def __init__(self, config: Config) -> None:
-        self.config = config.with_defaults(self.DEFAULTS)
+        aliased = {own: config.get(alias) for alias, own in self.ALIASES.items() if config.get(alias) is not None}
+        self.config = config.with_values(aliased).with_defaults(self.DEFAULTS)
         if config.get("quantization_config"):
             raise config.unsupported("a quantized checkpoint")
         config.refuse("per_layer_config")
+        if config.get("transformers_weights") not in (None, WEIGHTS, WEIGHTS_INDEX):
+            raise config.unsupported("a file of weights with a name of its own (transformers_weights)")
+        causal = config.get("is_causal")  # which transformers imposes on every attention, an encoder's too
+        if causal is not None and not (causal and self.ROLES == ("decoder",)):
+            raise config.unsupported("attention in another direction than the architecture's (is_causal)")
 
     @abstractmethod
     def write(self, conversion: Conversion) -> None:
@@ -82,11 +89,6 @@ class TextModel(Architecture):
 
     BODY: ClassVar[str] = "model"  # the module that holds all but the head
     EMBEDDING: ClassVar[str] = "model.embed_tokens"
-
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        if config.get("is_causal") is False:
-            raise config.unsupported("attention in both directions (is_causal)")
 
     def write(self, conversion: Conversion) -> None:
         with conversion.stage("decoder") as layers:

@@ -7,12 +7,12 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.converter.config import Config
+from genloop.converter.format import MAX_LAYERS
 from genloop.converter.layers import Layers
 from genloop.converter.rope import Rope
 
 PAST, PRESENT, CROSS = "past_key_values.%d.", "present.%d.", "cross.%d."
 TOKENS = ("batch_size", "sequence_length")
-MAX_LAYERS = 1024
 _MAX_HEAD_DIM = 4096
 _MAX_CONTEXT = 1 << 24  # beyond which float32 cannot tell positions apart
 _INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64

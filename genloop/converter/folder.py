@@ -48,9 +48,8 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
 
 
 def _special_tokens(source: Path, architecture: Architecture) -> dict[str, Any]:
-    named = architecture.special_tokens()
-    special = {key: token for key, token in named.items() if type(token) is int}
-    if ends := end_tokens(source, named):
+    special = {key: token for key, token in architecture.special_tokens().items() if type(token) is int}
+    if ends := end_tokens(source, architecture.config.values):
         return {"pad_token_id": ends[0], **special, "eos_token_id": ends if len(ends) > 1 else ends[0]}
     return special
 

@@ -1,6 +1,7 @@
 """What the writer and the readers of a converted folder agree on. Importing this loads no ONNX library."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from genloop.files import damaged, read_json
 
 FORMAT_FILE = "genloop.json"
 FORMAT_VERSION = 1
+MAX_LAYERS = 1024
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -35,8 +37,11 @@ def log_kept(folder: Path) -> None:
             logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", stage["precision"], role, kept)
 
 
-def end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
-    """Every id that `config` or the folder's generation_config.json names as an end of text."""
+def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
+    """Every id that `config` or the folder's generation_config.json names as an end of text.
+
+    A text_config counts only if they name none: its ids are left over from before the model was trained on pictures.
+    """
     ends: list[int] = []
     for settings in (config, read_json(folder / "generation_config.json", optional=True)):
         value = settings.get("eos_token_id")
@@ -44,4 +49,6 @@ def end_tokens(folder: Path, config: dict[str, Any]) -> list[int]:
         if not all(type(token) is int for token in ids):
             raise damaged(folder, f"eos_token_id must be an id or a list of ids, not {value!r}")
         ends += ids
+    if not ends and isinstance(text := config.get("text_config"), dict):
+        return end_tokens(folder, text)
     return list(dict.fromkeys(ends))

@@ -71,12 +71,12 @@ class Graph:
         return self.op("Slice", x, self.integers(start), self.integers(end), self.integers(axis))
 
     def constant(self, name: str, array: Any) -> ir.Value:
-        if name in self._graph.initializers:
-            return self._graph.initializers[name]
+        """`name` must be new: onnx-ir refuses a second initializer of the same name."""
         return self._register(name, self._weights.add(name, array))
 
     def integers(self, *values: int) -> ir.Value:
-        return self.constant(f"integers{list(values)}", np.array(values, np.int64))
+        name = f"integers{list(values)}"
+        return self._graph.initializers.get(name) or self.constant(name, np.array(values, np.int64))
 
     def floats(self, name: str, array: Any) -> ir.Value:
         """A constant in the graph's float type."""

@@ -109,8 +109,9 @@ class Layers(Graph):
 class Stream:
     """A residual stream. What is added waits for the next norm, which adds it in the same node."""
 
-    def __init__(self, layers: Layers, x: ir.Value, width: int, epsilon: float) -> None:
-        self._layers, self._x, self._width, self._epsilon = layers, x, width, epsilon
+    def __init__(self, layers: Layers, x: ir.Value, width: int, epsilon: float, gain_offset: float = 0) -> None:
+        """An RMS norm's gain is its stored weight plus `gain_offset`."""
+        self._layers, self._x, self._width, self._epsilon, self._gain_offset = layers, x, width, epsilon, gain_offset
         self._update: ir.Value | None = None
 
     def add(self, update: ir.Value) -> None:
@@ -121,9 +122,8 @@ class Stream:
             self._x, self._update = self._layers.op("Add", self._x, self._update), None
         return self._x
 
-    def rms_norm(self, name: str, offset: float = 0) -> ir.Value:
-        """The gain is the stored weight plus `offset`."""
-        gain = self._layers.read(f"{name}.weight", self._width).astype(np.float32) + offset
+    def rms_norm(self, name: str) -> ir.Value:
+        gain = self._layers.read(f"{name}.weight", self._width).astype(np.float32) + self._gain_offset
         return self._normalized("SimplifiedLayerNormalization", self._layers.floats(f"{name}.weight", gain))
 
     def layer_norm(self, name: str) -> ir.Value:

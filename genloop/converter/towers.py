@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.converter.config import Config
-from genloop.converter.decoder import MAX_LAYERS
+from genloop.converter.format import MAX_LAYERS
 from genloop.converter.layers import Layers, Stream, activation
 
 TOWER = "vision_model"  # the module's name
@@ -32,6 +32,7 @@ class Tower:
         self._heads = self.width // config.share("hidden_size", "num_attention_heads")
         self._inner, self._epsilon = config.size("intermediate_size"), config.number("layer_norm_eps")
         self._activation = activation(config, "hidden_act")
+        config.refuse("is_causal")
         if config.size("num_channels") != 3:
             raise config.unsupported(f"pictures with {config.get('num_channels')} channels (num_channels)")
         if not self.side:

@@ -1,4 +1,4 @@
-"""What a folder holds, whichever tool exported it."""
+"""What loading hands on: what a folder holds, whichever tool exported it, and what rewrites make of its graphs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -46,6 +46,7 @@ class Manifest:
     context_length: int = 0
     kv_heads: int = 0
     head_dim: int = 0
+    heads_guessed: bool = False  # those two follow from other settings, so what the graph declares goes first
     eos_ids: tuple[int, ...] = ()
     family: str = ""  # the config's model type
     stages: Mapping[str, Path] = field(default_factory=dict)  # the other graphs, by role, such as "vision"

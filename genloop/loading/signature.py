@@ -52,8 +52,8 @@ def completed(graph: ir.Graph, manifest: Manifest) -> Manifest:
         manifest,
         names=dataclasses.replace(names, cache=cache, states=states),
         vocab_size=_size(manifest, "vocabulary size", manifest.vocab_size, [outputs[names.logits]], -1),
-        kv_heads=_size(manifest, "number of key heads", heads, pasts, 1),
-        head_dim=_size(manifest, "head size", manifest.head_dim, pasts, 3),
+        kv_heads=_size(manifest, "number of key heads", heads, pasts, 1, manifest.heads_guessed),
+        head_dim=_size(manifest, "head size", manifest.head_dim, pasts, 3, manifest.heads_guessed),
     )
 
 
@@ -70,17 +70,19 @@ def _pairs(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> Pairs:
     return tuple(found)
 
 
-def _size(manifest: Manifest, what: str, configured: int, values: list[ir.Value], axis: int) -> int:
+def _size(
+    manifest: Manifest, what: str, configured: int, values: list[ir.Value], axis: int, guessed: bool = False
+) -> int:
     sizes = {value.name: value.shape[axis] for value in values if value.shape}
     declared = {name: size for name, size in sizes.items() if isinstance(size, int)}
     if len(set(declared.values())) > 1:
         raise ModelError(f"The {what} differs between the cache tensors of {manifest.decoder}, which is unsupported.")
     for name, size in declared.items():
-        if configured not in (0, size):
+        if configured not in (0, size) and not guessed:
             raise damaged(
                 manifest.folder, f"the {what} of {name} is {size} in the graph and {configured} in the config"
             )
-    size = configured or next(iter(declared.values()), 0)
+    size = next(iter(declared.values()), configured)
     if not size:
         raise ModelError(f"{manifest.decoder} does not declare its {what}. Put the model's config.json beside it.")
     return size

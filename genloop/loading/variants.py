@@ -14,6 +14,11 @@ def _words(folder: str) -> set[str]:
     return {_SYNONYMS.get(word, word) for word in re.split(r"[^a-z0-9]+", folder.lower())}
 
 
+def is_variant(folder: str) -> bool:
+    """Whether it is named for a device or a precision."""
+    return bool(_words(folder) & {*_DEVICE_WORDS, *PRECISIONS})
+
+
 def pick_variant(folders: Collection[str], device: str, precision: str | None) -> str | None:
     """The best folder that is not named for another device or precision."""
 

@@ -12,9 +12,14 @@ from safetensors.numpy import load_file, save_file
 
 import genloop
 from genloop.converter import graph, quantize
+from genloop.converter.architectures import ARCHITECTURES
+from genloop.converter.architectures.llama import Llama
 from genloop.converter.folder import check_convertible
+from genloop.converter.forms import Form
+from genloop.converter.weights import WeightFile
+from genloop.loading.sources import find_manifest
 from tests.support.architectures import PIPELINES, TEXT, long_rope, write_architecture
-from tests.support.conversion_cases import NEW_LLAVA_NAMES, renamed
+from tests.support.conversion_cases import FULL, NEW_LLAVA_NAMES, SLIDING, renamed
 from tests.support.helpers import assert_close, some_tokens
 from tests.support.llama import llama_logits
 from tests.support.tiny import CONFIG, random_weights, write_checkpoint
@@ -86,6 +91,44 @@ def test_tensor_prefixes_change_nothing(tmp_path, name, naming):
     assert {p.name: p.read_bytes() for p in usual.iterdir()} == {p.name: p.read_bytes() for p in other.iterdir()}
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "meaning"),
+    [
+        ("gpt2", {"num_attention_heads": 2}, {"n_head": 2}),
+        ("whisper", {"num_attention_heads": 1}, {"encoder_attention_heads": 1}),
+        ("llava", {"text_config": TEXT["mistral"] | {"layer_types": [FULL] * 2}}, {"text_config": TEXT["mistral"]}),
+    ],
+)
+def test_settings_mean_what_they_do_to_transformers(tmp_path, name, settings, meaning):
+    got, want = converted(tmp_path / "got", name, **settings), converted(tmp_path / "want", name, **meaning)
+    for graph_file in want.glob("*.onnx"):
+        assert (got / graph_file.name).read_bytes() == graph_file.read_bytes()
+
+
+def test_a_long_rope_whose_threshold_is_left_to_its_default(tmp_path):
+    """transformers saves only what differs from the defaults in a text_config."""
+    text = TEXT["phi3"] | {"max_position_embeddings": 5000}
+    del text["original_max_position_embeddings"]
+    folder = converted(tmp_path, "llava", text_config=text)
+    assert find_manifest(folder, "cpu", None).long_rope == 4096
+
+
+def test_a_subclass_of_llama_can_offset_every_gain(tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "offset", type("Offset", (Llama,), {"GAIN_OFFSET": 1}))
+    source = write_checkpoint(tmp_path / "source", model_type="offset")
+    weights = {name: weight + ("norm" in name) for name, weight in random_weights(CONFIG).items()}
+    model = genloop.load(source, precision="fp32", device="cpu")
+    assert_close(model.sequence(TOKENS).logits(), llama_logits(CONFIG, weights, TOKENS)[-1])
+
+
+def test_two_constants_cannot_share_a_name(tmp_path):
+    with (tmp_path / "data").open("wb") as file:
+        built = graph.Graph("decoder", WeightFile(file), Form("fp32", "cpu"))
+        built.floats("scale", 2)
+        with pytest.raises(ValueError, match="'scale'"):
+            built.floats("scale", 3)
+
+
 def test_a_tensor_under_two_names_is_refused(tmp_path):
     path = write(tmp_path, "gpt2") / "model.safetensors"
     weights = load_file(path)
@@ -99,6 +142,7 @@ def test_a_tensor_under_two_names_is_refused(tmp_path):
     [
         ("llama", {"model_type": "gemma2"}, "architecture 'gemma2'"),
         ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("phi3", {"partial_rotary_factor": 0.75}, "partial_rotary_factor 0.75"),
         ("phi3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("mistral", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
@@ -108,12 +152,17 @@ def test_a_tensor_under_two_names_is_refused(tmp_path):
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {FULL: long_rope(16), SLIDING: long_rope(16, factor=2)}}, "two different"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("idefics3", {"vision_config": {"image_size": 50, "patch_size": 2}, "scale_factor": 5}, "25 patches"),
         ("llava", {"vision_config": {"model_type": "pixtral"}}, "vision tower 'pixtral'"),
         ("llava", {"text_config": CONFIG | {"model_type": "gemma"}}, "text model 'gemma'"),
         ("llava", {"projector_hidden_act": "mish"}, "projector_hidden_act"),
+        ("llava", {"is_causal": True}, "is_causal"),
+        ("llava", {"vision_config": {"is_causal": True}}, "vision_config.is_causal"),
         ("whisper", {"scale_embedding": True}, "scale_embedding"),
+        ("whisper", {"is_causal": False}, "is_causal"),
+        ("whisper", {"is_causal": True}, "is_causal"),
     ],
 )
 def test_the_config_alone_refuses_and_names_an_exporter(tmp_path, name, settings, feature):

@@ -9,7 +9,8 @@ from genloop.loading.hub import _files_of
 from genloop.loading.layouts import choose
 from genloop.loading.layouts.wanted import Wanted
 from genloop.loading.sources import find_manifest
-from tests.support.helpers import copy_of, edit_json
+from tests.support.helpers import assert_close, copy_of, edit_json
+from tests.support.traced import Traced, run_plainly, write_export
 
 TEXT = ["config.json", "tokenizer.json"]
 SUFFIXES = ["", "_fp16", "_int8", "_q4", "_q4f16"]
@@ -66,6 +67,30 @@ def test_a_named_graph_keeps_its_pipeline(tmp_path):
         assert (found.folder, found.decoder.stem, list(found.stages)) == (tmp_path, name, ["vision", "embedding"])
         assert (found.layout, found.family, found.eos_ids) == ("transformers.js", "idefics3", (3,))
         assert (found.context_length, found.kv_heads, found.head_dim) == (64, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("whole", "generation", "want"), [({}, {}, (2,)), ({}, {"eos_token_id": 7}, (7,)), ({"eos_token_id": 5}, {}, (5,))]
+)
+def test_a_pipeline_ends_where_its_text_model_did_only_if_it_names_no_end(tmp_path, whole, generation, want):
+    config = whole | {"text_config": {"eos_token_id": 2}}
+    write(tmp_path, [*VISION, "generation_config.json"], config=config, generation_config=generation)
+    assert find_manifest(tmp_path, "cpu", None).eos_ids == want
+
+
+def test_heads_that_the_config_only_implies_yield_to_the_graph(tmp_path):
+    """Falcon has one key head and no num_key_value_heads, and Gemma 3 leaves out a head_dim that is its default."""
+    write_export(tmp_path, {"model.onnx": Traced().model()})
+    (tmp_path / "config.json").write_text('{"num_attention_heads": 4, "hidden_size": 60}')
+    want = run_plainly(Traced().model(), input_ids=[[5, 6, 7]])[-1]
+    assert_close(genloop.load(tmp_path, device="cpu").sequence([5, 6, 7]).logits(), want)
+
+
+def test_of_several_models_none_is_picked_by_chance():
+    files = [f"{folder}/{name}" for folder in ("llama", "qwen") for name in (*TEXT, "model.onnx")]
+    assert choose("models", files[:3], Wanted()).folder == "llama"
+    with pytest.raises(genloop.ModelError, match="models holds several models: llama, qwen. Pass one"):
+        choose("models", files, Wanted())
 
 
 def test_a_mobius_whisper_is_known_by_its_tokenizer(tmp_path):

@@ -61,12 +61,11 @@ class Gemma3(Llama):
         layer = f"model.layers.{index}"
 
         def add(norm: str, update: ir.Value) -> None:
-            branch = Stream(layers, update, self.dims.hidden, self.epsilon)
-            stream.add(branch.rms_norm(f"{layer}.{norm}", self.GAIN_OFFSET))
+            stream.add(self.stream(layers, update, self.dims.hidden).rms_norm(f"{layer}.{norm}"))
 
-        x = stream.rms_norm(f"{layer}.input_layernorm", self.GAIN_OFFSET)
+        x = stream.rms_norm(f"{layer}.input_layernorm")
         add("post_attention_layernorm", self.attention(layers, decoder, index, x))
-        x = stream.rms_norm(f"{layer}.pre_feedforward_layernorm", self.GAIN_OFFSET)
+        x = stream.rms_norm(f"{layer}.pre_feedforward_layernorm")
         add("post_feedforward_layernorm", self.mlp(layers, f"{layer}.mlp", x))
 
     def qkv(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:

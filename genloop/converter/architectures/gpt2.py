@@ -7,14 +7,6 @@ from genloop.converter.conversion import TextModel
 from genloop.converter.decoder import Decoder, Dimensions
 from genloop.converter.layers import Layers, Stream, activation
 
-# The usual names, which transformers accepts in place of GPT-2's own.
-_ALIASES = {
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
-
 
 class GPT2(TextModel):
     DEFAULTS = {
@@ -28,14 +20,19 @@ class GPT2(TextModel):
         "scale_attn_weights": True,
         "tie_word_embeddings": True,
     }
+    ALIASES = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
     GENAI_TYPE = "decoder"  # to onnxruntime-genai, "gpt2" is an older kind of graph
     BODY, EMBEDDING = "transformer", "transformer.wte"
     renames = {r"(?=(wte|wpe|h|ln_f)\.)": "transformer."}
     unused = r"\.attn\.(masked_)?bias$"  # the causal mask
 
     def __init__(self, config: Config) -> None:
-        aliased = {own: config.get(usual) for usual, own in _ALIASES.items() if config.get(usual) is not None}
-        super().__init__(config.with_values(aliased))
+        super().__init__(config)
         config = self.config
         config.refuse("add_cross_attention")
         heads, hidden = config.size("n_head"), config.size("n_embd")

@@ -52,6 +52,8 @@ class Llama(TextModel):
         self.kinds = self.layer_kinds()
         self.windows = {SLIDING: config.size("sliding_window")} if SLIDING in self.kinds else {}
         self.ropes = {kind: self.rope(kind) for kind in dict.fromkeys(self.kinds)}
+        if len({rope for rope in self.ropes.values() if rope.long}) > 1:
+            raise config.unsupported("two different long ropes")
 
     def layer_kinds(self) -> list[str]:
         return [FULL] * self.dims.layers
@@ -68,11 +70,14 @@ class Llama(TextModel):
     def rope(self, kind: str) -> Rope:
         return read_rope(rope_settings(self.config), self.dims.head_dim, self.dims.context)
 
+    def stream(self, layers: Layers, x: ir.Value, width: int) -> Stream:
+        return Stream(layers, x, width, self.epsilon, self.GAIN_OFFSET)
+
     def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
-        stream = Stream(layers, x, self.dims.hidden, self.epsilon)
+        stream = self.stream(layers, x, self.dims.hidden)
         for index in layers.each(self.dims.layers):
             self.layer(layers, decoder, stream, index)
-        return stream.rms_norm("model.norm", self.GAIN_OFFSET)
+        return stream.rms_norm("model.norm")
 
     def layer(self, layers: Layers, decoder: Decoder, stream: Stream, index: int) -> None:
         layer = f"model.layers.{index}"

@@ -27,11 +27,12 @@ class Llava(VisionModel):
             "patch_size": 14,
         },
     }
+    ALIASES = {"image_token_id": "image_token_index"}
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config = self.config
-        self.image_token = config.size("image_token_id" if config.get("image_token_id") else "image_token_index")
+        self.image_token = config.size("image_token_index")
         vision = config.section("vision_config").with_defaults({"model_type": "clip_vision_model"})
         defaults = choose(vision, _TOWERS, "vision tower")
         self._tower = Tower(vision.with_defaults(defaults), class_token=defaults is CLIP)

@@ -18,6 +18,6 @@ class Mistral(Llama):
         config.refuse("attention_bias", "mlp_bias")
 
     def layer_kinds(self) -> list[str]:
-        return (
-            self.listed_kinds() or [FULL if self.config.get("sliding_window") is None else SLIDING] * self.dims.layers
-        )
+        # transformers heeds layer_types only at the top of a config, and not in a pipeline's text_config.
+        listed = None if self.config.prefix else self.listed_kinds()
+        return listed or [FULL if self.config.get("sliding_window") is None else SLIDING] * self.dims.layers

@@ -5,7 +5,7 @@ import onnx_ir as ir
 from genloop.converter.architectures.llama import Llama
 from genloop.converter.architectures.qwen2 import Qwen2
 from genloop.converter.config import Config
-from genloop.converter.layers import Layers, Stream
+from genloop.converter.layers import Layers
 
 
 class Qwen3(Qwen2):
@@ -24,8 +24,8 @@ def normed_qkv(model: Llama, layers: Layers, name: str, x: ir.Value) -> list[ir.
         return layers.linear(f"{name}.{part}_proj", x, width, model.dims.hidden, model.qkv_bias)
 
     def normed(part: str, y: ir.Value, width: int) -> ir.Value:
-        heads = Stream(layers, layers.reshape(y, 0, -1, model.dims.head_dim), model.dims.head_dim, model.epsilon)
-        return layers.reshape(heads.rms_norm(f"{name}.{part}_norm", model.GAIN_OFFSET), 0, -1, width)
+        heads = model.stream(layers, layers.reshape(y, 0, -1, model.dims.head_dim), model.dims.head_dim)
+        return layers.reshape(heads.rms_norm(f"{name}.{part}_norm"), 0, -1, width)
 
     q, k, v = project("q", model.queries), project("k", model.keys), project("v", model.keys)
     return [normed("q", q, model.queries), normed("k", k, model.keys), v]

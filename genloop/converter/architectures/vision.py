@@ -1,7 +1,6 @@
 """What models that read pictures share: a vision stage, an embedding stage, and any text model as the decoder."""
 
 from abc import abstractmethod
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -10,7 +9,6 @@ from genloop.converter.architectures.text import TEXT_MODELS, choose
 from genloop.converter.config import Config
 from genloop.converter.conversion import Architecture, Conversion
 from genloop.converter.decoder import TOKENS
-from genloop.converter.format import end_tokens
 from genloop.converter.layers import Layers
 
 
@@ -40,8 +38,5 @@ class VisionModel(Architecture):
             self.text.decode(layers, embeds, tied=bool(self.config.get("tie_word_embeddings")))
 
     def special_tokens(self) -> dict[str, Any]:
-        tokens = self.text.special_tokens()
-        if end_tokens(Path(self.config.source), dict(self.config.values)):
-            tokens["eos_token_id"] = None  # the text model's is then left over from before it was trained on pictures
         own = {key: token for key, token in super().special_tokens().items() if token is not None}
-        return tokens | own | {"image_token_id": self.image_token}
+        return self.text.special_tokens() | own | {"image_token_id": self.image_token}

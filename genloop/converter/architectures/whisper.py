@@ -31,6 +31,12 @@ class Whisper(Architecture):
         "decoder_start_token_id": 50257,
         "tie_word_embeddings": True,
     }
+    ALIASES = {
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_key_value_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+    }
     ROLES = ("encoder", "decoder")
     renames = {r"(?=(encoder|decoder)\.)": "model."}
 

@@ -9,7 +9,7 @@ from genloop.errors import ModelError
 from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
 from genloop.loading.manifest import Manifest
-from genloop.loading.variants import no_variant, pick_variant
+from genloop.loading.variants import is_variant, no_variant, pick_variant
 
 
 class Layout(Protocol):
@@ -43,12 +43,23 @@ class Export:
 
 def choose(source: object, files: Files, wanted: Wanted, layouts: tuple[Layout, ...] = LAYOUTS) -> Export | None:
     """The export at the top of `files`, or else in the subfolder whose name fits best. None if there is no export."""
-    paths, precision = list(map(PurePosixPath, files)), precision_for(wanted.precision, "decoder")
+    paths = map(PurePosixPath, files)
     configured = {path.parent.as_posix() for path in paths if path.name in ("genai_config.json", "config.json")}
     listings = {".": files}
     for folder in sorted(configured - {"."}) if wanted.graph is None else ():
         listings[folder] = [name.removeprefix(f"{folder}/") for name in files if name.startswith(f"{folder}/")]
-    refusal = None
+    export = _first(source, listings, wanted, layouts)
+    if export and export.folder != "." and not is_variant(export.folder):
+        others = [folder for folder in listings if folder != "." and not folder.startswith(f"{export.folder}/")]
+        models = [folder for folder in others if any(each.pick(listings[folder], Wanted()) for each in layouts)]
+        if len([folder for folder in models if not is_variant(folder)]) > 1:
+            raise ModelError(f"{source} holds several models: {', '.join(models)}. Pass one of those folders.")
+    return export
+
+
+def _first(source: object, listings: dict[str, Files], wanted: Wanted, layouts: tuple[Layout, ...]) -> Export | None:
+    """`listings` has each folder's files. A layout that lacks what is wanted gives way to the next."""
+    refusal, precision = None, precision_for(wanted.precision, "decoder")
     for layout in layouts:
         found = [folder for folder, inside in listings.items() if layout.pick(inside, Wanted(graph=wanted.graph))]
         variant = "." if "." in found else pick_variant(found, wanted.device, precision)

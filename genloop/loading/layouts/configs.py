@@ -11,6 +11,7 @@ from genloop.loading.manifest import Manifest
 WHISPER_START = "<|startoftranscript|>"
 _CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length")
 _HEADS = ("decoder_attention_heads", "num_attention_heads", "n_head", "num_heads")
+_PHI3_THRESHOLD = 4096  # transformers' default, which it leaves out of a text_config
 
 
 def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
@@ -24,7 +25,6 @@ def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
         return next((positive_setting(text, key, folder / "config.json") for key in keys if text.get(key)), 0)
 
     vocab_size, heads = size("vocab_size") + size("additional_vocab_size"), size(*_HEADS)
-    ends = dict.fromkeys([*end_tokens(folder, text), *end_tokens(folder, whole)])
     return Manifest(
         folder=folder,
         layout=layout,
@@ -35,11 +35,17 @@ def described(folder: Path, layout: str, graphs: Graphs) -> Manifest:
         context_length=size(*_CONTEXT),
         kv_heads=size("num_key_value_heads") or heads,
         head_dim=size("head_dim", "d_kv") or (heads and size("hidden_size", "n_embd", "d_model") // heads),
-        eos_ids=tuple(token for token in ends if token >= 0 and (token < vocab_size or not vocab_size)),
+        heads_guessed=not (size("num_key_value_heads") and size("head_dim", "d_kv")),
+        eos_ids=end_ids(folder, whole, vocab_size),
         family=family(folder),
         start_id=start_id(folder) if "encoder" in paths else None,
         long_rope=long_rope(folder),
     )
+
+
+def end_ids(folder: Path, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
+    """Those that the model can give. `vocab_size` is 0 if it is not known."""
+    return tuple(token for token in end_tokens(folder, config) if token >= 0 and (token < vocab_size or not vocab_size))
 
 
 def text_config(folder: Path) -> dict[str, Any]:
@@ -63,7 +69,8 @@ def long_rope(folder: Path) -> int:
     if "long_factor" not in rope:
         return 0
     key = "original_max_position_embeddings"
-    return positive_setting(config if config.get(key) else rope, key, folder / "config.json")
+    default = _PHI3_THRESHOLD if config.get("model_type") == "phi3" else None
+    return positive_setting(config if config.get(key) else rope, key, folder / "config.json", default)
 
 
 def start_id(folder: Path) -> int:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from genloop.converter.format import FORMAT_FILE, check_format, end_tokens
+from genloop.converter.format import FORMAT_FILE, MAX_LAYERS, check_format
 from genloop.errors import ModelError
 from genloop.files import damaged, positive_setting, read_json
 from genloop.loading.layouts import configs, genai_transducer
@@ -12,7 +12,6 @@ from genloop.loading.manifest import Manifest, Pairs, TensorNames
 
 CONFIG = "genai_config.json"
 _STAGES = ("vision", "embedding", "encoder")
-_MAX_LAYERS = 1024
 
 
 def pick(files: Files, wanted: Wanted) -> Graphs | None:
@@ -39,8 +38,8 @@ def read(folder: Path, graphs: Graphs) -> Manifest:
 
     def cache() -> Pairs:
         layers = size(decoder, "num_hidden_layers")
-        if layers > _MAX_LAYERS:
-            raise damaged(path, f"num_hidden_layers is {layers}, and the limit is {_MAX_LAYERS}")
+        if layers > MAX_LAYERS:
+            raise damaged(path, f"num_hidden_layers is {layers}, and the limit is {MAX_LAYERS}")
         if "layer_types" in decoder or any("conv" in key or "recurrent" in key for key in inputs):
             return ()  # only the graph knows which layers have keys and values
         return tuple(
@@ -78,7 +77,7 @@ def read(folder: Path, graphs: Graphs) -> Manifest:
         context_length=positive_setting(model, "context_length", path),
         kv_heads=size(decoder, "num_key_value_heads"),
         head_dim=size(decoder, "head_size"),
-        eos_ids=tuple(token for token in end_tokens(folder, model) if 0 <= token < (vocab_size or token + 1)),
+        eos_ids=configs.end_ids(folder, model, vocab_size),
         family=entry(model, "type", str, "") or configs.family(folder),
         stages=stages,
         start_id=configs.start_id(folder) if "encoder" in stages else None,
