@@ -75,6 +75,7 @@ def _image_cell(value: Any) -> Any:
 
 
 def _stream_of(fields: Mapping[str, Any]) -> int:
+    fields = {column_name(name): value for name, value in fields.items()}
     if isinstance(fields.get("id"), int) and fields["id"] >= 0:
         return int(fields["id"])
     content = json.dumps([fields.get(name) for name in ("id", "prompt", "messages")], default=str)

@@ -8,8 +8,10 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock, Timeout
 
+from genloop.atomic import replacing
 from genloop.batch.reading import Row
-from genloop.errors import InputError
+from genloop.errors import InputError, ModelError
+from genloop.files import read_json, write_json
 
 _OURS = ("line", "text", "finish_reason", "new_tokens", "parsed", "error")
 _BEGINNING = b'{"line": '
@@ -53,6 +55,25 @@ class Results:
         self._file.truncate(end)
         self._file.seek(end)
 
+    def keep_to(self, settings: dict[str, Any]) -> None:
+        """Refuses to go on with answers that had other settings. Those are noted in a hidden file beside the output."""
+        note = self._path.with_name(f".{self._path.name}.run")
+        if not (self.count and note.exists()):
+            with replacing(note) as partial:
+                write_json(partial, settings)
+            return
+        remedy = f"Choose another output, or remove {note} to go on anyway."
+        try:
+            earlier = read_json(note)
+        except ModelError as error:
+            raise InputError(f"The settings that {self._path} was begun with cannot be read. {remedy}") from error
+        if changes := [
+            f"{name} was {_shown(earlier.get(name))}, and is {_shown(settings.get(name))}"
+            for name in earlier | settings
+            if earlier.get(name) != settings.get(name)
+        ]:
+            raise InputError(f"{self._path} was begun with other settings: {'; '.join(changes)}. {remedy}")
+
     def write(self, row: Row, answer: dict[str, Any]) -> None:
         line = json.dumps({"line": row.line, **carried(row.fields), **answer}, ensure_ascii=False)
         for separator in "\x85\u2028\u2029":  # some readers end a line at these
@@ -60,6 +81,10 @@ class Results:
         self._file.write(line.encode() + b"\n")
         self._file.flush()
         self.count, self.errors = self.count + 1, self.errors + ("error" in answer)
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value)[:80]
 
 
 def _inputs(record: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from genloop import arguments
-from genloop.batch.images import row_images, with_located_images
+from genloop.batch.images import IMAGE_COLUMNS, row_images, with_located_images
 from genloop.batch.reading import Row
 from genloop.decoding.options import Options, named_options
 from genloop.decoding.scheduler import Request
@@ -21,6 +21,7 @@ from genloop.vision.options import IMAGE_OPTIONS, image_options
 _INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")
 OPTIONS = (*_INTEGERS, *_NUMBERS, "stop", "system", "regex", "json_schema")
+_COLUMNS = ("prompt", "messages", *IMAGE_COLUMNS, *OPTIONS)
 _WINDOW = 64  # rows held for each place in the batch, while an earlier row is still running
 
 Answer = dict[str, Any]  # text, finish_reason, new_tokens and perhaps parsed; or error
@@ -39,6 +40,12 @@ class RowRunner:
         self._engine = Engine(model, max_batch)
         image_options({name: defaults.get(name) for name in IMAGE_OPTIONS})
         self._request_parts({"prompt": "check"}, 0)  # a bad default would fail every row
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What shapes the answers, besides the rows themselves and the last bits of the arithmetic."""
+        model = {"model": self._model._identity().model, "precision": self._model.precision}
+        return model | {"raw": self._raw} | self._defaults
 
     def answers(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Answer]]:
         engine, source = self._engine, iter(rows)
@@ -62,8 +69,7 @@ class RowRunner:
             return str(error)
 
     def _request_parts(self, fields: Mapping[str, Any], index: int) -> tuple[Any, Options]:
-        named = {column_name(name): value for name, value in fields.items()}
-        given = {name: v for name, v in named.items() if v is not None and not (isinstance(v, str) and v == "")}
+        given = _given(fields)
         images = row_images(given, self._image_folder)
         if images and "vision" not in self._model.stages:
             raise InputError("This model takes no images. Use one that does, or rename the image column.")
@@ -95,6 +101,16 @@ class RowRunner:
 
 def column_name(name: str) -> str:
     return re.sub(r"[ -]", "_", name.strip().lower())
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The filled cells that mean something here, under their usual names."""
+    spellings: dict[str, str] = {}
+    for spelt, value in fields.items():
+        name, is_empty = column_name(spelt), value is None or (isinstance(value, str) and not value)
+        if name in _COLUMNS and not is_empty and spellings.setdefault(name, spelt) != spelt:
+            raise InputError(f"{spellings[name]!r} and {spelt!r} are both the row's {name}. Rename one.")
+    return {name: fields[spelt] for name, spelt in spellings.items()}
 
 
 def _typed(name: str, value: Any) -> Any:

@@ -31,6 +31,7 @@ def execute(args: argparse.Namespace) -> None:
     with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices
         rows = read_rows(source, args.format)
         results.skip_done(rows)
+        results.keep_to(runner.settings)
         resumed = results.count
         if args.ray and resumed < total:
             from genloop.batch.ray import answers_on_ray

@@ -10,8 +10,10 @@ from filelock import FileLock
 
 import genloop
 from genloop.batch import reading, rows
+from genloop.batch.ray import Generate
 from genloop.cli.main import main
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, copy_of
+from tests.support.tiny import write_checkpoint
 
 PROMPTS = ['Hello, "there"', "café; thé\nsecond line", "007"]
 
@@ -20,9 +22,9 @@ PROMPTS = ['Hello, "there"', "café; thé\nsecond line", "007"]
 def batch(folder, tmp_path, capsys):
     """Writes the input, runs the command, and returns the records, or else the one line of its failure."""
 
-    def run(name, content, *options):
+    def run(name, content, *options, model=folder):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        files = map(str, (folder, tmp_path / name, tmp_path / "out.jsonl"))
+        files = map(str, (model, tmp_path / name, tmp_path / "out.jsonl"))
         status = main(["batch", *files, "--device", "cpu", "--max-tokens", "5", *map(str, options)])
         out, error = capsys.readouterr()
         assert (out, len(error.splitlines())) == ("", 1)
@@ -102,6 +104,21 @@ def test_options_in_a_spreadsheet(batch, model):
     assert "max_tokens cannot be read from '1.000'" in records[2]["error"]
 
 
+def test_an_empty_column_does_not_hide_its_namesake(batch, model):
+    (record,) = batch("a.csv", "prompt,max_tokens,Max Tokens,note,Note\nhi,2,,a,b\n")
+    assert record["text"] == reply(model, "hi", 2)
+
+
+def test_a_datasets_streams_do_not_depend_on_how_columns_are_spelt(folder):
+    generate = Generate(str(folder), load_options={"device": "cpu"}, max_tokens=5, seed=1)
+    plain, spelt = (
+        dict(zip(names, ([1, 2], ["hi", "hi"]), strict=True)) for names in (("id", "prompt"), ("ID", "Prompt"))
+    )
+    one, two = generate(spelt)["text"]
+    assert one != two
+    assert [one, two] == generate(plain)["text"].tolist()
+
+
 def test_a_bad_row_gets_an_error_and_the_rest_go_on(batch, model, monkeypatch):
     monkeypatch.setattr(reading, "MAX_LINE", 2000)
     bad = {
@@ -111,6 +128,7 @@ def test_a_bad_row_gets_an_error_and_the_rest_go_on(batch, model, monkeypatch):
         b'{"prompt": 5}': "must be a string",
         b'{"other": 5}': "either a prompt or messages",
         b'{"prompt": "a", "top_p": 7}': "top_p",
+        b'{"prompt": "a", "Prompt": "b"}': "'prompt' and 'Prompt' are both",
         b'{"prompt": "a", "x": NaN}': "NaN",
         b'{"prompt": "a", "regex": "("}': "regular expression",
         b'{"messages": [{"content": "a"}]}': "role",
@@ -151,6 +169,35 @@ def test_it_resumes_from_any_byte(batch, tmp_path):
     for cut in (0, 3, 40, data.index(b"\n"), data.index(b"\n") + 1, len(data) - 1, len(data)):
         out.write_bytes(data[:cut])
         assert batch("a.jsonl", CLEAN + "oops\n", "--seed", 2) == whole
+
+
+def test_another_model_or_flag_cannot_go_on_with_an_output(batch, folder, checkpoint, tmp_path):
+    whole, out = batch("a.jsonl", CLEAN, "--seed", 2), tmp_path / "out.jsonl"
+    out.write_bytes(begun := out.read_bytes().splitlines(keepends=True)[0])
+    other = write_checkpoint(tmp_path / "other", seed=1)
+    for flags, model, message in [
+        (["--seed", 3], folder, "seed was 2, and is 3"),
+        ([], folder, "seed was 2, and is not set"),
+        (["--seed", 2, "--stop", "a"], folder, 'stop was [], and is ["a"]'),
+        (["--seed", 2, "--raw"], folder, "raw was false"),
+        (["--seed", 2, "--precision", "int8"], checkpoint, "precision was"),
+        (["--seed", 2, "--precision", "fp32"], other, "model was"),
+    ]:
+        assert message in batch("a.jsonl", CLEAN, *flags, model=model)
+        assert out.read_bytes() == begun
+    moved = copy_of(folder, tmp_path)
+    assert batch("a.jsonl", CLEAN, "--seed", 2, "--max-batch", 1, "--threads", 1, model=moved) == whole
+    out.unlink()
+    assert batch("a.jsonl", CLEAN, "--seed", 3) != whole
+
+
+def test_an_output_without_its_settings_resumes(batch, tmp_path):
+    first, kept = batch("a.txt", "one"), tmp_path / ".out.jsonl.run"
+    kept.write_text("[")
+    assert "cannot be read" in batch("a.txt", "one\ntwo")
+    kept.unlink()
+    assert batch("a.txt", "one\ntwo", "--seed", 1)[:1] == first
+    assert "seed was 1" in batch("a.txt", "one\ntwo\nthree")
 
 
 @pytest.mark.parametrize("existing", ["my notes", '{"line": 1, "prompt": "other", "text": ""}\n', "[]\n"])
