@@ -82,13 +82,15 @@ def _copy(message: Any) -> Message:
 
 
 def _part(part: Any) -> dict[str, Any]:
-    if isinstance(part, str):
-        return {"type": "text", "text": part}
-    if isinstance(part, Mapping) and part.get("type") == "image":
+    fields = {"text": part} if isinstance(part, str) else part if isinstance(part, Mapping) else {}
+    is_image, text = fields.get("type") == "image", fields.get("text")
+    if isinstance(text, str) and (text if is_image else fields.get("image") is not None):
+        raise InputError("A part of a message holds both text and an image. Give each a part of its own.")
+    if is_image:
         source = next((part[key] for key in SOURCE_KEYS if part.get(key) is not None), None)
         return {"type": "image", "image": source} | {name: part[name] for name in IMAGE_OPTIONS if name in part}
-    if isinstance(part, Mapping) and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
+    if isinstance(text, str):
+        return {"type": "text", "text": text}
     raise InputError(
         "A part of a message is {'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}, "
         f"not {reprlib.repr(part)}."

@@ -124,6 +124,8 @@ def test_the_ways_to_give_images(tiled):
         (user({"type": "image"}, {"type": "image"}), [picture()], "2 image part.* has 1"),
         ([{"role": "system", "content": "S"}], [picture()], "no user message"),
         (user({"type": "image_url", "image_url": {"url": "a.png"}}), None, "A part of a message is"),
+        (user({"image": picture(), "text": "?"}), None, "both text and an image"),
+        (user({"type": "image", "image": picture(), "text": "?"}), None, "both text and an image"),
         (user({"type": "image", "url": "https://example.invalid/a.png"}), None, "none is fetched"),
         ([{"role": "user", "content": "?", "images": ["a.png"]}], None, "A message has no 'images'"),
         ([{"role": "user", "content": 3}], None, "content must be"),
