@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from genloop.core.bindings import Feeds
 from genloop.core.chunks import PASS_TOKENS, Chunk
-from genloop.core.feed import Feed, Feeds
+from genloop.core.feed import Feed
 from genloop.loading.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 

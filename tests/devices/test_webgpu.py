@@ -10,9 +10,10 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.core.feed import Feed
+from genloop.core.bindings import Bindings
 from genloop.core.placement import Route
 from genloop.runtime.devices import open_device
+from genloop.runtime.stage import NO_CAPTURE
 from genloop.runtime.webgpu import WebGpuDevice
 from tests.support.devices import assert_near, count_replays, walk
 from tests.support.helpers import FRANCE, PARIS, assert_close, assert_fresh, greedy_tokens, python, some_tokens
@@ -154,15 +155,15 @@ def test_a_buffer_beyond_the_adapter_is_refused():
 @pytest.mark.parametrize(("broken", "route"), [("replay", Route.SHARED), ("cache", Route.COPYING)])
 def test_self_check_falls_back_and_remembers(broken, route, folder, plain, monkeypatch, tmp_path):
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
-    bind = Feed._bind
+    bind = Bindings.new
 
-    def lose_the_cache(self, rows, graph_id):
+    def lose_the_cache(self, rows, graph_id=NO_CAPTURE):
         binding = bind(self, rows, graph_id)
         spare = self._device.allocate(self.cache.buffers[0].shape, self.cache.buffers[0].dtype)
         if broken == "cache" or graph_id > 0:
             binding.attach_input(self._tensors[1][0], spare)
             binding.attach_output(self._tensors[1][1], spare)
-            self._bindings = Forgetful()
+            self._kept = Forgetful()
         return binding
 
     class Forgetful(dict):
@@ -170,7 +171,7 @@ def test_self_check_falls_back_and_remembers(broken, route, folder, plain, monke
             return False
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="failed its self-check.*logits are off"):
-        patch.setattr(Feed, "_bind", lose_the_cache)
+        patch.setattr(Bindings, "new", lose_the_cache)
         assert load(folder)._context.route is route
     with pytest.warns(UserWarning, match=f"Using {route.value}"):
         model = load(folder)
