@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -36,6 +36,7 @@ class CudaDevice(Device):
     kind = "cuda"
     provider = "CUDAExecutionProvider"
     is_cpu, samples, attends_in_float32 = False, True, False
+    is_numbered = True
     memory_kind = "cuda"  # as IOBinding spells it
 
     def __init__(self, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:
@@ -64,6 +65,12 @@ class CudaDevice(Device):
             self._stream = cupy.cuda.Stream()  # a blocking one, so that a user's work on the default stream is in order
         _STREAMS.append(self._stream)
         self.kernels = CudaKernels(cupy)
+
+    @classmethod
+    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
+        device = cls(index, options)
+        device.require_provider()
+        return device
 
     def require_provider(self) -> None:
         if self.provider in ort.get_available_providers():

@@ -28,6 +28,7 @@ class Device:
     name = kind = "cpu"
     provider = CPU_PROVIDER
     is_cpu = True
+    is_numbered = False  # its name may pick one of several, as "cuda:1" does
     holds_cache = True  # the provider can work on a cache that stays bound
     has_views = True  # some rows of a buffer can be bound by themselves
     honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
@@ -38,6 +39,11 @@ class Device:
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         self.options = dict(provider_options or {})
+
+    @classmethod
+    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
+        """Raises a DeviceError that says what is lacking. Unless it is `named`, "auto" is trying it."""
+        return cls(options)
 
     @property
     def identity(self) -> str:

@@ -1,7 +1,8 @@
 """Finds a device by its name. A device that is named either opens or says what it lacks."""
 
+import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnxruntime as ort
@@ -11,48 +12,32 @@ from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
 
 Options = Mapping[str, Any] | None
 
-
-def _cuda(options: Options, index: int, named: bool) -> Device:
-    from genloop.runtime.cuda import CudaDevice
-
-    device = CudaDevice(index, options)
-    device.require_provider()
-    return device
-
-
-def _dml(options: Options, index: int, named: bool) -> Device:
-    from genloop.runtime.directml import DirectMlDevice
-
-    return DirectMlDevice({"device_id": index, **(options or {})})
-
-
-def _webgpu(options: Options, index: int, named: bool) -> Device:
-    from genloop.runtime.webgpu import WebGpuDevice
-
-    return WebGpuDevice(options, allow_software=named)
-
-
-# In the order that "auto" tries them.
-_OPENERS: dict[str, Callable[[Options, int, bool], Device]] = {
-    "cuda": _cuda,
-    "dml": _dml,
-    "webgpu": _webgpu,
-    "cpu": lambda options, index, named: Device(options),
+# Where each kind's class is, in the order that "auto" tries them.
+KINDS = {
+    "cuda": "cuda:CudaDevice",
+    "dml": "directml:DirectMlDevice",
+    "webgpu": "webgpu:WebGpuDevice",
+    "cpu": "device:Device",
 }
 _ALIASES = {"directml": "dml"}
 _NAME = re.compile(r"(?P<kind>\w+?)(?:executionprovider)?(?::(?P<index>\d{1,3}))?")
 
 
+def _class_of(kind: str) -> type[Device]:
+    found: type[Device] = pkgutil.resolve_name(f"genloop.runtime.{KINDS[kind]}")
+    return found
+
+
 def _other_providers() -> dict[str, str]:
     names = {provider.removesuffix("ExecutionProvider").lower(): provider for provider in ort.get_available_providers()}
-    return {name: provider for name, provider in names.items() if name not in _OPENERS and provider != CPU_PROVIDER}
+    return {name: provider for name, provider in names.items() if name not in KINDS and provider != CPU_PROVIDER}
 
 
 def open_device(name: str, options: Options = None) -> Device:
     match = _NAME.fullmatch(name.lower()) if isinstance(name, str) else None
     kind, index = (_ALIASES.get(match["kind"], match["kind"]), match["index"]) if match else ("", None)
-    if kind in _OPENERS and (index is None or kind in ("cuda", "dml")):
-        return _OPENERS[kind](options, int(index or 0), True)
+    if kind in KINDS and (index is None or _class_of(kind).is_numbered):
+        return _class_of(kind).open(options, int(index or 0), named=True)
     others = _other_providers()
     if kind in others and index is None:
         return ProviderDevice(others[kind], options)
@@ -64,9 +49,9 @@ def open_device(name: str, options: Options = None) -> Device:
 
 def automatic_devices(options: Options = None) -> Iterator[tuple[str, Device | DeviceError]]:
     """Each kind of device, fastest first, opened or with the reason why "auto" cannot use it. The CPU comes last."""
-    for kind, opener in _OPENERS.items():
+    for kind in KINDS:
         try:
-            yield kind, opener(options, 0, False)
+            yield kind, _class_of(kind).open(options, 0, named=False)
         except DeviceError as error:
             yield kind, error
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -21,6 +21,7 @@ class DirectMlDevice(OpaqueDevice):
 
     name = kind = "dml"
     provider = "DmlExecutionProvider"
+    is_numbered = True
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
@@ -30,6 +31,10 @@ class DirectMlDevice(OpaqueDevice):
             raise DeviceError(f"This onnxruntime has no DirectML. {remedy}")
         self._index = int(self.options.get("device_id", 0))
         self.captures = is_on(self.options.get(_CAPTURE))
+
+    @classmethod
+    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
+        return cls({"device_id": index, **(options or {})})
 
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         return self._open(graph, options, self.captures)

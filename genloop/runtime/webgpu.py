@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnxruntime as ort
@@ -51,6 +51,10 @@ class WebGpuDevice(OpaqueDevice):
         self._adapter = (real or adapters)[0]
         self._memory = self._adapter.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
         self.captures = is_on(self.options.get(_CAPTURE, True))
+
+    @classmethod
+    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
+        return cls(options, allow_software=named)
 
     @property
     def identity(self) -> str:
