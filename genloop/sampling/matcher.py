@@ -1,6 +1,7 @@
 """How far a constraint has got, for one run of tokens."""
 
 import json
+import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -107,5 +108,15 @@ class Matcher:
 
     def _raise_if_failed(self) -> None:
         if self._state.is_error():
-            reason = self._state.get_error().splitlines()[0]
-            raise InputError(f"The constraint cannot go on after {self.text[-60:]!r}: {reason}. Simplify it.")
+            cause = _explained(self._state.get_error().splitlines()[0])
+            raise InputError(f"The constraint cannot go on after {self.text[-60:]!r}: {cause}")
+
+
+def _explained(reason: str) -> str:
+    """llguidance's reason. Forced text that the tokenizer turns into its unknown token fails against itself."""
+    if forced := re.search(r"forced bytes: got '(.+?)'; applying 'ÿ'", reason):
+        needed = repr(forced[1]) if forced[1].isascii() else "a character"
+        return f"it needs {needed}, which this model's vocabulary cannot spell. Use another constraint or model."
+    if "NoExtensionBias" in reason:
+        return "no token of this model's vocabulary fits there. Use another constraint or model."
+    return f"{reason}. Simplify it."

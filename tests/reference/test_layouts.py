@@ -113,5 +113,9 @@ def test_to_t5_a_prompt_is_the_source(capsys):
     beam = genloop.beam_search(sequence, 3, 12)[0]
     assert_close(beam.logprobs, sequence.score(beam.tokens))
     assert model.sequence(source=prompts[1]).generate(constraint=genloop.Choice(["yes", "no"])).parsed in ("yes", "no")
+    with pytest.raises(genloop.InputError, match=r"needs '\{', which this model's vocabulary cannot spell"):
+        model.sequence(source=prompts[1]).generate(constraint=genloop.JsonSchema({"type": "object"}))
+    with pytest.raises(genloop.InputError, match="after 'yes': no token of this model's vocabulary fits"):
+        model.sequence(source=prompts[1]).generate(constraint=genloop.Regex("yes[{}]"))
     assert main(["run", str(folder), prompts[0], "--max-tokens=12", "--device=cpu"]) == 0
     assert capsys.readouterr().out == alone[0].text + "\n"
