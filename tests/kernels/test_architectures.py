@@ -9,7 +9,8 @@ import genloop
 from genloop.loading.graph_file import GraphFile
 from genloop.loading.native.encoders import native_encoder
 from genloop.loading.native.library import choose_library
-from genloop.loading.rewrites.nodes import attribute, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import attribute, nodes_of
+from genloop.loading.rewrites.surgery import remove_dead_nodes
 from tests.support.architectures import TEXT, write_architecture
 from tests.support.helpers import some_tokens
 from tests.support.kinds import add_input, edited, op

@@ -6,7 +6,7 @@ import pytest
 
 from genloop.loading.manifest import CACHE, PLACES
 from genloop.loading.native.steps import Attention, Norm, put_step
-from genloop.loading.rewrites.nodes import add_input
+from genloop.loading.rewrites.surgery import add_input
 from tests.support.native import add_node, constant, new_graph, normalized, open_session, random
 
 CAPACITY = 400

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop.loading.native.patterns import both_orders, is_private
+from genloop.loading.native.patterns import is_private
 from genloop.loading.native.steps import Activation
-from genloop.loading.rewrites.nodes import attribute, input_at
+from genloop.loading.rewrites.nodes import attribute, both_orders, input_at, made_by
 
 _KINDS = {
     "Gelu": Activation.GELU,
@@ -33,7 +33,6 @@ def activation_of(node: ir.Node) -> Activated | None:
         slope = attribute(node, "alpha", 1.702 if node.op_type == "QuickGelu" else 1.0)
         return Activated(kind, node.inputs[0], input_at(node, 1), slope)
     for x, other in both_orders(node, "Mul"):
-        sigmoid = other.producer()
-        if sigmoid is not None and sigmoid.op_type == "Sigmoid" and sigmoid.inputs[0] is x and is_private(other):
+        if (sigmoid := made_by(other, "Sigmoid")) and sigmoid.inputs[0] is x and is_private(other):
             return Activated(Activation.SWISH, x, uses=2)
     return None

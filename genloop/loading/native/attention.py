@@ -7,7 +7,8 @@ from genloop.loading.native.heads import Rotation, before_norm, before_rotation,
 from genloop.loading.native.matrices import vector
 from genloop.loading.native.steps import Attention, Norm, put_step
 from genloop.loading.native.unmasked import join_projections
-from genloop.loading.rewrites.nodes import add_input, attribute, input_at, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import attribute, input_at, named, nodes_of
+from genloop.loading.rewrites.surgery import add_input, remove_dead_nodes
 
 _MAX_HEAD_DIM = 512
 _HANDLED = {"num_heads", "kv_num_heads", "scale", "local_window_size", "do_rotary", "rotary_interleaved"}
@@ -24,7 +25,7 @@ _HARMLESS = {
 
 def native_attention(graph: ir.Graph, manifest: Manifest, cache_type: ir.DataType) -> bool:
     nodes, dim, kv_heads = nodes_of(graph, "GroupQueryAttention"), manifest.head_dim, manifest.kv_heads
-    inputs = {value.name: value for value in graph.inputs}
+    inputs = named(graph.inputs)
     if not nodes or dim % 16 or dim > _MAX_HEAD_DIM or 2 * len(nodes) != len(manifest.names.cache):
         return False
     if TOTAL_LENGTH not in inputs or not all(_is_covered(node, manifest) for node in nodes):

@@ -11,7 +11,8 @@ from genloop.loading.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES
 from genloop.loading.native.packing import PackedWeights
 from genloop.loading.native.rowwise import selected_from
 from genloop.loading.native.steps import NONE, Attention, Linear, Select, put_step, step_of
-from genloop.loading.rewrites.nodes import nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import named, nodes_of
+from genloop.loading.rewrites.surgery import remove_dead_nodes
 
 _MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
 
@@ -89,12 +90,12 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
             registers[result] = next(number for number in itertools.count(first_temporary) if number not in busy)
         code += step.encode(registers[result], [NONE if v is None else registers[v] for v in node.inputs], weights)
 
-    named, kinds = {value.name: value for value in graph.inputs}, set(map(type, steps))
+    fed, kinds = named(graph.inputs), set(map(type, steps))
     fixed = [
         blob if weights.size > packed_before else None,
-        named[PLACES] if Attention in kinds else None,
-        named[LOGIT_ROWS] if Select in kinds else None,
-        named[CACHE] if Attention in kinds else None,
+        fed[PLACES] if Attention in kinds else None,
+        fed[LOGIT_ROWS] if Select in kinds else None,
+        fed[CACHE] if Attention in kinds else None,
     ]
     attributes = {"steps": np.frombuffer(code, "<i8").tolist(), "layout": [weights.lanes, max(registers.values()) + 1]}
     fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from genloop.loading.native.patterns import columns_of, integers
+from genloop.loading.native.patterns import width_of
 from genloop.loading.native.steps import Norm, Rowwise, step_of
-from genloop.loading.rewrites.nodes import attribute, constant, input_at
+from genloop.loading.rewrites.nodes import attribute, constant, input_at, integers, made_by
 
 
 class Rotation(NamedTuple):
@@ -22,11 +22,11 @@ def is_table(value: ir.Value | None) -> bool:
 
 def before_rotation(value: ir.Value | None, heads: int, dim: int, positions: str) -> tuple[ir.Value | None, Rotation]:
     """Looks through a RotaryEmbedding that turns each token by its own position."""
-    node = _maker(value, "RotaryEmbedding")
+    node = made_by(value, "RotaryEmbedding")
     if node is None:
         return value, Rotation()
     x, ids, cos, sin = (input_at(node, index) for index in ((0, 1, 2, 3) if node.domain else (0, 3, 1, 2)))
-    if reshape := _maker(ids, "Reshape"):  # to [batch, tokens], or the operator would refuse it
+    if reshape := made_by(ids, "Reshape"):  # to [batch, tokens], or the operator would refuse it
         ids = reshape.inputs[0]
     turned, node_heads = attribute(node, "rotary_embedding_dim") or dim, attribute(node, "num_heads")
     exact = (
@@ -43,14 +43,14 @@ def before_rotation(value: ir.Value | None, heads: int, dim: int, positions: str
 
 def before_norm(value: ir.Value | None, heads: int, dim: int) -> tuple[ir.Value | None, Norm | None]:
     """Looks through a Reshape into heads, a norm, and a Reshape back."""
-    back = _maker(value, "Reshape")
-    node = _maker(back.inputs[0], Rowwise.__name__) if back else None
-    apart, step = _maker(node.inputs[0], "Reshape") if node else None, step_of(node)
+    back = made_by(value, "Reshape")
+    node = made_by(back.inputs[0], Rowwise.__name__) if back else None
+    apart, step = made_by(node.inputs[0], "Reshape") if node else None, step_of(node)
     if not (back and node and apart and isinstance(step, Rowwise) and len(node.inputs) == 1):
         return value, None
     width, by_token = heads * dim, integers(apart, 1) in ([0, 0, heads, dim], [0, 0, -1, dim])
     exact = (
-        columns_of(apart.inputs[0]) == width
+        width_of(apart.inputs[0]) == width
         and step.width == dim
         and (by_token or integers(apart, 1) == [0, -1, dim])
         and (integers(back, 1) == [0, -1, width] or (by_token and integers(back, 1) in ([0, 0, -1], [0, 0, width])))
@@ -58,11 +58,6 @@ def before_norm(value: ir.Value | None, heads: int, dim: int) -> tuple[ir.Value 
     return (apart.inputs[0], step.norm) if exact else (value, None)
 
 
-def _maker(value: ir.Value | None, kind: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type == kind else None
-
-
 def _pairs(table: ir.Value | None) -> int:
     tensor = constant(table)
-    return (columns_of(table) or 0) if tensor is None else tensor.shape.numpy()[-1]
+    return (width_of(table) or 0) if tensor is None else tensor.shape.numpy()[-1]

@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from genloop.loading.native.activations import activation_of
 from genloop.loading.native.matrices import matrix_of, vector
-from genloop.loading.native.patterns import both_orders, integers, is_last_axis, is_private, plain_linear
+from genloop.loading.native.patterns import is_last_axis, is_private, plain_linear
 from genloop.loading.native.rowwise import fold_norm, fold_residual, native_adds, native_norm
 from genloop.loading.native.steps import Linear, put_step, step_behind
 from genloop.loading.native.unmasked import join_projections, native_unmasked
-from genloop.loading.rewrites.nodes import attribute, input_at, remove_dead_nodes
+from genloop.loading.rewrites.nodes import attribute, both_orders, input_at, integers
+from genloop.loading.rewrites.surgery import remove_dead_nodes
 
 
 def native_matmuls(graph: ir.Graph) -> bool:

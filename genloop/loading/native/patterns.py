@@ -6,7 +6,6 @@ import onnx_ir as ir
 
 from genloop.loading.native.matrices import Matrix
 from genloop.loading.native.steps import Linear, Norm, step_behind
-from genloop.loading.rewrites.nodes import constant, input_at
 
 
 class Product(NamedTuple):
@@ -30,26 +29,12 @@ def plain_linear(value: ir.Value | None, users: int = 1) -> Product | None:
     return Product(step.matrices[0], node.inputs[0], step.norm)
 
 
-def columns_of(value: ir.Value | None) -> int | None:
+def width_of(value: ir.Value | None) -> int | None:
     """The size of the last axis, where it is known."""
     if isinstance(step := step_behind(value), Linear):
         return step.matrices[0].columns
     size = value.shape[-1] if value is not None and value.shape else None
     return size if isinstance(size, int) else None
-
-
-def both_orders(node: ir.Node | None, kind: str) -> list[tuple[ir.Value, ir.Value]]:
-    """The two operands of a node of that kind, each way round."""
-    if node is None or node.op_type != kind or len(node.inputs) != 2:
-        return []
-    first, second = node.inputs
-    return [] if first is None or second is None else [(first, second), (second, first)]
-
-
-def integers(node: ir.Node, index: int) -> list[int]:
-    """A constant input. Empty if there is none."""
-    tensor = constant(input_at(node, index))
-    return [] if tensor is None else list(map(int, tensor.numpy().ravel()))
 
 
 def is_last_axis(axis: int, value: ir.Value) -> bool:

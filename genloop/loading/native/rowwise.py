@@ -7,9 +7,9 @@ import onnx_ir as ir
 
 from genloop.loading.manifest import LOGIT_ROWS
 from genloop.loading.native.matrices import vector
-from genloop.loading.native.patterns import both_orders, is_last_axis, is_private
+from genloop.loading.native.patterns import is_last_axis, is_private
 from genloop.loading.native.steps import Linear, Norm, Rowwise, put_step, step_behind, step_of
-from genloop.loading.rewrites.nodes import attribute, input_at
+from genloop.loading.rewrites.nodes import attribute, both_orders, input_at, made_by
 
 _FLOAT = ir.DataType.FLOAT
 # Whether each adds a second input first, and whether it takes the mean out.
@@ -78,8 +78,8 @@ def selected_from(node: ir.Node) -> ir.Value | None:
     """The value whose wanted rows this node gathers, if that is what it does."""
     if node.op_type != "Gather" or (rows := node.inputs[1]) is None or rows.name != LOGIT_ROWS:
         return None
-    flatten = node.inputs[0].producer() if node.inputs[0] is not None else None
-    return flatten.inputs[0] if flatten is not None and flatten.op_type == "Flatten" else None
+    flatten = made_by(node.inputs[0], "Flatten")
+    return flatten.inputs[0] if flatten else None
 
 
 def fold_residual(graph: ir.Graph, node: ir.Node) -> None:

@@ -3,7 +3,7 @@
 import onnx_ir as ir
 
 from genloop.loading.native.matrices import side_by_side
-from genloop.loading.native.patterns import columns_of, is_private, plain_linear
+from genloop.loading.native.patterns import is_private, plain_linear, width_of
 from genloop.loading.native.steps import Attention, Linear, Unmasked, put_step, step_behind, step_of
 from genloop.loading.rewrites.nodes import attribute, input_at
 
@@ -20,13 +20,13 @@ def native_unmasked(graph: ir.Graph, node: ir.Node) -> None:
         return
     if not all(is_private(value, 0) for value in node.outputs[1:]):
         return
-    width, maker = columns_of(q), step_behind(q)
+    width, maker = width_of(q), step_behind(q)
     if k.shape is not None and len(k.shape) == 4:
-        dim = width // heads if width else columns_of(k) or 0
+        dim = width // heads if width else width_of(k) or 0
         covered = k.dtype == ir.DataType.FLOAT and dim % 16 == 0
     else:
         dim = (width or 0) // heads
-        covered = isinstance(maker, Linear) and columns_of(k) == columns_of(v) == dim * heads == width
+        covered = isinstance(maker, Linear) and width_of(k) == width_of(v) == dim * heads == width
     if covered and 0 < dim <= _MAX_HEAD_DIM:
         # Beside int8 activations, 16 bits lose nothing.
         rounded = isinstance(maker, Linear) and maker.matrices[0].bits < 32

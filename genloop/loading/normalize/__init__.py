@@ -9,16 +9,16 @@ from genloop.loading.graph_file import GraphFile
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.branches import unmerge
 from genloop.loading.normalize.chunks import takes_chunks
-from genloop.loading.normalize.columns import note_splits, split_projections
 from genloop.loading.normalize.cross import join_encoder, take_cross_inputs
 from genloop.loading.normalize.dynamic import blockwise_products
 from genloop.loading.normalize.inputs import plain_inputs
 from genloop.loading.normalize.long_rope import stacked_rows, unstack_tables
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import standard_rms_norms
 from genloop.loading.normalize.sharing import with_shared_cache
-from genloop.loading.normalize.surgery import Mismatch, absorb, made_by, take_apart
 from genloop.loading.normalize.tidy import plain_weights
-from genloop.loading.rewrites.nodes import named
+from genloop.loading.rewrites.nodes import made_by, named
+from genloop.loading.rewrites.surgery import absorb, take_apart
 
 
 def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
@@ -52,8 +52,6 @@ def share_cache(file: GraphFile, manifest: Manifest) -> str | None:
         plain_weights(graph)
         standard_rms_norms(graph)
         unstack_tables(graph)
-        note_splits(graph)
-        split_projections(graph)
         return None
     if manifest.single_steps:
         return "it is right for only one token at a time"

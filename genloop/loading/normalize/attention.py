@@ -7,12 +7,13 @@ from genloop.loading.manifest import Manifest
 from genloop.loading.normalize import forms
 from genloop.loading.normalize.columns import columns_of
 from genloop.loading.normalize.long_rope import switch_tables
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import RMS_NORM
 from genloop.loading.normalize.regions import Region
 from genloop.loading.normalize.rotary import Rotary
 from genloop.loading.normalize.scores import Scores
-from genloop.loading.normalize.surgery import Mismatch, Writer, substitute, writer_at
-from genloop.loading.rewrites.nodes import add_input, attribute, constant, named, remove_dead_nodes, replace_output
+from genloop.loading.rewrites.nodes import attribute, constant, named
+from genloop.loading.rewrites.surgery import Writer, add_input, remove_dead_nodes, replace_output, substitute, writer_at
 
 _INT32 = ir.DataType.INT32
 

@@ -3,8 +3,8 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import NameFixPass
 
-from genloop.loading.normalize.surgery import absorb, substitute, take_apart
-from genloop.loading.rewrites.nodes import attribute, named, remove_dead_nodes
+from genloop.loading.rewrites.nodes import attribute, named
+from genloop.loading.rewrites.surgery import absorb, remove_dead_nodes, substitute, take_apart
 
 SWITCH = "use_cache_branch"
 

@@ -6,7 +6,7 @@ import onnx_ir as ir
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.evaluate import Arrays
 from genloop.loading.normalize.hollow import Hollow, Sizes, agree
-from genloop.loading.normalize.surgery import Mismatch
+from genloop.loading.normalize.mismatch import Mismatch
 
 _CHUNKS = (3, 4)
 

@@ -9,8 +9,8 @@ from genloop.errors import ModelError
 from genloop.loading.graph_file import GraphFile
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.branches import unmerge
-from genloop.loading.normalize.surgery import Writer, absorb, downstream, given, made_by, substitute, writer_at
-from genloop.loading.rewrites.nodes import add_input, attribute, named, nodes_of, remove_dead_nodes, required_inputs
+from genloop.loading.rewrites.nodes import attribute, downstream, given, made_by, named, nodes_of, required_inputs
+from genloop.loading.rewrites.surgery import Writer, absorb, add_input, remove_dead_nodes, substitute, writer_at
 
 _STATES, _MASK = "encoder_hidden_states", "encoder_attention_mask"
 _SPELLINGS = (

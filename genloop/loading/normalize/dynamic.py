@@ -8,8 +8,8 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from genloop.converter.quantize import BLOCK
-from genloop.loading.normalize.surgery import given, made_by, substitute, writer_at
-from genloop.loading.rewrites.nodes import attribute, constant, input_at, remove_dead_nodes
+from genloop.loading.rewrites.nodes import before_transpose, constant, given, input_at, made_by
+from genloop.loading.rewrites.surgery import remove_dead_nodes, substitute, writer_at
 
 
 def blockwise_products(graph: ir.Graph) -> None:
@@ -37,12 +37,11 @@ def _unrounded(node: ir.Node, scale_at: int, zero_at: int) -> ir.Value | None:
 def _replace(node: ir.Node, *operands: ir.Value | None) -> None:
     """Puts the product in the place of `node`, if its weights are constant."""
     x, weight, scale, zero, bias = operands
-    turn = made_by(weight, "Transpose")  # a tied head
-    is_turned = turn is not None and tuple(attribute(turn, "perm", (1, 0))) == (1, 0)
-    codes, scales, zeros = map(constant, (turn.inputs[0] if turn and is_turned else weight, scale, zero))
+    turned = before_transpose(weight)
+    codes, scales, zeros = map(constant, (turned or weight, scale, zero))
     if codes is None or len(codes.shape) != 2 or scales is None or (zero is not None and zeros is None):
         return
-    rows = codes.numpy() if is_turned else codes.numpy().T
+    rows = codes.numpy() if turned else codes.numpy().T
     (columns, inputs), new = rows.shape, writer_at(node, "blockwise")
     if scales.size not in (1, columns) or (zeros is not None and zeros.size not in (1, columns)):
         return

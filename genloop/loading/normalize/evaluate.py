@@ -11,7 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.loading.graph_file import map_tensors
-from genloop.loading.normalize.surgery import Mismatch
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.rewrites.nodes import required_inputs
 from genloop.loading.rewrites.widen import widen
 

@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.loading.normalize.hollow import Hollow, Sizes
-from genloop.loading.normalize.surgery import Mismatch
-from genloop.loading.rewrites.nodes import constant
+from genloop.loading.normalize.mismatch import Mismatch
+from genloop.loading.rewrites.nodes import input_at, integers
 
 Size = tuple[int, str]  # a factor, times some of b(atch), t(okens), p(ast) and a(ll positions)
 BATCH, TOKENS = (1, "b"), (1, "t")
@@ -55,11 +55,10 @@ def token_width(value: ir.Value | None) -> int | None:
     return form.fixed(2) if form and len(form.shape) == 3 and form.shape[:2] == (BATCH, TOKENS) else None
 
 
-def integers(value: ir.Value | None) -> tuple[int, ...] | None:
-    if (tensor := constant(value)) is not None:
-        return tuple(tensor.numpy().ravel().tolist())
-    form = form_of(value)
-    return form.contents if form else None
+def seen_integers(node: ir.Node, index: int) -> list[int]:
+    """An input that is constant, or was the same in both runs. Empty if there is none."""
+    form = form_of(input_at(node, index))
+    return integers(node, index) or list((form and form.contents) or ())
 
 
 def _product(letters: str, sizes: Sizes) -> int:

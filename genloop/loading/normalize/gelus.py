@@ -8,8 +8,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from genloop.loading.normalize.surgery import given, scalar, substitute, writer_at
-from genloop.loading.rewrites.nodes import constant, remove_dead_nodes
+from genloop.loading.rewrites.nodes import constant, given, scalar
+from genloop.loading.rewrites.surgery import remove_dead_nodes, substitute, writer_at
 
 _X = np.concatenate([np.linspace(-8, 8, 161), [-1e4, -100, 100, 1e4]])
 _ARITHMETIC: dict[str, Callable[..., Any]] = {

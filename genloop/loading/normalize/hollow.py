@@ -14,8 +14,18 @@ from numpy.typing import NDArray
 
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.evaluate import Arrays, Piece
-from genloop.loading.normalize.surgery import Mismatch, Writer, downstream, given, made_by, substitute, writer_at
-from genloop.loading.rewrites.nodes import add_input, attribute, constant, input_at, remove_dead_nodes, required_inputs
+from genloop.loading.normalize.mismatch import Mismatch
+from genloop.loading.rewrites.nodes import (
+    attribute,
+    before_transpose,
+    constant,
+    downstream,
+    given,
+    input_at,
+    projection_of,
+    required_inputs,
+)
+from genloop.loading.rewrites.surgery import Writer, add_input, remove_dead_nodes, substitute, writer_at
 
 _NOISE, _FIRST_ROW = "genloop.noise", "genloop.first_row"
 _OFFSETS = 65521
@@ -28,19 +38,6 @@ class Sizes(NamedTuple):
     batch: int
     tokens: int
     past: int
-
-
-def projection_width(node: ir.Node) -> int | None:
-    """How many columns it gives, if this node multiplies by a constant matrix."""
-    if node.op_type == "MatMulNBits":
-        return int(attribute(node, "N"))
-    if node.op_type not in ("MatMul", "Gemm") or attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
-        return None
-    turn = made_by(node.inputs[1], "Transpose")
-    weight = constant(turn.inputs[0] if turn else node.inputs[1])
-    if weight is None or len(weight.shape) != 2 or attribute(node, "beta", 1) != 1:
-        return None
-    return weight.shape.numpy()[int(bool(turn) == bool(attribute(node, "transB")))]
 
 
 class Hollow:
@@ -69,11 +66,12 @@ class Hollow:
         for node in list(graph):
             if node.op_type in ("Gather", "GatherBlockQuantized") and node.inputs[1] in per_token:
                 _shorten_tables(node)
-            elif (width := projection_width(node)) and node.inputs[0] in per_token:
+            elif (projection := projection_of(node)) and node.inputs[0] in per_token:
                 weight = given(node)[1].name or ""
                 seen[weight] += 1
                 tapped[f"the input of {weight} ({seen[weight]})"] = taps.op("Identity", node.inputs[0])
-                substitute(node.outputs[0], self._stand_in(node, width, zlib.crc32(weight.encode()) % _OFFSETS))
+                offset = zlib.crc32(weight.encode()) % _OFFSETS
+                substitute(node.outputs[0], self._stand_in(node, projection.columns, offset))
         graph.outputs.extend(tapped.values())
         remove_dead_nodes(graph)
         self._labels = {value.name: label for label, value in tapped.items()}
@@ -144,8 +142,7 @@ def agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
 
 
 def _is_weight(value: ir.Value) -> bool:
-    turn = made_by(value, "Transpose")
-    return constant(turn.inputs[0] if turn else value) is not None
+    return constant(before_transpose(value) or value) is not None
 
 
 def _shorten_tables(gather: ir.Node) -> None:

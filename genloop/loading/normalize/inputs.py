@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from genloop.errors import ModelError
 from genloop.loading.manifest import Manifest
-from genloop.loading.normalize.surgery import Writer
-from genloop.loading.rewrites.nodes import attribute, constant, nodes_of, remove_dead_nodes, required_inputs
+from genloop.loading.rewrites.nodes import attribute, constant, nodes_of, required_inputs
+from genloop.loading.rewrites.surgery import Writer, remove_dead_nodes
 
 _INT64 = ir.DataType.INT64
 

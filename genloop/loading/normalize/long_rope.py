@@ -7,8 +7,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from genloop.loading.normalize.surgery import Writer, given, made_by
-from genloop.loading.rewrites.nodes import constant, input_at, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import constant, given, input_at, made_by, nodes_of
+from genloop.loading.rewrites.surgery import Writer, remove_dead_nodes
 
 Pair = Sequence[NDArray[Any]]  # cosines and sines
 

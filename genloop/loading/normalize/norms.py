@@ -2,9 +2,9 @@
 
 import onnx_ir as ir
 
-from genloop.loading.normalize.forms import form_of, integers, token_width
-from genloop.loading.normalize.surgery import given, made_by, scalar, substitute, writer_at
-from genloop.loading.rewrites.nodes import attribute, constant, input_at, nodes_of, remove_dead_nodes
+from genloop.loading.normalize.forms import form_of, seen_integers, token_width
+from genloop.loading.rewrites.nodes import attribute, both_orders, constant, given, made_by, nodes_of, scalar
+from genloop.loading.rewrites.surgery import remove_dead_nodes, substitute, writer_at
 
 RMS_NORM = "SimplifiedLayerNormalization"
 
@@ -19,7 +19,7 @@ def standard_rms_norms(graph: ir.Graph) -> None:
 
 def fuse_norms(graph: ir.Graph) -> None:
     for node in nodes_of(graph, "Mul"):
-        for normal, gain in (node.inputs, node.inputs[::-1]):
+        for normal, gain in both_orders(node, "Mul"):
             found = _divided_by_rms(normal)
             if not found or not _is_vector(gain, found[0]):
                 continue
@@ -67,8 +67,8 @@ def _averaged(mean: ir.Value | None) -> ir.Value | None:
     form = form_of(node.inputs[0]) if node else None
     if not node or not form or not attribute(node, "keepdims", 1):
         return None
-    axes = tuple(attribute(node, "axes") or integers(input_at(node, 1)) or ())
-    return node.inputs[0] if axes in ((-1,), (len(form.shape) - 1,)) else None
+    axes = list(attribute(node, "axes") or seen_integers(node, 1))
+    return node.inputs[0] if axes in ([-1], [len(form.shape) - 1]) else None
 
 
 def _divided_by_rms(value: ir.Value | None) -> tuple[ir.Value, float] | None:
@@ -76,17 +76,16 @@ def _divided_by_rms(value: ir.Value | None) -> tuple[ir.Value, float] | None:
     node = made_by(value, "Div", "Mul")
     if node is None:
         return None
-    quotients = [(node.inputs[0], node.inputs[1])] if node.op_type == "Div" else []
-    for x, other in (node.inputs, node.inputs[::-1]) if node.op_type == "Mul" else ():
+    quotients = [(given(node)[0], node.inputs[1])] if node.op_type == "Div" else []
+    for x, other in both_orders(node, "Mul"):
         inverse = made_by(other, "Div", "Reciprocal")
         if inverse and (inverse.op_type == "Reciprocal" or scalar(inverse.inputs[0]) == 1):
             quotients.append((x, inverse.inputs[-1]))
     for x, divisor in quotients:
         root = made_by(divisor, "Sqrt")
-        addition = made_by(root.inputs[0], "Add") if root else None
-        for mean, small in (addition.inputs, addition.inputs[::-1]) if addition else ():
+        for mean, small in both_orders(given(root)[0].producer() if root else None, "Add"):
             square, epsilon = made_by(_averaged(mean), "Pow", "Mul"), scalar(small)
-            if square and epsilon is not None and x is not None and square.inputs[0] is x:
+            if square and epsilon is not None and square.inputs[0] is x:
                 is_square = square.inputs[1] is x if square.op_type == "Mul" else scalar(square.inputs[1]) == 2
                 return (x, epsilon) if is_square else None
     return None

@@ -4,9 +4,10 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.loading.normalize.forms import token_width
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.sides import Sides
-from genloop.loading.normalize.surgery import Mismatch, downstream, writer_at
-from genloop.loading.rewrites.nodes import add_input, named, nodes_of
+from genloop.loading.rewrites.nodes import downstream, named, nodes_of
+from genloop.loading.rewrites.surgery import add_input, writer_at
 
 
 def look_up_positions(graph: ir.Graph, sides: Sides, context: int) -> None:

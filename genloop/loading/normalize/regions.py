@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from genloop.loading.normalize.forms import form_of, integers, token_width
+from genloop.loading.normalize.forms import form_of, seen_integers, token_width
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import RMS_NORM
-from genloop.loading.normalize.surgery import Mismatch, given, made_by, scalar
-from genloop.loading.rewrites.nodes import input_at
+from genloop.loading.rewrites.nodes import given, input_at, made_by, scalar
 
 FUSED = {"Attention": 4, "MultiHeadAttention": 6}  # with the index of the past keys among their inputs
 
@@ -66,7 +66,7 @@ def refuse_cuts(graph: ir.Graph, data: set[ir.Value]) -> None:
     """Keeping only the last so many positions changes nothing at the short lengths that are probed."""
     for node in graph:
         if node.op_type == "Slice" and node.inputs[0] in data:
-            form, axes = form_of(node.inputs[0]), integers(input_at(node, 3))
+            form, axes = form_of(node.inputs[0]), seen_integers(node, 3)
             if not form or not axes or any(form.fixed(axis) is None for axis in axes):
                 raise Mismatch("it cuts its tokens or its cache to a length")
 

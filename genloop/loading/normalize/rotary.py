@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from genloop.loading.layouts import configs
 from genloop.loading.manifest import Manifest
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import RMS_NORM
 from genloop.loading.normalize.regions import Region
 from genloop.loading.normalize.sides import Sides
-from genloop.loading.normalize.surgery import Mismatch, given
-from genloop.loading.rewrites.nodes import attribute, input_at
+from genloop.loading.rewrites.nodes import attribute, given, input_at
 
 Tables = NDArray[np.float32]  # [2, positions, pairs]: cosines, then sines
 _UNKNOWN = "it rotates or scales its queries and keys in an unknown way"

@@ -6,10 +6,10 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.regions import FUSED, Region
 from genloop.loading.normalize.sides import Sides
-from genloop.loading.normalize.surgery import Mismatch, made_by
-from genloop.loading.rewrites.nodes import attribute, input_at
+from genloop.loading.rewrites.nodes import attribute, input_at, made_by
 
 _HIDDEN = -1e4  # a score this low has no weight
 _CHUNK = 5

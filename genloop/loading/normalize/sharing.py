@@ -5,16 +5,16 @@ import onnx_ir as ir
 from genloop.loading.manifest import Manifest
 from genloop.loading.normalize import forms, tidy
 from genloop.loading.normalize.attention import AttentionWriter
-from genloop.loading.normalize.columns import split_projections
+from genloop.loading.normalize.columns import constant_cuts
 from genloop.loading.normalize.gelus import fuse_gelus
 from genloop.loading.normalize.hollow import Hollow, Sizes, agree
+from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import fuse_norms, fuse_residuals, standard_rms_norms
 from genloop.loading.normalize.positions import look_up_positions
 from genloop.loading.normalize.regions import find_region, refuse_cuts
 from genloop.loading.normalize.rotary import RotaryReader
 from genloop.loading.normalize.scores import read_scores
 from genloop.loading.normalize.sides import Sides
-from genloop.loading.normalize.surgery import Mismatch
 from genloop.loading.rewrites.nodes import named
 from genloop.loading.signature import DEFAULT_CONTEXT
 
@@ -51,6 +51,7 @@ def with_shared_cache(model: ir.Model, manifest: Manifest) -> ir.Graph:
         attention.write(*layer)
     attention.finish()
     fuse_residuals(graph)
+    constant_cuts(graph)
 
     longest = min(context, manifest.long_rope or context, _PROBED_WINDOW + 4)
     windows = {scores.window for _, scores, *_ in layers if 0 < scores.window <= longest - 4}
@@ -60,5 +61,4 @@ def with_shared_cache(model: ir.Model, manifest: Manifest) -> ir.Graph:
         if not all(name in want and agree(want[name], array) for name, array in got.items()):
             raise Mismatch("its attention does not compute what GroupQueryAttention does")
     attention.settle_tables()
-    split_projections(graph)
     return graph

@@ -14,8 +14,8 @@ from genloop.loading.manifest import Manifest
 from genloop.loading.normalize.evaluate import Piece, cut_out
 from genloop.loading.normalize.forms import Form, form_of
 from genloop.loading.normalize.hollow import Sizes, index_feeds
-from genloop.loading.normalize.surgery import Mismatch, downstream, given
-from genloop.loading.rewrites.nodes import constant, nodes_of, required_inputs
+from genloop.loading.normalize.mismatch import Mismatch
+from genloop.loading.rewrites.nodes import constant, downstream, given, nodes_of, required_inputs
 
 
 class Sides:

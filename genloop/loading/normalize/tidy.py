@@ -5,9 +5,18 @@ import onnx_ir as ir
 
 from genloop.loading.normalize.evaluate import Piece, cut_out
 from genloop.loading.normalize.forms import form_of, token_width
-from genloop.loading.normalize.hollow import projection_width
-from genloop.loading.normalize.surgery import given, made_by, scalar, substitute, writer_at
-from genloop.loading.rewrites.nodes import attribute, constant, input_at, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import (
+    attribute,
+    before_transpose,
+    constant,
+    given,
+    input_at,
+    made_by,
+    nodes_of,
+    projection_of,
+    scalar,
+)
+from genloop.loading.rewrites.surgery import remove_dead_nodes, substitute, writer_at
 
 _SMALL = 1 << 16  # elements of a constant that is no weight
 _NEVER_FOLDED = ("Constant", "DequantizeLinear", "If", "Loop", "Scan")
@@ -20,8 +29,8 @@ def plain_weights(graph: ir.Graph) -> None:
         if not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(given(node)[0])
     for node in nodes_of(graph, "Transpose"):
-        weight = constant(node.inputs[0])
-        if weight is not None and len(weight.shape) == 2 and tuple(attribute(node, "perm", (1, 0))) == (1, 0):
+        weight = constant(before_transpose(node.outputs[0]))
+        if weight is not None and len(weight.shape) == 2:
             substitute(node.outputs[0], writer_at(node, "turned").constant(transposed(weight)))
     remove_dead_nodes(graph)
 
@@ -79,7 +88,7 @@ def gemms_as_matmuls(graph: ir.Graph) -> None:
         flatten = made_by(gemm.inputs[0], "Reshape") if gemm else None
         if not gemm or not flatten or attribute(gemm, "transB") or not token_width(flatten.inputs[0]):
             continue
-        if token_width(node.outputs[0]) == projection_width(gemm) is not None:
+        if (projection := projection_of(gemm)) and projection.columns == token_width(node.outputs[0]):
             new, bias = writer_at(node, "product"), input_at(gemm, 2)
             product = new.op("MatMul", flatten.inputs[0], gemm.inputs[1])
             product.meta.update(node.outputs[0].meta)

@@ -1,1 +1,1 @@
-"""Graph passes. Each matches exactly or leaves the graph alone, and returns whether it changed anything."""
+"""Graph passes, each of which matches exactly or leaves the graph alone. `nodes` and `surgery` serve all passes."""

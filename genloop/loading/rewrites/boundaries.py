@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from genloop.loading.manifest import Pairs
-from genloop.loading.rewrites.nodes import attribute, cast_output, drop_cast, named
+from genloop.loading.rewrites.nodes import attribute, named
+from genloop.loading.rewrites.surgery import cast_output, drop_cast
 
 _FLOAT = ir.DataType.FLOAT
 

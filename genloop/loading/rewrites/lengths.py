@@ -3,7 +3,8 @@
 import onnx_ir as ir
 
 from genloop.loading.manifest import LAST_POSITIONS, TOTAL_LENGTH, Manifest
-from genloop.loading.rewrites.nodes import add_input, named, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import named, nodes_of
+from genloop.loading.rewrites.surgery import add_input, remove_dead_nodes
 
 
 def direct_lengths(graph: ir.Graph, manifest: Manifest) -> bool:

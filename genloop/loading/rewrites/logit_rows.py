@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from genloop.loading.manifest import LOGIT_ROWS, Manifest
 from genloop.loading.rewrites.hidden_states import head_of
-from genloop.loading.rewrites.nodes import add_input, attribute, constant
+from genloop.loading.rewrites.nodes import attribute, constant, given, integers, named
+from genloop.loading.rewrites.surgery import add_input
 
 _MATMULS = {"MatMul", "MatMulNBits"}
 _NORMS = {"SimplifiedLayerNormalization", "LayerNormalization", "RMSNormalization"}
@@ -18,13 +19,16 @@ _ELEMENTWISE |= {"BiasGelu"}
 
 
 def _varying(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and value.name and constant(value) is None]
+    return [value for value in given(node) if constant(value) is None]
 
 
 def _treats_tokens_apart(node: ir.Node) -> bool:
     ranks = [len(tensor.shape) for tensor in map(constant, node.inputs) if tensor is not None]
     if node.op_type in _MATMULS:
         return _varying(node) == [node.inputs[0]] and (node.op_type == "MatMulNBits" or ranks == [2])
+    if node.op_type in ("Slice", "Split"):
+        axes = integers(node, 3) if node.op_type == "Slice" else [attribute(node, "axis", 0)]
+        return _varying(node) == [node.inputs[0]] and axes in ([-1], [2])
     if node.op_type in _NORMS and attribute(node, "axis", -1) not in (-1, 2):
         return False
     return node.op_type in _NORMS | _SKIP_NORMS | _ELEMENTWISE and all(rank <= 1 for rank in ranks)
@@ -40,12 +44,12 @@ def _per_token_values(graph: ir.Graph, logits: ir.Value) -> set[ir.Value]:
         elif node.op_type in _SKIP_NORMS and found.intersection(node.inputs[:2]):
             found.update([node.outputs[0], *node.outputs[3:]])
         elif _treats_tokens_apart(node) and found.intersection(_varying(node)):
-            found.add(node.outputs[0])
+            found.update(node.outputs if node.op_type == "Split" else node.outputs[:1])
     return found
 
 
 def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
-    logits = next(value for value in graph.outputs if value.name == manifest.names.logits)
+    logits = named(graph.outputs)[manifest.names.logits]
     per_token = _per_token_values(graph, logits)
     presents = {present for _, present in manifest.names.cache + manifest.names.states}
     tail: dict[ir.Node, None] = {}

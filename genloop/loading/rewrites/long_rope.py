@@ -10,7 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.loading.manifest import COSINES, SINES, table_file
-from genloop.loading.rewrites.nodes import add_input, attribute, constant, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import attribute, constant, nodes_of
+from genloop.loading.rewrites.surgery import add_input, remove_dead_nodes
 
 _TABLE_INPUTS = {"GroupQueryAttention": (7, 8), "RotaryEmbedding": (2, 3)}
 

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from genloop.errors import InputError
 from genloop.loading.manifest import LORA_DOWN, LORA_UP, Manifest
 from genloop.loading.projections import projections
-from genloop.loading.rewrites.nodes import add_input, attribute, constant
+from genloop.loading.rewrites.nodes import projection_of
+from genloop.loading.rewrites.surgery import add_input
 
 Parts = list[tuple[str, int]]
 
@@ -19,9 +20,9 @@ def add_lora_inputs(graph: ir.Graph, manifest: Manifest, wanted: Collection[str]
     """Returns the projections in each adapted product, by the suffix of its two inputs."""
     slots: dict[str, Parts] = {}
     for node in list(graph) if wanted else ():
-        if (shape := _product(node)) is None:
+        if (projection := projection_of(node)) is None:
             continue
-        inputs, columns, dtype = shape
+        inputs, columns, dtype = projection
         names = (node.inputs[1].name if node.inputs[1] else "", node.name)
         found = (projections(name or "", columns, manifest.kv_heads * manifest.head_dim) for name in names)
         parts = next(filter(None, found), [])
@@ -38,20 +39,9 @@ def add_lora_inputs(graph: ir.Graph, manifest: Manifest, wanted: Collection[str]
         graph.insert_after(node, [low, change, ir.node("Add", [product, change.outputs[0]], outputs=[total])])
     placed = [part for parts in slots.values() for part, _ in parts]
     if unplaced := [part for part in wanted if placed.count(part) != 1]:
-        layer, projection = unplaced[0].split(".")
+        layer, kind = unplaced[0].split(".")
         raise InputError(
-            f"The adapter changes the {projection} projection of layer {layer}, which cannot be found in "
+            f"The adapter changes the {kind} projection of layer {layer}, which cannot be found in "
             f"{manifest.decoder}. Check that it was made for this model, or merge it with PEFT and load the result."
         )
     return slots
-
-
-def _product(node: ir.Node) -> tuple[int, int, ir.DataType] | None:
-    """For a product with a constant weight: its inputs, its columns and its float type."""
-    if node.op_type == "MatMulNBits" and (scales := constant(node.inputs[2])) is not None:
-        return attribute(node, "K"), attribute(node, "N"), scales.dtype
-    weight = constant(node.inputs[1]) if node.op_type in ("MatMul", "Gemm") else None
-    if weight is None or len(weight.shape) != 2 or attribute(node, "transA") or attribute(node, "alpha", 1) != 1:
-        return None
-    inputs, columns = weight.shape.numpy()[:: -1 if attribute(node, "transB") else 1]
-    return inputs, columns, weight.dtype

@@ -5,8 +5,8 @@ import onnx_ir as ir
 
 from genloop.errors import ModelError
 from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
-from genloop.loading.normalize.surgery import Writer
-from genloop.loading.rewrites.nodes import add_input, remove_dead_nodes, replace_output, required_inputs
+from genloop.loading.rewrites.nodes import required_inputs
+from genloop.loading.rewrites.surgery import Writer, add_input, remove_dead_nodes, replace_output
 
 
 def merge_features(graph: ir.Graph, names: TensorNames) -> None:

@@ -1,7 +1,7 @@
-"""Small questions about nodes and values."""
+"""Questions about nodes and values. None changes the graph."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -16,6 +16,10 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return value if value is not None and value.name else None
 
 
+def given(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None and value.name]
+
+
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
 
@@ -27,19 +31,29 @@ def constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(value)
 
 
-def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
-    graph.inputs.append(ir.val(name, dtype, shape))
-    return graph.inputs[-1]
+def scalar(value: ir.Value | None) -> float | None:
+    """The number in a constant that has only one."""
+    tensor = constant(value)
+    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
 
 
-def remove_dead_nodes(graph: ir.Graph) -> None:
-    """And the initializers that only they used."""
-    for node in reversed(graph):
-        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
-            graph.remove(node, safe=True)
-    for name, value in list(graph.initializers.items()):
-        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
-            del graph.initializers[name]
+def integers(node: ir.Node, index: int) -> list[int]:
+    """A constant input. Empty if there is none."""
+    tensor = constant(input_at(node, index))
+    return [] if tensor is None else list(map(int, tensor.numpy().ravel()))
+
+
+def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type in kinds else None
+
+
+def both_orders(node: ir.Node | None, kind: str) -> list[tuple[ir.Value, ir.Value]]:
+    """The two operands of a node of that kind, each way round."""
+    if node is None or node.op_type != kind or len(node.inputs) != 2:
+        return []
+    first, second = node.inputs
+    return [] if first is None or second is None else [(first, second), (second, first)]
 
 
 def named(values: Iterable[ir.Value]) -> dict[str, ir.Value]:
@@ -50,29 +64,38 @@ def required_inputs(graph: ir.Graph) -> dict[str, ir.Value]:
     return named(value for value in graph.inputs if not value.is_initializer())
 
 
-def replace_output(graph: ir.Graph, output: ir.Value, by: ir.Value) -> None:
-    """`by` takes over that graph output's place and name."""
-    name = output.name
-    taken = {value.name for node in graph for value in node.outputs}
-    output.name = next(free for n in range(len(taken) + 1) if (free := f"{name}/before{n or ''}") not in taken)
-    by.name = name
-    graph.outputs[list(graph.outputs).index(output)] = by
+def downstream(graph: ir.Graph, starts: Iterable[ir.Value]) -> set[ir.Value]:
+    """Those values, and all that are computed from their contents, as opposed to their shapes."""
+    found = set(starts)
+    for node in graph:
+        if node.op_type not in ("Shape", "Size") and found.intersection(node.inputs):
+            found.update(node.outputs)
+    return found
 
 
-def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
-    cast = ir.node("Cast", [output], {"to": dtype}, outputs=[ir.val("cast", dtype, output.shape)])
-    graph.append(cast)
-    replace_output(graph, output, cast.outputs[0])
+class Projection(NamedTuple):
+    inputs: int
+    columns: int
+    dtype: ir.DataType  # of what it reads and gives
 
 
-def drop_cast(graph: ir.Graph, cast: ir.Node) -> None:
-    """For one that changes nothing. It stays where its input and its output both need their names."""
-    source, result = cast.inputs[0], cast.outputs[0]
-    assert source is not None
-    if result.is_graph_output():
-        if source.is_graph_output() or source.producer() is None:
-            return
-        source.type, source.shape = result.type, result.shape
-        replace_output(graph, result, source)
-    result.replace_all_uses_with(source)
-    graph.remove(cast, safe=True)
+def projection_of(node: ir.Node) -> Projection | None:
+    """If this node multiplies by a constant matrix, and at most adds a bias."""
+    if node.op_type == "MatMulNBits":
+        scales = constant(node.inputs[2])
+        dtype = given(node)[2].dtype if scales is None else scales.dtype
+        return Projection(attribute(node, "K"), attribute(node, "N"), dtype or ir.DataType.FLOAT)
+    if node.op_type not in ("MatMul", "Gemm") or attribute(node, "transA"):
+        return None
+    turned = before_transpose(node.inputs[1])
+    weight = constant(turned or node.inputs[1])
+    if weight is None or len(weight.shape) != 2 or (attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (1, 1):
+        return None
+    inputs, columns = weight.shape.numpy()[:: 1 if bool(turned) == bool(attribute(node, "transB")) else -1]
+    return Projection(inputs, columns, weight.dtype)
+
+
+def before_transpose(value: ir.Value | None) -> ir.Value | None:
+    """What a matrix is the transpose of, as a tied head's is."""
+    turn = made_by(value, "Transpose")
+    return turn.inputs[0] if turn and tuple(attribute(turn, "perm", (1, 0))) == (1, 0) else None

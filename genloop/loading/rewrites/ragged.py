@@ -4,7 +4,8 @@ import onnx_ir as ir
 from onnxruntime.capi import _pybind_state
 
 from genloop.loading.manifest import TOKEN_COUNTS
-from genloop.loading.rewrites.nodes import add_input, input_at, nodes_of
+from genloop.loading.rewrites.nodes import input_at, nodes_of
+from genloop.loading.rewrites.surgery import add_input
 
 
 def _counts_index() -> int | None:

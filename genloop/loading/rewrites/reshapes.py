@@ -4,7 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from genloop.loading.rewrites.nodes import constant, nodes_of, remove_dead_nodes
+from genloop.loading.rewrites.nodes import constant, nodes_of
+from genloop.loading.rewrites.surgery import remove_dead_nodes
 
 
 def fold_weight_reshapes(graph: ir.Graph) -> bool:

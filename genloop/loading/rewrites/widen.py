@@ -8,7 +8,8 @@ import onnx_ir as ir
 
 from genloop.converter.weights import WeightFile
 from genloop.loading.graph_file import map_tensors
-from genloop.loading.rewrites.nodes import attribute, drop_cast
+from genloop.loading.rewrites.nodes import attribute
+from genloop.loading.rewrites.surgery import drop_cast
 
 _FLOAT = ir.DataType.FLOAT
 _NARROW = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}

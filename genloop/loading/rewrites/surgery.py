@@ -1,19 +1,13 @@
-"""Adding nodes to a graph, moving them between graphs, and following what depends on what."""
+"""Changes to a graph: adding, replacing and removing nodes and values, and moving them between graphs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from genloop.loading.rewrites.nodes import constant, replace_output
-
 _CONTRIB = {"GroupQueryAttention", "MultiHeadAttention", "MatMulNBits", "Gelu", "FastGelu"}
 _CONTRIB |= {"SkipSimplifiedLayerNormalization", "SkipLayerNormalization"}
-
-
-class Mismatch(Exception):
-    """A graph is not what a pass needs. The message says why, as a clause about the model."""
 
 
 class Writer:
@@ -97,25 +91,44 @@ def absorb(graph: ir.Graph, other: ir.Graph) -> tuple[list[ir.Value], list[ir.Va
     return inputs, outputs
 
 
-def given(node: ir.Node) -> list[ir.Value]:
-    return [value for value in node.inputs if value is not None and value.name]
+def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, *shape: int | str) -> ir.Value:
+    graph.inputs.append(ir.val(name, dtype, shape))
+    return graph.inputs[-1]
 
 
-def downstream(graph: ir.Graph, starts: Iterable[ir.Value]) -> set[ir.Value]:
-    """Those values, and all that are computed from their contents, as opposed to their shapes."""
-    found = set(starts)
-    for node in graph:
-        if node.op_type not in ("Shape", "Size") and found.intersection(node.inputs):
-            found.update(node.outputs)
-    return found
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    """And the initializers that only they used."""
+    for node in reversed(graph):
+        if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            graph.remove(node, safe=True)
+    for name, value in list(graph.initializers.items()):
+        if not (value.uses() or value.is_graph_input() or value.is_graph_output()):
+            del graph.initializers[name]
 
 
-def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
-    node = None if value is None else value.producer()
-    return node if node is not None and node.op_type in kinds else None
+def replace_output(graph: ir.Graph, output: ir.Value, by: ir.Value) -> None:
+    """`by` takes over that graph output's place and name."""
+    name = output.name
+    taken = {value.name for node in graph for value in node.outputs}
+    output.name = next(free for n in range(len(taken) + 1) if (free := f"{name}/before{n or ''}") not in taken)
+    by.name = name
+    graph.outputs[list(graph.outputs).index(output)] = by
 
 
-def scalar(value: ir.Value | None) -> float | None:
-    """The number in a constant that has only one."""
-    tensor = constant(value)
-    return float(tensor.numpy().item()) if tensor is not None and tensor.size == 1 else None
+def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
+    cast = ir.node("Cast", [output], {"to": dtype}, outputs=[ir.val("cast", dtype, output.shape)])
+    graph.append(cast)
+    replace_output(graph, output, cast.outputs[0])
+
+
+def drop_cast(graph: ir.Graph, cast: ir.Node) -> None:
+    """For one that changes nothing. It stays where its input and its output both need their names."""
+    source, result = cast.inputs[0], cast.outputs[0]
+    assert source is not None
+    if result.is_graph_output():
+        if source.is_graph_output() or source.producer() is None:
+            return
+        source.type, source.shape = result.type, result.shape
+        replace_output(graph, result, source)
+    result.replace_all_uses_with(source)
+    graph.remove(cast, safe=True)
