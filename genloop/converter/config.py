@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from genloop.converter.unsupported import unsupported
 from genloop.errors import ModelError
 from genloop.files import damaged, positive_setting
 
@@ -57,7 +56,11 @@ class Config:
                 raise self.unsupported(self.prefix + key)
 
     def unsupported(self, feature: str) -> ModelError:
-        return unsupported(self.source, feature)
+        return ModelError(
+            f"{self.source} uses {feature}, which is unsupported in genloop's converter. Export it with "
+            "`python -m onnxruntime_genai.models.builder -i SOURCE -o OUTPUT -p int4 -e cpu` or, if that does not know "
+            "the model, with `optimum-cli export onnx -m SOURCE OUTPUT`, and load OUTPUT."
+        )
 
     def damaged(self, cause: str) -> ModelError:
         return damaged(self._path, cause)

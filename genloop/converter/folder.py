@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from genloop.converter.architectures import architecture_of
+from genloop.converter.architectures.base import Architecture
 from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.config import Config
-from genloop.converter.conversion import Architecture, Conversion
+from genloop.converter.conversion import Conversion
 from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, PIPELINE_FILES, TEXT_FILES, end_tokens
 from genloop.converter.forms import Form
-from genloop.converter.unsupported import unsupported
 from genloop.errors import ModelError
 from genloop.files import read_json, read_text, write_json
 
@@ -36,7 +36,7 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
     conversion = Conversion(checkpoint, output, form)
     architecture.write(conversion)
     if unread := checkpoint.unread(architecture.unused):
-        raise unsupported(source, f"the tensor {unread[0]}, for which its config.json has no place")
+        raise architecture.config.unsupported(f"the tensor {unread[0]}, for which its config.json has no place")
     write_json(output / "genai_config.json", _genai_config(architecture, conversion, tokens))
     facts: dict[str, Any] = {"format": FORMAT_VERSION, "precision": form.of("decoder").precision}
     facts |= {"device": form.device, "checkpoint": checkpoint.digest}

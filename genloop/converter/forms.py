@@ -10,10 +10,10 @@ import numpy as np
 from genloop import arguments
 from genloop.errors import DeviceError, InputError
 
+PRECISIONS = ("int4", "int8", "fp32", "fp16", "bf16")  # in the order in which variant folders are preferred
 DEFAULT_PRECISION = "int8"
 _ROLES = ("decoder", "embedding", "vision", "encoder")
 _FLOAT_PRECISIONS = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_PRECISIONS = (*_FLOAT_PRECISIONS.values(), "int8", "int4")
 
 Precision = str | Mapping[str, str] | None  # for all stages, or by role
 
@@ -73,7 +73,7 @@ def form_for(precision: Precision, device: str) -> Form:
         roles = sorted(arguments.choice("A stage in precision", role, _ROLES) for role in precision)
         stages = ((role, form_for(precision[role], device).precision) for role in roles if precision[role] is not None)
         return Form(DEFAULT_PRECISION, kind, tuple(stages))
-    precision = arguments.choice("precision", DEFAULT_PRECISION if precision is None else precision, _PRECISIONS)
+    precision = arguments.choice("precision", DEFAULT_PRECISION if precision is None else precision, PRECISIONS)
     if precision not in _FLOATS[kind]:
         raise DeviceError(f"onnxruntime has no {precision} operators on {kind}. Use {', '.join(_FLOATS[kind])}.")
     return Form(precision, kind)

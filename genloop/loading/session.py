@@ -7,12 +7,11 @@ from dataclasses import dataclass
 import onnxruntime as ort
 
 from genloop import arguments
-from genloop.converter.forms import Precision
+from genloop.converter.forms import PRECISIONS, Precision
 from genloop.errors import InputError
 from genloop.loading.manifest import Recipe
 from genloop.loading.native.library import Library
 from genloop.loading.prepare import Prepared
-from genloop.loading.variants import PRECISIONS
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
 

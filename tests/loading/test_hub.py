@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import genloop
-from genloop.loading.variants import pick_variant
 from tests.support.helpers import assert_close, copy_of, edit_json, python
 from tests.support.hub import LocalHub
 from tests.support.traced import Traced, run_plainly, write_export
@@ -76,20 +75,6 @@ def test_an_unknown_id(hub):
 def test_no_network(hub):
     hub.down = True
     assert "Check the network connection" in load(hub)["error"]
-
-
-@pytest.mark.parametrize(
-    ("folders", "precision", "want"),
-    [
-        (["cuda/cuda-int4", "cpu/cpu-fp32", "directml/directml-int4"], None, "cpu/cpu-fp32"),
-        (["cpu-int4", "cpu-int4-acc-level-4", "cpu-fp32"], None, "cpu-int4-acc-level-4"),
-        (["int4", "INT8", "fp32"], "int8", "INT8"),
-        (["cuda-fp16"], None, None),
-        (["cpu-int4"], "fp32", None),
-    ],
-)
-def test_variants_are_picked_by_name(folders, precision, want):
-    assert pick_variant(folders, "cpu", precision) == want
 
 
 def test_one_precision_of_a_transformers_js_repository(hub):

@@ -7,6 +7,7 @@ import pytest
 import genloop
 from genloop.loading.hub import _files_of
 from genloop.loading.layouts import choose
+from genloop.loading.layouts.variants import pick_variant
 from genloop.loading.layouts.wanted import Wanted
 from genloop.loading.sources import find_manifest
 from tests.support.helpers import assert_close, copy_of, edit_json
@@ -32,6 +33,20 @@ def write(folder, names, **configs):
 )
 def test_variants_by_suffix(device, precision, suffix):
     assert choose("", SCRIPT, Wanted(device, precision)).graphs == {"decoder": f"onnx/model{suffix}.onnx"}
+
+
+@pytest.mark.parametrize(
+    ("folders", "precision", "want"),
+    [
+        (["cuda/cuda-int4", "cpu/cpu-fp32", "directml/directml-int4"], None, "cpu/cpu-fp32"),
+        (["cpu-int4", "cpu-int4-acc-level-4", "cpu-fp32"], None, "cpu-int4-acc-level-4"),
+        (["int4", "INT8", "fp32"], "int8", "INT8"),
+        (["cuda-fp16"], None, None),
+        (["cpu-int4"], "fp32", None),
+    ],
+)
+def test_variants_are_picked_by_name(folders, precision, want):
+    assert pick_variant(folders, "cpu", precision) == want
 
 
 def test_a_precision_for_each_role():

@@ -50,7 +50,8 @@ class Gemma3(Llama):
         settings = by_kind.section(kind)
         if kind == FULL:
             settings = config.section("rope_scaling").with_defaults(settings.values)
-        theta = config.get("rope_theta" if kind == FULL else "rope_local_base_freq")
+        key = "rope_theta" if kind == FULL else "rope_local_base_freq"
+        theta = config.number(key, self.DEFAULTS[key])
         beside = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
         return read_rope(settings.with_defaults(beside), self.dims.head_dim, self.dims.context)
 

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
+from genloop.converter.architectures.base import TextModel
 from genloop.converter.config import Config
-from genloop.converter.conversion import TextModel
 from genloop.converter.decoder import Decoder, Dimensions
 from genloop.converter.layers import Layers, Stream, activation
 

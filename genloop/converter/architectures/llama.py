@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
+from genloop.converter.architectures.base import TextModel
 from genloop.converter.config import Config
-from genloop.converter.conversion import TextModel
 from genloop.converter.decoder import Decoder, Dimensions
 from genloop.converter.layers import Layers, Stream, activation
 from genloop.converter.rope import Rope, read_rope, rope_settings

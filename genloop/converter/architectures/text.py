@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+from genloop.converter.architectures.base import TextModel
 from genloop.converter.architectures.gemma3 import Gemma3
 from genloop.converter.architectures.gpt2 import GPT2
 from genloop.converter.architectures.llama import Llama
@@ -11,7 +12,6 @@ from genloop.converter.architectures.phi3 import Phi3
 from genloop.converter.architectures.qwen2 import Qwen2
 from genloop.converter.architectures.qwen3 import Qwen3
 from genloop.converter.config import Config
-from genloop.converter.conversion import TextModel
 
 T = TypeVar("T")
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import onnx_ir as ir
 
+from genloop.converter.architectures.base import Architecture
 from genloop.converter.architectures.text import TEXT_MODELS, choose
 from genloop.converter.config import Config
-from genloop.converter.conversion import Architecture, Conversion
+from genloop.converter.conversion import Conversion
 from genloop.converter.decoder import TOKENS
 from genloop.converter.layers import Layers
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from genloop.converter.architectures.base import Architecture
 from genloop.converter.config import Config
-from genloop.converter.conversion import Architecture, Conversion
+from genloop.converter.conversion import Conversion
 from genloop.converter.decoder import CROSS, TOKENS, Decoder, Dimensions
 from genloop.converter.layers import Layers, Stream, activation
 

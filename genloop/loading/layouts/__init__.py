@@ -7,9 +7,9 @@ from typing import Protocol
 from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
 from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
+from genloop.loading.layouts.variants import is_variant, no_variant, pick_variant
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
 from genloop.loading.manifest import Manifest
-from genloop.loading.variants import is_variant, no_variant, pick_variant
 
 
 class Layout(Protocol):

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Collection
 
+from genloop.converter.forms import PRECISIONS
 from genloop.errors import ModelError
 
-PRECISIONS = ("int4", "int8", "fp32", "fp16", "bf16")  # in order of preference
 _DEVICE_WORDS = {"cpu", "cuda", "gpu", "dml", "webgpu", "web", "qnn", "npu", "openvino", "vitisai", "trt"}
 _SYNONYMS = {"directml": "dml"}
 
