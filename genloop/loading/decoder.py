@@ -16,6 +16,7 @@ from genloop.loading.native.library import Library, choose_library
 from genloop.loading.prepare import Prepared, prepare_decoder
 from genloop.loading.session import Settings, open_prepared, recipe_for
 from genloop.loading.stages import declared_types, open_stage
+from genloop.loading.windows import warn_of_lost_window
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Stage
 
@@ -53,6 +54,8 @@ def open_decoder(source: Manifest, device: Device, settings: Settings, adapted: 
         )
     if manifest.context_length < source.context_length:
         logging.getLogger("genloop").warning("The graph limits the context to %d tokens.", manifest.context_length)
+    if prepared.sees_all and not adapted:
+        warn_of_lost_window(manifest)
     if prepared.obstacle or adapted:
         device = device.without_capture()
     stage = open_prepared("decoder", prepared, device, library, settings)

@@ -16,80 +16,108 @@ from genloop.loading.native.chains import join_steps, native_selects
 from genloop.loading.native.encoders import native_encoder
 from genloop.loading.native.linear import native_matmuls
 from genloop.loading.normalize import normalize_decoder, share_cache
+from genloop.loading.normalize.functions import set_functions_apart
 from genloop.loading.rewrites.boundaries import cast_outputs, one_type_for_each_pair
 from genloop.loading.rewrites.hidden_states import expose_hidden_states
 from genloop.loading.rewrites.lengths import direct_lengths
 from genloop.loading.rewrites.logit_rows import wanted_logit_rows
 from genloop.loading.rewrites.long_rope import tables_as_inputs
 from genloop.loading.rewrites.lora import add_lora_inputs
-from genloop.loading.rewrites.nodes import named
+from genloop.loading.rewrites.nodes import attribute, before_cast, input_at, made_by, named
 from genloop.loading.rewrites.ragged import ragged_batches
 from genloop.loading.rewrites.reshapes import fold_weight_reshapes
 from genloop.loading.rewrites.widen import widen
 
 _FOUND = ("names", "vocab_size", "context_length", "kv_heads", "head_dim", "single_steps", "long_rope")
+_MASK_INPUTS = {"GroupQueryAttention": (10,), "Attention": (3,), "MultiHeadAttention": (4, 5)}
 
 
 def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path, scratch: Path) -> dict[str, Any]:
     manifest = normalize_decoder(file, manifest)
     graph = file.model.graph
-    precision, logits = survey.precision_of(graph), named(graph.outputs).get(manifest.names.logits)
-    has_half_logits = logits is not None and logits.dtype == ir.DataType.FLOAT16
+    precision = survey.precision_of(graph)
+    has_half_logits = named(graph.outputs)[manifest.names.logits].dtype == ir.DataType.FLOAT16
     widened = widen(file.model, recipe.widen, scratch)
+    applied = {"float32 arithmetic": bool(widened)}
+
     manifest = signature.completed(graph, manifest)
     presents = one_type_for_each_pair(graph, manifest.names.cache + manifest.names.states)
-    had_attention = survey.writes_in_place(graph, manifest)
-    is_refused = not had_attention and not recipe.attends_in_float32 and ir.DataType.FLOAT in presents.values()
+    was_in_place = survey.writes_in_place(graph, manifest)
+    is_refused = not was_in_place and not recipe.attends_in_float32 and ir.DataType.FLOAT in presents.values()
     obstacle = "the device's GroupQueryAttention has no float32" if is_refused else share_cache(file, manifest)
-
-    applied = {"float32 arithmetic": bool(widened)}
-    threshold, positions = tables_as_inputs(graph, folder) or (manifest.long_rope, 0)
-    survey.refuse_unknown_branches(graph, manifest)
-    applied["long rope tables"] = bool(positions)
+    manifest, applied["long rope tables"] = _settle_context(graph, manifest, folder)
     applied["hidden states"] = expose_hidden_states(graph, manifest)
     applied["cast outputs"] = cast_outputs(graph, presents)
-    if in_place := survey.writes_in_place(graph, manifest):
-        applied["shared cache"], obstacle = not had_attention, None
-    else:
-        obstacle = obstacle or "more than one operator touches its cache"
-    limit = survey.position_limit(graph, manifest, positions)
-    if threshold and not positions:  # the graph must pick the long tables itself, in one pass over the first positions
-        has_long_pass = not manifest.single_steps or manifest.first_pass
-        if not (has_long_pass and survey.switches_at(graph, threshold)):
-            limit = min(limit, threshold)
-    manifest = dataclasses.replace(manifest, context_length=limit, long_rope=threshold if threshold < limit else 0)
 
+    in_place = survey.writes_in_place(graph, manifest)
+    windowed, sees_all = survey.has_windows(graph), _sees_all(graph, manifest)
+    applied["shared cache"] = in_place and not was_in_place
     applied["wanted logit rows"] = wanted_logit_rows(graph, manifest)
     applied["direct lengths"] = in_place and direct_lengths(graph, manifest)
     applied["weight reshapes"] = fold_weight_reshapes(graph)
     lora = add_lora_inputs(graph, manifest, recipe.adapted)
-    windowed, matmuls, attention = survey.has_windows(graph), False, False
-    if recipe.lanes:
-        matmuls = native_matmuls(graph)
-        cache_type = ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
-        attention = in_place and native_attention(graph, manifest, cache_type)
-    if matmuls or attention:
-        native_selects(graph)
-        join_steps(graph, folder / "packed.bin", recipe.lanes, apart=recipe.steps_apart)
+    matmuls, attention = _go_native(graph, manifest, recipe, folder, in_place=in_place, quantized="int" in precision)
     applied |= {"native matmuls": matmuls, "native attention": attention}
     applied["ragged batches"] = in_place and recipe.ragged and ragged_batches(graph)
 
-    found = dataclasses.asdict(manifest)
+    found = {name: getattr(manifest, name) for name in _FOUND} | {"names": dataclasses.asdict(manifest.names)}
     return _saved(file, folder, applied, whole=recipe.own_weights or matmuls or bool(widened)) | {
         "precision": precision,
         "widened": widened,
         "native": matmuls or attention,
-        "found": {name: found[name] for name in _FOUND},
-        "obstacle": obstacle,
+        "found": found,
+        "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
         "windowed": windowed,
+        "sees_all": sees_all,
         "half_logits": has_half_logits,
         "lora": lora,
     }
 
 
+def _settle_context(graph: ir.Graph, manifest: Manifest, folder: Path) -> tuple[Manifest, bool]:
+    """Ends the context where the graph stops being right, and returns whether a long rope's tables became inputs."""
+    threshold, positions = tables_as_inputs(graph, manifest.names.mask, folder) or (manifest.long_rope, 0)
+    survey.refuse_unknown_branches(graph, manifest)
+    limit = survey.position_limit(graph, manifest, positions)
+    if threshold and not positions:  # the graph must pick the long tables itself, in one pass over the first positions
+        has_long_pass = not manifest.single_steps or manifest.first_pass
+        if not (has_long_pass and survey.switches_at(graph, threshold)):
+            limit = min(limit, threshold)
+    threshold = threshold if threshold < limit else 0
+    return dataclasses.replace(manifest, context_length=limit, long_rope=threshold), bool(positions)
+
+
+def _sees_all(graph: ir.Graph, manifest: Manifest) -> bool:
+    """Whether each layer's attention is one node, with no window and no mask that could hold one."""
+    outputs = named(graph.outputs)
+    for _, present in manifest.names.cache:
+        node = made_by(before_cast(outputs[present]), *_MASK_INPUTS)
+        if node is None or any(input_at(node, index) for index in _MASK_INPUTS[node.op_type]):
+            return False
+        if any(attribute(node, name, -1) >= 0 for name in ("local_window_size", "left_window_size")):
+            return False
+    return True
+
+
+def _go_native(
+    graph: ir.Graph, manifest: Manifest, recipe: Recipe, folder: Path, *, in_place: bool, quantized: bool
+) -> tuple[bool, bool]:
+    """Returns whether the kernels took the matmuls, and whether the attention."""
+    if not recipe.lanes:
+        return False, False
+    matmuls = native_matmuls(graph)
+    cache_type = ir.DataType.FLOAT16 if matmuls and quantized else ir.DataType.FLOAT
+    attention = in_place and native_attention(graph, manifest, cache_type)
+    if matmuls or attention:
+        native_selects(graph)
+        join_steps(graph, folder / "packed.bin", recipe.lanes, apart=recipe.steps_apart)
+    return matmuls, attention
+
+
 def rewrite_stage(
     file: GraphFile, recipe: Recipe, output_types: Mapping[str, int], folder: Path, scratch: Path
 ) -> dict[str, Any]:
+    set_functions_apart(file.model)
     graph = file.model.graph
     precision, widened = survey.precision_of(graph), widen(file.model, recipe.widen, scratch)
     applied = {"float32 arithmetic": bool(widened), "cast outputs": cast_outputs(graph, output_types)}

@@ -11,13 +11,15 @@ from genloop.loading.normalize.branches import unmerge
 from genloop.loading.normalize.chunks import takes_chunks
 from genloop.loading.normalize.cross import join_encoder, take_cross_inputs
 from genloop.loading.normalize.dynamic import blockwise_products
+from genloop.loading.normalize.functions import set_functions_apart
 from genloop.loading.normalize.inputs import plain_inputs
+from genloop.loading.normalize.logits import logits_for_every_token
 from genloop.loading.normalize.long_rope import stacked_rows, unstack_tables
 from genloop.loading.normalize.mismatch import Mismatch
 from genloop.loading.normalize.norms import standard_rms_norms
 from genloop.loading.normalize.sharing import with_shared_cache
 from genloop.loading.normalize.tidy import plain_weights
-from genloop.loading.rewrites.nodes import made_by, named
+from genloop.loading.rewrites.nodes import before_cast, made_by, named
 from genloop.loading.rewrites.surgery import absorb, take_apart
 
 
@@ -25,19 +27,18 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     """Leaves one graph that takes ids or embeddings, perhaps a mask and positions, and pasts of any length from 0."""
     graph = file.model.graph
     is_for_steps = unmerge(file.model, with_past=True) or "with_past" in manifest.decoder.name
+    set_functions_apart(file.model)
     blockwise_products(graph)
-    manifest = plain_inputs(graph, manifest)
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
+    manifest = plain_inputs(graph, manifest)
     if rows := stacked_rows(graph):
         context = min(rows[1], manifest.context_length or rows[1])
         manifest = dataclasses.replace(manifest, long_rope=rows[0], context_length=context)
     whole = signature.completed(graph, manifest)
+    logits_for_every_token(graph, named(graph.outputs)[manifest.names.logits])
     if _is_grouped(graph, whole):
         return manifest
-    for value in graph.outputs:  # some declare the one token that they were traced with
-        if value.name == manifest.names.logits and value.shape is not None and len(value.shape) == 3:
-            value.shape = ir.Shape([value.shape[0], "sequence_length", value.shape[2]])
     try:
         single_steps = not takes_chunks(file.model, whole)
     except Mismatch:  # a model's only graph also serves its prompts, so it was traced with several tokens
@@ -78,9 +79,5 @@ def encoder_graph(manifest: Manifest) -> GraphFile:
 
 
 def _is_grouped(graph: ir.Graph, manifest: Manifest) -> bool:
-    def origin(value: ir.Value | None) -> ir.Value | None:
-        cast = made_by(value, "Cast")
-        return cast.inputs[0] if cast else value
-
     outputs = named(graph.outputs)
-    return all(made_by(origin(outputs[present]), "GroupQueryAttention") for _, present in manifest.names.cache)
+    return all(made_by(before_cast(outputs[present]), "GroupQueryAttention") for _, present in manifest.names.cache)

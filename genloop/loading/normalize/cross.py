@@ -19,6 +19,8 @@ _SPELLINGS = (
     re.compile(r"cross\.(?P<layer>\d+)\.(?P<kind>key|value)"),
 )
 _HEADS_FIRST = (0, 2, 1, 3)
+_SETTINGS = {"q_num_heads", "kv_num_heads", "scale", "softmax_precision", "qk_matmul_output_mode"}
+_OFF = {"is_causal": 0, "softcap": 0, "left_window_size": -1, "right_window_size": -1}
 
 Projections = dict[str, tuple[ir.Value, int]]  # each cross input's [batch, frames, width] origin, and its head count
 
@@ -61,7 +63,7 @@ def _recomputing(graph: ir.Graph) -> list[ir.Node]:
         and encoded.issuperset(node.inputs[1:3])
         and all(made_by(value, "MatMul", "MatMulNBits", "Add") for value in node.inputs[1:3])
         and attribute(node, "q_num_heads", 0) == attribute(node, "kv_num_heads")
-        and not any(attribute(node, name) for name in ("is_causal", "softcap"))
+        and all(name in _SETTINGS or attribute(node, name) == _OFF.get(name) for name in node.attributes)
     ]
 
 
@@ -135,7 +137,8 @@ def _projections(graph: ir.Graph) -> Projections:
         while passing := made_by(inner, "Identity", "Cast"):
             inner = given(passing)[0]
         turn = made_by(inner, "Transpose")
-        split = made_by(turn.inputs[0], "Reshape") if turn and tuple(attribute(turn, "perm")) == _HEADS_FIRST else None
+        is_turned = turn is not None and tuple(attribute(turn, "perm", ())) == _HEADS_FIRST
+        split = made_by(turn.inputs[0], "Reshape") if turn and is_turned else None
         heads = output.shape[1] if output.shape is not None and len(output.shape) == 4 else None
         if (name := _cross_name(output)) and split and isinstance(heads, int):
             found[name] = given(split)[0], heads

@@ -58,7 +58,7 @@ def _free_lengths(pasts: Sequence[ir.Value | None], presents: Sequence[ir.Value]
 
 def _compute_bookkeeping(graph: ir.Graph, tokens: ir.Value, start: Writer) -> None:
     inputs = required_inputs(graph)
-    pasts = [value for name, value in inputs.items() if name.startswith("past") and len(value.shape or ()) == 4]
+    pasts = [value for name, value in inputs.items() if name.startswith("past") and _has_free_length(value)]
     known = ["num_logits_to_keep", "logits_to_keep", "cache_indirection", "cache_position", "past_sequence_length"]
     found = [(name, inputs[name]) for name in known if name in inputs]
     if not found or not pasts:
@@ -81,6 +81,11 @@ def _compute_bookkeeping(graph: ir.Graph, tokens: ir.Value, start: Writer) -> No
             value.replace_all_uses_with(start.op("Cast", made, to=value.dtype))
         graph.inputs.remove(value)
     remove_dead_nodes(graph)
+
+
+def _has_free_length(past: ir.Value) -> bool:
+    """A recurrent state may have four axes too, of fixed sizes."""
+    return past.shape is not None and len(past.shape) == 4 and not isinstance(past.shape[2], int)
 
 
 def _within_position_tables(positions: ir.Value | None, manifest: Manifest) -> Manifest:

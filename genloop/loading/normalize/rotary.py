@@ -73,7 +73,10 @@ class RotaryReader:
             for node, value in factors:
                 table, positions = self._sides.at(value, past, tokens), _positions(node)
                 if positions is not None:
-                    table = table.take(self._sides.at(positions, past, tokens), axis=0, mode="clip")
+                    places = self._sides.at(positions, past, tokens)
+                    if places.max() >= len(table):
+                        raise Mismatch("its rotary tables are shorter than its context")
+                    table = table[places]
                 if table.size != tokens * table.shape[-1]:
                     raise Mismatch(_UNKNOWN)
                 tables.append(table.reshape(tokens, -1).astype(np.float32))

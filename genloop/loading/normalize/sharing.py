@@ -16,7 +16,7 @@ from genloop.loading.normalize.rotary import RotaryReader
 from genloop.loading.normalize.scores import read_scores
 from genloop.loading.normalize.sides import Sides
 from genloop.loading.rewrites.nodes import named
-from genloop.loading.signature import DEFAULT_CONTEXT
+from genloop.loading.survey import position_limit
 
 _PROBES = ((Sizes(2, 5, 0), 1.0), (Sizes(1, 4, 7), 3.0), (Sizes(2, 1, 9), 0.3))  # and how large the data is
 _CONTEXTS = range(16, (1 << 20) + 1)
@@ -25,11 +25,11 @@ _PROBED_WINDOW = 64  # longer ones are known from the mask alone
 
 def with_shared_cache(model: ir.Model, manifest: Manifest) -> ir.Graph:
     """A new graph, or a Mismatch. `model` stays as it is."""
-    graph, context = model.graph.clone(), manifest.context_length or DEFAULT_CONTEXT
-    if context not in _CONTEXTS:
-        raise Mismatch(f"its context of {context:,} positions cannot be probed")
+    graph = model.graph.clone()
     tidy.plain_weights(graph)
     tidy.fold_constants(model, graph)
+    if (context := position_limit(graph, manifest)) not in _CONTEXTS:
+        raise Mismatch(f"its context of {context:,} positions cannot be probed")
     original = Hollow(model, graph, manifest, everything=True)
     forms.observe(graph, original)
     tidy.drop_idle_nodes(graph, casts=not original.is_widened)

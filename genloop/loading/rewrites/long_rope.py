@@ -10,44 +10,64 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.loading.manifest import COSINES, SINES, table_file
-from genloop.loading.rewrites.nodes import attribute, constant, nodes_of
+from genloop.loading.rewrites.nodes import (
+    attribute,
+    before_cast,
+    constant,
+    input_at,
+    integers,
+    made_by,
+    nodes_of,
+    scalar,
+)
 from genloop.loading.rewrites.surgery import add_input, remove_dead_nodes
 
 _TABLE_INPUTS = {"GroupQueryAttention": (7, 8), "RotaryEmbedding": (2, 3)}
 
 
-def tables_as_inputs(graph: ir.Graph, folder: Path) -> tuple[int, int] | None:
+def tables_as_inputs(graph: ir.Graph, mask: str, folder: Path) -> tuple[int, int] | None:
     """Writes the tables into `folder`. Returns the threshold, and how many positions the long tables have."""
-    for node in nodes_of(graph, "If"):
-        test = node.inputs[0].producer() if node.inputs[0] else None
-        threshold = constant(test.inputs[1]) if test and test.op_type == "Greater" else None
-        if threshold is None or list(map(_table_kind, node.outputs)) != [{0}, {1}]:
-            continue
-        branches = {True: attribute(node, "then_branch"), False: attribute(node, "else_branch")}
-        tables = {long: list(map(_branch_constant, branch.outputs)) for long, branch in branches.items()}
-        found = {long: [table for table in pair if table is not None] for long, pair in tables.items()}
-        if [len(table.shape) for pair in found.values() for table in pair] != [2] * 4:
-            continue
-        for index, name in enumerate((COSINES, SINES)):
-            for long, pair in found.items():
-                np.ascontiguousarray(pair[index].numpy()).view(np.uint8).tofile(table_file(folder, name, long))
-            table = found[True][index]
-            pairs = table.shape.numpy()[1]
-            node.outputs[index].replace_all_uses_with(add_input(graph, name, table.dtype, "positions", pairs))
-        for branch in branches.values():
-            for inner in reversed(branch):  # they may use the outer graph's initializers
-                inner.resize_inputs(0)
-        remove_dead_nodes(graph)
-        return int(threshold.numpy().item()), found[True][0].shape.numpy()[0]
-    return None
+    switches = [node for node in nodes_of(graph, "If") if any(_table_kinds(value) - {-1} for value in node.outputs)]
+    if len(switches) != 1 or list(map(_table_kinds, switches[0].outputs)) != [{0}, {1}]:
+        return None
+    switch, test = switches[0], made_by(switches[0].inputs[0], "Greater")
+    if not test or not _is_total_length(test.inputs[0], graph, mask) or (threshold := scalar(test.inputs[1])) is None:
+        return None
+    branches = {True: attribute(switch, "then_branch"), False: attribute(switch, "else_branch")}
+    tables = {long: list(map(_branch_constant, branch.outputs)) for long, branch in branches.items()}
+    found = {long: [table for table in pair if table is not None] for long, pair in tables.items()}
+    if [len(table.shape) for pair in found.values() for table in pair] != [2] * 4:
+        return None
+    for index, name in enumerate((COSINES, SINES)):
+        for long, pair in found.items():
+            np.ascontiguousarray(pair[index].numpy()).view(np.uint8).tofile(table_file(folder, name, long))
+        table = found[True][index]
+        pairs = table.shape.numpy()[1]
+        switch.outputs[index].replace_all_uses_with(add_input(graph, name, table.dtype, "positions", pairs))
+    for branch in branches.values():
+        for inner in reversed(branch):  # they may use the outer graph's initializers
+            inner.resize_inputs(0)
+    remove_dead_nodes(graph)
+    return int(threshold), found[True][0].shape.numpy()[0]
 
 
-def _table_kind(value: ir.Value) -> set[int]:
+def _is_total_length(value: ir.Value | None, graph: ir.Graph, mask: str) -> bool:
+    """Whether it is what attention is told, or else the mask's width. The last position would be one less."""
+    value = before_cast(value)
+    if any(before_cast(input_at(node, 6)) is value for node in nodes_of(graph, "GroupQueryAttention")):
+        return True
+    pick = made_by(value, "Gather")
+    shape = made_by(pick.inputs[0], "Shape") if pick and integers(pick, 1) in ([1], [-1]) else None
+    source = before_cast(shape.inputs[0]) if shape and not shape.attributes else None
+    return source is not None and source.name == mask
+
+
+def _table_kinds(value: ir.Value) -> set[int]:
     """0 where it is used as cosines, 1 as sines, and -1 as anything else."""
     places = [(index, _TABLE_INPUTS.get(node.op_type, ())) for node, index in value.uses()]
     return {tables.index(index) if index in tables else -1 for index, tables in places}
 
 
 def _branch_constant(value: ir.Value) -> ir.TensorProtocol | None:
-    node = value.producer()
-    return constant(node.inputs[0] if node is not None and node.op_type == "Identity" else value)
+    copy = made_by(value, "Identity")
+    return constant(copy.inputs[0] if copy else value)

@@ -95,6 +95,12 @@ def projection_of(node: ir.Node) -> Projection | None:
     return Projection(inputs, columns, weight.dtype)
 
 
+def before_cast(value: ir.Value | None) -> ir.Value | None:
+    """The value itself, if no Cast makes it."""
+    cast = made_by(value, "Cast")
+    return cast.inputs[0] if cast else value
+
+
 def before_transpose(value: ir.Value | None) -> ir.Value | None:
     """What a matrix is the transpose of, as a tied head's is."""
     turn = made_by(value, "Transpose")
