@@ -129,6 +129,18 @@ def suits_tdt(results):
     return durations.count("0") > 10 and "0" * 10 not in durations
 
 
+def wide_features(samples, mels):
+    """In float64 from the spectrum on. In float32, normalizing a nearly empty band magnifies rounding to 1.6e-3."""
+    extractor = transformers.ParakeetFeatureExtractor(mels)
+    extract, extractor.mel_filters = extractor._torch_extract_fbank_features, extractor.mel_filters.double()
+    extractor._torch_extract_fbank_features = lambda waveform, device: extract(waveform.double(), device)
+    torch.set_default_dtype(torch.float64)  # for its window
+    features = extractor(samples, sampling_rate=16000).input_features[0].numpy()
+    torch.set_default_dtype(torch.float32)
+    assert features.dtype == np.float64
+    return features
+
+
 def tiny_parakeets(folder):
     clips, results = clips_in(folder), {}
     for loop, mels in (("CTC", 80), ("RNNT", 80), ("TDT", 128)):
@@ -138,13 +150,7 @@ def tiny_parakeets(folder):
             if loop != "TDT" or suits_tdt(results["tdt"]):
                 break
         export(model, folder / loop.lower(), [f"\u2581{token}" for token in range(VOCABULARY - 1)])
-    features = {
-        f"{name}-{mels}": transformers.ParakeetFeatureExtractor(mels)(samples, sampling_rate=16000)
-        .input_features[0]
-        .numpy()
-        for name, samples in clips.items()
-        for mels in (80, 128)
-    }
+    features = {f"{name}-{mels}": wide_features(clips[name], mels) for name in clips for mels in (80, 128)}
     np.savez(folder / "features.npz", **features)
     (folder / "results.json").write_text(json.dumps(results))
 

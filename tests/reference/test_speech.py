@@ -61,8 +61,7 @@ def test_the_front_ends(clips, mels):
     for name, (_, samples, _) in clips.items():
         np.testing.assert_allclose(whisper_features(samples, mels), whisper[f"{name}-{mels}"], rtol=0, atol=1e-4)
         masked = parakeet[f"{name}-{mels}"].T  # its last frame is padding
-        # Normalizing an almost empty band magnifies rounding: there, transformers is 3e-4 of a value away from float64.
-        np.testing.assert_allclose(ParakeetFeatures(mels)(samples), masked[:, :-1], rtol=3e-4, atol=1e-3)
+        np.testing.assert_allclose(ParakeetFeatures(mels)(samples), masked[:, :-1], rtol=0, atol=5e-4)
 
 
 @pytest.mark.parametrize("source", FOLDERS)
