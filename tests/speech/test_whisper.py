@@ -181,6 +181,21 @@ def test_speech_that_the_model_passes_over_is_heard_again(whisper, encodings, tr
     assert script.openings == [OPENING] * 3
 
 
+@pytest.mark.parametrize("timed", [False, True])
+def test_speech_with_more_tokens_than_the_context_holds_is_heard_in_halves(whisper, encodings, trusting, timed):
+    begin, end = ("<|0.00|>", "<|9.00|>") if timed else ("", "")
+    texts = begin + "x" * 448, f"{begin} first{end}", f"{begin} second{end}"
+    scripts = [Script(whisper, text) for text in texts]
+    result = whisper.transcribe(
+        hiss(9), 16000, "en", timestamps=timed, sampler=lambda *step: scripts[len(encodings) - 1](*step)
+    )
+    assert (result.text, result.segments[-1].end) == ("first second", 9)
+
+
+def test_a_constraint_keeps_its_one_window(whisper, encodings, trusting):
+    assert len(whisper.transcribe(hiss(9), 16000, constraint=genloop.Regex("a{500}")).segments) == len(encodings) == 1
+
+
 def test_a_window_that_fails_is_tried_without_the_earlier_text(whisper, encodings, trusting):
     previous, task = whisper.encode("<|startofprev|><|transcribe|>")
 

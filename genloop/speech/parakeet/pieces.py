@@ -36,7 +36,9 @@ class Pieces:
         return data.decode(errors="replace").strip()
 
     def starts_word(self, token: int) -> bool:
-        return self.spellings[token].startswith((SPACE, " "))
+        """Chinese and Japanese have no spaces, so there any letter may. Korean has them."""
+        first = self.spellings[token][:1]
+        return first in (SPACE, " ") or (first >= "\u3041" and first.isalpha() and not "\uac00" <= first <= "\ud7a3")
 
 
 def _of_tokenizer(path: Path) -> dict[int, str]:

@@ -19,12 +19,8 @@ def segments(heard: Heard, pieces: Pieces, frame_seconds: float, duration: float
         [min(round(frame * frame_seconds, 3), duration) for frame in each] for each in (heard.starts, heard.ends)
     )
     for index in range(1, len(tokens)):
-        before, own = pieces.spellings[tokens[index - 1]], pieces.spellings[tokens[index]]
-        is_unspaced = (
-            own[:1] >= "\u3041" and own[:1].isalpha() and not "\uac00" <= own[:1] <= "\ud7a3"
-        )  # CJK, less Korean
-        if (pieces.starts_word(tokens[index]) or is_unspaced) and (
-            before.endswith(_STOPS)
+        if pieces.starts_word(tokens[index]) and (
+            pieces.spellings[tokens[index - 1]].endswith(_STOPS)
             or starts[index] - ends[index - 1] >= PAUSE_SECONDS
             or starts[index] - starts[cuts[-1]] >= LONGEST_SECONDS
         ):

@@ -45,10 +45,10 @@ def up_to_pause(samples: Samples, size: int) -> Samples:
 
 def settled(result: Generation, samples: Samples, zero: int, *, may_retry: bool) -> Settled:
     """`zero` is the first timestamp's id. With `may_retry`, the answer can be that nothing stands."""
-    tokens, whole = (
-        result.tokens[: -1 if result.finish_reason == "eos" else None],
-        Settled(len(result.tokens), len(samples)),
-    )
+    tokens = result.tokens[:-1] if result.finish_reason == "eos" else result.tokens
+    whole, nothing = Settled(len(result.tokens), len(samples)), Settled(0, 0, missed_speech=True)
+    if may_retry and result.finish_reason == "context" and max(tokens[1:], default=0) < zero:
+        return nothing  # some scripts take more tokens than the context holds
     if not tokens or tokens[0] < zero:
         return whole
     voicing, done = Voicing(samples), Settled(0, 0)
@@ -61,7 +61,7 @@ def settled(result: Generation, samples: Samples, zero: int, *, may_retry: bool)
             done = Settled(index + 1, end)
     if not done.samples and may_retry and result.finish_reason == "eos":  # it gave up inside its first segment
         missed = voicing.seconds(0, len(samples)) - _TOKEN_SECONDS * len(tokens)
-        return Settled(0, 0, missed_speech=True) if missed > _MISSED_SECONDS else whole
+        return nothing if missed > _MISSED_SECONDS else whole
     if not done.samples or done.samples >= len(samples) - _LEAST or is_silent(samples[done.samples :]):
         return whole
     if done.tokens < len(tokens) or result.finish_reason != "eos":

@@ -1,6 +1,8 @@
 """Audio of any length, a window at a time."""
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,8 +16,6 @@ from genloop.speech.whisper.attempts import GENERATE_OPTIONS, Attempts, SpeechMo
 from genloop.speech.whisper.listener import Listener
 from genloop.speech.whisper.seeking import TICK, settled, to_skip, up_to_pause
 from genloop.speech.whisper.vocabulary import TASKS
-
-_OPTIONS = ("sample_rate", "language", "task", "timestamps", "prompt", "condition", "beams", "processors", "fallback")
 
 
 def transcribe(
@@ -35,14 +35,15 @@ def transcribe(
     progress: OnProgress | None = None,
     **options: Any,
 ) -> Transcript:
-    arguments.refuse_unknown(options, (*_OPTIONS, "seed", "progress", *GENERATE_OPTIONS))
+    arguments.refuse_unknown(options, (*_NAMED, *GENERATE_OPTIONS))
     attempts, report = Attempts(beams, processors, fallback, seed, options), checked_progress(progress)
     listener = Listener(model, attempts, language, arguments.choice("task", task, TASKS), prompt)
     size, start, segments, parsed = listener.window.samples, 0, list[Segment](), None
     limit = size  # halved, up to twice, while the model passes over speech at once
+    is_constrained = options.get("constraint") is not None  # then there is one window, since its result is one value
     with Audio(audio, sample_rate) as stream:
         timed = timestamps or len(stream.read(0, size + 1)) > size
-        if timed and options.get("constraint") is not None:
+        if timed and is_constrained:
             raise InputError(
                 f"A constraint does not go with timestamps, or with more than {size / RATE:g} seconds of audio, "
                 "which needs them. Cut the audio, or leave one out."
@@ -57,7 +58,7 @@ def transcribe(
             if result is None:
                 start, limit = start + len(samples), size
                 continue
-            may_retry = len(samples) > size // 3 and not is_unsure(result)
+            may_retry = len(samples) > size // 3 and not is_unsure(result) and not is_constrained
             part = settled(result, samples, listener.vocabulary.first_time, may_retry=may_retry)
             segments += _segments(result, part.tokens, listener, start, part.samples)
             start, limit, parsed = start + part.samples, size if part.samples else len(samples) // 2, result.parsed
@@ -74,21 +75,22 @@ def transcribe(
     return Transcript(text, trimmed, listener.language, stream.seconds, parsed)
 
 
+_NAMED = [name for name in inspect.signature(transcribe).parameters if name not in ("model", "audio", "options")]
+
+
 def _segments(result: Generation, kept: int, listener: Listener, start: int, used: int) -> list[Segment]:
     """With their text's outer spaces, which tell how to join them."""
     vocabulary, segments, begin, words = listener.vocabulary, [], 0, list[tuple[int, float]]()
-    for token, score in [
-        *zip(result.tokens[:kept], result.logprobs, strict=False),
-        (vocabulary.first_time + used, 0.0),
-    ]:
+    closing = vocabulary.first_time + math.ceil(used / TICK), 0.0  # a timestamp for the text that the model left open
+    for token, score in [*zip(result.tokens[:kept], result.logprobs, strict=False), closing]:
         if token < vocabulary.end:
             words.append((token, score))
         elif token >= vocabulary.first_time:
             time = max(min((token - vocabulary.first_time) * TICK, used), begin)
             if words:
                 tokens, logprobs = zip(*words, strict=True)
-                times = (round((start + each) / RATE, 3) for each in (begin, time))
-                segments.append(Segment(next(times), next(times), listener.text(tokens), tokens, logprobs))
+                first, last = (round((start + each) / RATE, 3) for each in (begin, time))
+                segments.append(Segment(first, last, listener.text(tokens), tokens, logprobs))
             begin, words = time, []
     return segments
 
