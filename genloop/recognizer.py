@@ -1,5 +1,6 @@
 """A model that walks audio frames, by CTC or with a transducer. It has no sequences."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -12,17 +13,17 @@ from genloop.loading.manifest import Manifest
 from genloop.loading.native.library import choose_library
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
+from genloop.loading.vetting import vetted
 from genloop.model import Model
 from genloop.runtime.device import Device
 from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
 from genloop.speech.audio import RATE, Audio, AudioSource
 from genloop.speech.choosing import processed
 from genloop.speech.parakeet.chunks import runs
-from genloop.speech.parakeet.encoding import Encoder
+from genloop.speech.parakeet.encoding import Encoder, probe
 from genloop.speech.parakeet.loops import Loop
 from genloop.speech.parakeet.pieces import Pieces
 from genloop.speech.parakeet.segments import segments
-from genloop.speech.parakeet.selfcheck import checked_encoder
 from genloop.speech.parakeet.walks import Heard
 from genloop.speech.transcript import OnProgress, Transcript, checked_progress
 
@@ -33,9 +34,8 @@ class Recognizer(Model):
     def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
         assert isinstance(manifest, FrameManifest)
         self._manifest = manifest
-        self._encoder = checked_encoder(
-            lambda place: Encoder(manifest, open_stage("encoder", manifest, place, settings)), device
-        )
+        open_on = functools.partial(open_stage, "encoder", manifest, settings=settings)
+        self._encoder = Encoder(manifest, vetted(open_on, device, functools.partial(probe, manifest)))
         self._pieces = Pieces(manifest.pieces, self._encoder.settings.blank)
         # Each step waits for the one before, and is too small to be worth a trip to a GPU.
         steps = {role: open_stage(role, manifest, Device(), settings) for role in manifest.stages if role != "encoder"}

@@ -142,6 +142,7 @@ def test_processes_on_one_cold_cache(larger, slow_compiler):
             "converted",
             "kernels",
             "prepared",
+            "tokenizers",
         ]
         assert litter(cache) == []
         shutil.rmtree(cache)

@@ -111,6 +111,10 @@ def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
     return source if isinstance(source, str) else None
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, Mapping) and (str(part.get("type")).startswith("image") or part.get("image") is not None)
+
+
 def _checked(messages: Messages, parts: bool) -> list[Message]:
     if isinstance(messages, str):
         return [{"role": "user", "content": messages}]
@@ -122,6 +126,8 @@ def _checked(messages: Messages, parts: bool) -> list[Message]:
         if parts and isinstance(content, list):
             checked.append(dict(message))
             continue
+        if isinstance(content, list) and any(map(_is_image, content)):
+            raise InputError("A message holds an image, but this model has no vision stage. Load a vision model.")
         if isinstance(content, list) and all(
             isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
         ):

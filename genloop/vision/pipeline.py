@@ -1,5 +1,6 @@
 """A model's eyes: from messages with images to `Inputs`, and from inputs to spans of features."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +14,14 @@ from genloop.errors import ContextLengthError, InputError, ModelError
 from genloop.loading.manifest import Manifest
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
+from genloop.loading.vetting import vetted
 from genloop.runtime.device import Device
 from genloop.text.template import ChatTemplate, Messages
 from genloop.text.tokenizer import Tokenizer
 from genloop.vision.arrays import as_array
 from genloop.vision.encoder import Encoder, feature_rows
 from genloop.vision.families import FAMILIES
-from genloop.vision.families.base import Tiled, miscount
+from genloop.vision.families.base import Family, Tiled, miscount
 from genloop.vision.images import Snapshot, snapshot
 from genloop.vision.messages import with_parts
 from genloop.vision.options import IMAGE_OPTIONS, ImageOptions, image_options
@@ -54,10 +56,12 @@ class Vision:
                 f"{manifest.family!r}. The supported types are {', '.join(FAMILIES)}."
             )
         image_settings = ImageSettings(manifest.folder)
-        self.stage = open_stage("vision", manifest, device, settings, edit=feature_rows)
+        family_of = functools.partial(FAMILIES[manifest.family], image_settings, tokenizer)
+        open_on = functools.partial(open_stage, "vision", manifest, settings=settings, edit=feature_rows)
+        self.stage = vetted(open_on, device, lambda stage: _probe(family_of(Encoder(stage)), template))
         self._context_length = manifest.context_length
         self._encoder = Encoder(self.stage)
-        self._family = FAMILIES[manifest.family](image_settings, tokenizer, self._encoder)
+        self._family = family_of(self._encoder)
         self._prompter = Prompter(template, self._family)
         self._tiled = Recent[Tiled](TILE_BYTES, lambda image: image.pixels.nbytes)
 
@@ -108,6 +112,15 @@ class Vision:
                 f"{subject} {tokens} tokens, past the context length of {self._context_length}. "
                 "Use fewer images, or make them smaller with max_tiles or resolution."
             )
+
+
+def _probe(family: Family, template: ChatTemplate) -> list[NDArray[np.float32]]:
+    """The features of a made-up picture, as one row."""
+    noise = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8)
+    image = family.cut(snapshot(noise, "The probe").rgb(), ImageOptions(max_tiles=2))
+    ids = family.ids(["", ""], [image], Prompter(template, family).encode, False)
+    _, features = family.encoder.encode(family.take(family.tensors([image], ids), ids)[0].feeds)
+    return [family.encoder.stage.device.download(features).reshape(1, -1)]
 
 
 def _one_row(value: Any) -> NDArray[Any]:

@@ -111,3 +111,9 @@ def test_no_template(load_with):
 def test_bad_messages(model, messages):
     with pytest.raises(genloop.InputError, match="message"):
         model.prepare(messages)
+
+
+@pytest.mark.parametrize("part", [{"type": "image"}, {"type": "image_url"}, {"image": b"...", "text": "What is it?"}])
+def test_a_text_model_drops_no_image(model, part):
+    with pytest.raises(genloop.InputError, match="holds an image, but this model has no vision stage"):
+        model.prepare([{"role": "user", "content": [part]}])

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from genloop.errors import ModelError, NumericsError
 from genloop.loading.layouts.frames import FrameManifest
 from genloop.runtime.stage import Stage
-from genloop.speech.audio import Samples
+from genloop.speech.audio import RATE, Samples
 from genloop.speech.parakeet.settings import read_settings
 
 Frames = NDArray[np.float32]  # [frames, width]: encodings for a transducer, and logits for CTC
@@ -38,3 +38,16 @@ class Encoder:
         if not np.isfinite(frames.max(axis=1) if self._gives_logits else frames).all():
             raise NumericsError("The encoder's output holds NaN or infinity. If it is 16-bit, use a wider export.")
         return frames
+
+
+def probe(manifest: FrameManifest, stage: Stage) -> list[Frames]:
+    """The frames of made-up sounds. Providers choose their kernels by the length."""
+    return [Encoder(manifest, stage).encode(_notes(seconds)) for seconds in (1, 5, 40)]
+
+
+def _notes(seconds: int) -> Samples:
+    """Ten a second over hiss, so that no two frames are alike."""
+    rng = np.random.default_rng(0)
+    pitch, level = np.repeat(rng.random((2, 10 * seconds)), RATE // 10, axis=1)
+    notes = level / 2 * np.sin(np.cumsum(pitch) * np.pi / 2)  # up to a quarter of the rate
+    return np.asarray(notes + rng.normal(0, 0.01, len(notes)), np.float32)

@@ -1,13 +1,14 @@
-"""A recognizer has no decoder to vouch for a device, so its encoder is compared with the CPU's."""
+"""An encoder on an accelerator is compared with the CPU's."""
 
 import numpy as np
 import pytest
 
 import genloop
 from genloop.runtime.device import Device
-from genloop.runtime.stage import Stage
+from genloop.runtime.stage import Binding, Stage
 from tests.support.helpers import assert_close
 from tests.support.parakeet import BLANK, melody, random_weights, tuned_weights, write_parakeet
+from tests.support.vision import picture, write_pipeline
 
 TUNE = [token % BLANK for token in range(12)]
 
@@ -50,6 +51,32 @@ def test_an_encoder_that_the_cpu_cannot_run_is_said_to_be_unchecked(emulated, ct
     monkeypatch.setattr(Stage, "_open", picky)
     with pytest.warns(UserWarning, match="cannot be checked.*No such operator"):
         assert list(genloop.load(ctc, device="cuda").transcribe(melody(TUNE), 16000).tokens) == TUNE
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("family", ["idefics3", "idefics", "llava", "phi3v"])
+def test_a_sound_vision_stage_stays_on_the_device(emulated, tmp_path, family):
+    assert genloop.load(write_pipeline(tmp_path, family), device="cuda").stages["vision"].device.kind == "cuda"
+
+
+@pytest.mark.parametrize(("kind", "role"), [("images", "vision"), ("encoder-decoder", "encoder")])
+def test_a_fault_that_the_decoder_does_not_share(emulated, world, tmp_path, monkeypatch, kind, role):
+    def faulty(self, feeds, names, memory, fetch=Binding.fetch):
+        if self._stage.name == role and not self._stage.device.is_cpu:
+            feeds = {name: np.flip(value, -1) for name, value in feeds.items()}
+        return fetch(self, feeds, names, memory)
+
+    def logits(model):
+        if role == "vision":
+            return model.sequence(model.prepare("Hi", images=[picture(0)])).logits()
+        return model.sequence(**world(kind).ways[0].options).logits()
+
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
+    monkeypatch.setattr(Binding, "fetch", faulty)
+    with pytest.warns(UserWarning, match=f"computes the {role}.* wrongly"):
+        model = genloop.load(world(kind).path, device="cuda")
+    assert (model.stages[role].device.kind, model.stages["decoder"].device.kind) == ("cpu", "cuda")
+    assert_close(logits(model), logits(genloop.load(world(kind).path, device="cpu")))
 
 
 @pytest.mark.webgpu
