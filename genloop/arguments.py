@@ -69,6 +69,8 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
 
         if name in _SAMPLER_OPTIONS and "sampler" in known:
             remedy = f"Pass sampler=genloop.Sampler({name}=...)."
+        elif name in ("image", "images") and "images" not in known:
+            remedy = "Images go in with their message: model.sequence(model.prepare(text, images=[...]))."
         elif close := difflib.get_close_matches(name, known, n=1):
             remedy = f"Did you mean {close[0]!r}?"
         else:

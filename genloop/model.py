@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -57,7 +58,7 @@ class Model:
         self.instruction_set = decoder.library.instruction_set if decoder.library else None
         self.precision = decoder.prepared.precision
         self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
-        self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length)
+        self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length, manifest.title)
 
         route = choose_route(decoder)
         device = Device() if decoder.stage.pass_tokens else device  # an encoder is one long pass
@@ -81,7 +82,7 @@ class Model:
                 Context(decoder, route).next_logits(Slot(), np.zeros(1, np.int64), 1)
 
     def __repr__(self) -> str:
-        return f"<Model {self._manifest.folder.name}: {self.precision} on {self.device}>"
+        return f"<Model {self._manifest.title}: {self.precision} on {self.device}>"
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -106,16 +107,19 @@ class Model:
 
         `images` are paths, bytes, PIL images or arrays, and `options` are for their tiles and resolution.
         """
+        arguments.refuse_unknown(options, ["messages", "images", *(self._vision.options if self._vision else ())])
         if self._vision:
             return self._vision.prepare(messages, images, **options)
-        arguments.refuse_unknown(options, ["messages", "images"])
         self._refuse_images(images)
         ids = self._template.encode(self._template.render(messages))
         return Inputs(input_ids=np.array([ids], np.int64))
 
     def _refuse_images(self, images: Any) -> None:
         if images is not None and not (isinstance(images, list | tuple) and not images):
-            raise InputError(f"{self._manifest.folder.name} has no vision stage, so it takes no images.")
+            raise InputError(
+                f"{self._manifest.title} has no vision stage, so it takes no images, and was given "
+                f"images={reprlib.repr(images)}. Load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
+            )
 
     @arguments.explains_options
     def sequence(
@@ -165,7 +169,7 @@ class Model:
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
         if not self._takes_audio:
-            raise ModelError(f"{self._manifest.folder.name} is not a speech model. Load Whisper or Parakeet.")
+            raise ModelError(f"{self._manifest.title} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 
         return transcribe(

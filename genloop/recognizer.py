@@ -93,7 +93,7 @@ class Recognizer(Model):
 
     def _refuse(self, *args: Any, **options: Any) -> NoReturn:
         raise ModelError(
-            f"{self._manifest.folder.name} is a speech recognizer, which has no sequences of tokens. "
+            f"{self._manifest.title} is a speech recognizer, which has no sequences of tokens. "
             "Use model.transcribe, or `genloop transcribe`."
         )
 

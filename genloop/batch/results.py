@@ -60,12 +60,12 @@ class Results:
         note = self._path.with_name(f".{self._path.name}.run")
         if not (self.count and note.exists()):
             with replacing(note) as partial:
-                write_json(partial, settings)
+                write_json(partial, {"format": 1, "settings": settings})
             return
         remedy = f"Choose another output, or remove {note} to go on anyway."
         try:
-            earlier = read_json(note)
-        except ModelError as error:
+            earlier = dict(read_json(note)["settings"])
+        except (ModelError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"The settings that {self._path} was begun with cannot be read. {remedy}") from error
         if changes := [
             f"{name} was {_shown(earlier.get(name))}, and is {_shown(settings.get(name))}"

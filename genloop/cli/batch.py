@@ -19,7 +19,9 @@ from genloop.progress import track_stream
 
 def execute(args: argparse.Namespace) -> None:
     source, target = Path(args.input), Path(args.output)
-    if source.exists() and not source.is_file():
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Pass a file of prompts: JSONL, CSV or one on each line.")
+    if not source.is_file():
         raise InputError(f"{source} is not a regular file. Save the prompts in one, so that a run can resume.")
     total = sum(1 for _ in read_rows(source, args.format))  # also finds a file that cannot be read at all
     if target.exists() and target.samefile(source):

@@ -19,6 +19,8 @@ def execute(args: argparse.Namespace) -> None:
     target = None if args.output in (None, "-") else Path(args.output)
     extension = target.suffix.lower().removeprefix(".") if target else ""
     kind = args.format or (extension if extension in FORMATS else "text")
+    if not args.format and extension not in ("", "txt", *FORMATS):
+        print(f"[.{extension} names no format, so this is plain text; see --format]", file=sys.stderr)
     source: Any = sys.stdin.buffer if args.audio == "-" else args.audio
     if args.audio != "-" and not Path(source).is_fifo() and not Path(source).is_char_device():
         with Audio(source) as audio:

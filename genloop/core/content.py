@@ -14,6 +14,7 @@ from genloop.core.given import IMAGE_MASK, Piece, Span
 from genloop.errors import InputError
 
 _BOOLS = {bool, np.bool_}
+_REMEDIES = {"U": " Pass one str, or several to model.generate.", "f": " Of logits, append the argmax()."}  # by dtype
 
 
 class Inputs(UserDict[str, NDArray[Any]]):
@@ -46,7 +47,7 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
     elif ids.size and (ids.dtype.kind not in "iu" or (isinstance(value, list) and _BOOLS & set(map(type, value)))):
         if isinstance(ids[0], Mapping):
             raise InputError("Messages are not token ids. Apply the chat template with model.prepare(messages).")
-        raise InputError(f"Token ids must be integers, not {reprlib.repr(value)}.")
+        raise InputError(f"Token ids must be integers, not {reprlib.repr(value)}.{_REMEDIES.get(ids.dtype.kind, '')}")
     outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
     if outside.size:
         raise InputError(

@@ -21,6 +21,11 @@ from genloop.text.tokenizer import Tokenizer
 Logits = NDArray[np.float32]
 
 
+def _are_floats(content: object) -> bool:
+    """Such as logits, whose length is not what is wrong with them."""
+    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
+
+
 class CachedSequence:
     """One thread uses a sequence at a time. Any number of threads may use a model's different sequences."""
 
@@ -241,7 +246,7 @@ class CachedSequence:
             begun = self._length > len(tokenizer.bos) or list(self.tokens) not in ([], tokenizer.bos)
             ids = tokenizer.encode(content, continuation=begun)
             content = ids if self._length or ids[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + ids
-        elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1:
+        elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1 and not _are_floats(content):
             self._require_room(len(content))
         return Piece(token_ids(content, self._context.vocab_size))
 

@@ -37,14 +37,21 @@ class Options:
         self.min_tokens = arguments.integer("min_tokens", min_tokens, least=0)
         if self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Raise max_tokens.")
-        if sampler is not None and (not callable(sampler) or isinstance(sampler, type)):
+        for name, given in (("sampler", sampler), ("constraint", constraint), ("drafter", drafter)):
+            if isinstance(given, type) and not hasattr(given, "model_json_schema"):
+                raise InputError(f"{name} must be an object, not a class. Write {given.__name__}(...).")
+        if sampler is not None and not callable(sampler):
             raise InputError(f"sampler must be a callable (tokens, logits) -> id, such as Sampler(), not {sampler!r}.")
         if constraint is not None and (isinstance(constraint, type) or not hasattr(constraint, "matcher")):
             raise InputError(
-                f"constraint must be a JsonSchema, Regex, Choice or Grammar, not {reprlib.repr(constraint)}."
+                f"constraint must be a JsonSchema, Regex, Choice or Grammar, not {reprlib.repr(constraint)}. "
+                "Wrap it, as in genloop.JsonSchema(schema)."
             )
-        if drafter is not None and (isinstance(drafter, type) or not callable(getattr(drafter, "propose", None))):
-            raise InputError(f"drafter must have .propose(tokens, limit), as PromptLookup() has, not be {drafter!r}.")
+        if drafter is not None and not callable(getattr(drafter, "propose", None)):
+            raise InputError(
+                f"drafter must have .propose(tokens, limit), as PromptLookup() and DraftModel(model) have, "
+                f"not be {drafter!r}."
+            )
         if draft_tokens is not None and (
             drafter is None or arguments.integer("draft_tokens", draft_tokens, least=0) > MAX_DRAFT
         ):

@@ -55,6 +55,7 @@ class Manifest:
     start_id: int | None = None  # the first token of an encoder-decoder's output
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
     walks_frames: bool = False  # CTC or a transducer, which has no token decoder
+    title: str = field(default="The model", compare=False, repr=False)  # as the user named it
     lease: object = field(default=None, compare=False, repr=False)  # keeps a conversion in the disk cache
 
 

@@ -24,7 +24,8 @@ def find_manifest(source: Source, device: str, precision: Precision) -> Manifest
     wanted, path = Wanted(device, precision), _local(source)
     if path is None:
         path = _from_hub(os.fspath(source), wanted)
-    return _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+    manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+    return dataclasses.replace(manifest, title=os.fspath(source))
 
 
 def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
@@ -87,9 +88,7 @@ def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PR
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
     files = _listing(checkpoint, 1)
     if any(name.endswith(".onnx") for name in files) and not any(name.endswith(".safetensors") for name in files):
-        raise ModelError(
-            f"{checkpoint} is already an ONNX export. Load it as it is, or convert its checkpoint."
-        )
+        raise ModelError(f"{checkpoint} is already an ONNX export. Load it as it is, or convert its checkpoint.")
     with building(target.resolve(), FORMAT_FILE, genai.CONFIG) as folder:  # with only the first, nothing loads
         write_folder(checkpoint, folder, form)
     log_kept(target)

@@ -1,6 +1,8 @@
 """Constraints on the generated text, compiled by llguidance. They hold no state, so calls may share one."""
 
 import json
+import reprlib
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
@@ -10,6 +12,7 @@ from llguidance import LLMatcher
 from genloop import arguments
 from genloop.errors import InputError
 from genloop.sampling.matcher import Matcher, Vocabulary
+from genloop.sampling.schemas import doubts
 
 
 class Constraint:
@@ -45,6 +48,12 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
+def _plain(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f'it holds {reprlib.repr(value)}, where a type is written as {{"type": "string"}}')
+    return dict(value)
+
+
 class JsonSchema(Constraint):
     """JSON that fits a schema or a Pydantic class. Its spacing is fixed, so a model cannot get lost in whitespace."""
 
@@ -56,7 +65,7 @@ class JsonSchema(Constraint):
             raise InputError(f"JsonSchema takes a dict or a Pydantic class, not {type(schema).__name__}.")
         try:
             source = json.dumps(
-                self._class.model_json_schema() if self._class else schema, default=dict, allow_nan=False
+                self._class.model_json_schema() if self._class else schema, default=_plain, allow_nan=False
             )
             grammar = LLMatcher.grammar_from_json_schema(
                 source, defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -64,6 +73,8 @@ class JsonSchema(Constraint):
         except (TypeError, ValueError, RecursionError) as error:
             raise InputError(f"The JSON schema is not plain JSON: {error}.") from error
         super().__init__(grammar, "JSON schema")
+        if self._class is None and (doubt := next(doubts(json.loads(source)), None)):
+            warnings.warn(f"In the JSON schema: {doubt}", stacklevel=2)
 
     def parse(self, text: str) -> Any:
         try:

@@ -22,8 +22,8 @@ Messages = str | Iterable[Mapping[str, Any]]
 class ChatTemplate:
     """In rendered text, a control token's spelling inside a message stands as a placeholder, which `encode` undoes."""
 
-    def __init__(self, folder: Path, tokenizer: Tokenizer, context_length: int) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, tokenizer: Tokenizer, context_length: int, title: str) -> None:
+        self._title = title
         self._tokenizer = tokenizer
         self._context_length = context_length
         self._source = _find_source(folder, tokenizer)
@@ -36,7 +36,9 @@ class ChatTemplate:
 
     def require(self) -> str:
         if self._source is None:
-            raise ModelError(f"{self._folder} has no chat template, so it can only continue plain text.")
+            raise ModelError(
+                f"{self._title} has no chat template. Load an instruction-tuned model, or use model.sequence."
+            )
         return self._source
 
     def render(self, messages: Messages, *, parts: bool = False) -> str:
@@ -49,7 +51,7 @@ class ChatTemplate:
         except GenloopError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise ModelError(f"The chat template in {self._folder} failed on these messages: {error}.") from error
+            raise ModelError(f"The chat template of {self._title} failed on these messages: {error}.") from error
         return text
 
     def encode(self, text: str, *, continuation: bool = False) -> list[int]:
@@ -94,7 +96,7 @@ class ChatTemplate:
         try:
             return environment.from_string(source)
         except TemplateError as error:
-            raise ModelError(f"The chat template in {self._folder} is not valid Jinja: {error}.") from error
+            raise ModelError(f"The chat template of {self._title} is not valid Jinja: {error}.") from error
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -47,6 +47,8 @@ class Picture:
 class Vision:
     """Threads may share it."""
 
+    options = IMAGE_OPTIONS
+
     def __init__(
         self, manifest: Manifest, device: Device, settings: Settings, tokenizer: Tokenizer, template: ChatTemplate
     ) -> None:

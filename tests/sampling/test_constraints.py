@@ -181,3 +181,27 @@ def test_a_real_model(smol):
     )
     assert (result.parsed.name, result.parsed.kind) == ("Rex", "dog")
     assert result.stats.passes < len(result.tokens)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"animal": "string"}, "'animal' is not a keyword.*Fields go in"),
+        ({"type": "object", "propertes": {}}, "Did you mean 'properties'"),
+        ({"type": "array", "items": {"type": "string", "max_length": 3}}, "Did you mean 'maxLength'"),
+        ({"properties": {"a": {"type": "integer"}}}, 'Add "type": "object"'),
+    ],
+)
+def test_a_schema_that_says_less_than_it_seems(schema, message):
+    with pytest.warns(UserWarning, match=message):
+        genloop.JsonSchema(schema)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_sound_schema_gets_no_warning():
+    class Home(pydantic.BaseModel):
+        pets: list[Pet] | None = None
+        properties: dict[str, int] = {"animal": 1}
+
+    genloop.JsonSchema(Home.model_json_schema())
+    genloop.JsonSchema({"type": "object", "x-note": 1, "anyOf": [{"properties": {"a": {"const": {"b": 1}}}}]})

@@ -24,7 +24,7 @@ class Window:
     def of(cls, manifest: Manifest) -> Self:
         if manifest.family != "whisper":
             raise ModelError(
-                f"{manifest.folder} holds a {manifest.family or 'text'} model, which does not take audio. "
+                f"{manifest.title} holds a {manifest.family or 'text'} model, which does not take audio. "
                 "Load a Whisper or Parakeet model, such as openai/whisper-base."
             )
         config = read_json(path := manifest.folder / "config.json", optional=True)
