@@ -3,7 +3,6 @@
 #define SEGMENT 128
 #define STRIP_VECTORS (STRIP / LANES)
 #define TASKS_PER_SHARE 8  // with fewer tiles than this for each worker, their segments become tasks of their own
-#define LINE 64
 
 // Queries that read the same keys together: the heads of one group, for one token or a few of one sequence.
 typedef struct {
@@ -32,8 +31,6 @@ typedef struct {
     const uint8_t *keys, *values;
 } View;
 
-static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-static int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 static int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
 
 // Counts the tiles, and lists them if `tiles` is given.

@@ -18,8 +18,6 @@ typedef struct {
     float peak;
 } Query;
 
-static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-
 // Halves the number of vectors. Lanes whose number has bit `by` take their sum from the upper half.
 #define FOLD(x, by)                                              \
     FOR_UNROLLED (int i = 0; i < by; i++) {                      \

@@ -33,9 +33,6 @@ typedef struct {
     float scale, peak, kept, added;  // `kept` and `added` weigh the sums so far and the present segment's
 } Query;
 
-static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-
 static Job plan(const Unmasked *u, void *scratch) {
     int64_t width = ceil_div(u->dim, WIDE) * WIDE, words = width >> u->rounded;
     int64_t bytes = (int64_t)sizeof(Segment) + 2 * SEGMENT * words * 4;

@@ -12,9 +12,6 @@ typedef struct {
     int64_t blocks, panels, task_panels, tasks_across;
 } Job;
 
-static int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-
 static int64_t block_bytes(Format f) { return header_bytes(f) + code_pairs(f) * PAIR_BYTES; }
 
 static int64_t activation_bytes(Format f) { return f.bits == 32 ? BLOCK_DEPTH * sizeof(float) : sizeof(Block); }

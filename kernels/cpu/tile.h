@@ -5,7 +5,6 @@
 
 #define PANEL (2 * LANES)
 #define PAIR_BYTES (2 * VECTOR_BYTES)
-#define LINE 64
 #define PREFETCH_BLOCKS 8
 
 typedef struct {

@@ -43,8 +43,13 @@
 #endif
 
 #define VECTOR_BYTES (4 * LANES)
+#define LINE 64
 
 typedef uint32_t vword __attribute__((vector_size(VECTOR_BYTES)));
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 INLINE vfloat splat(float x) { return x - (vfloat){0}; }
 
