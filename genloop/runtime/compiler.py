@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # Haswell, which lacks the last, takes it for a no-op
 FLAGS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
     "avx2": _AVX2,

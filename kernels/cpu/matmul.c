@@ -26,6 +26,15 @@ int64_t matmul_scratch_bytes(const Matmul *m) {
     return m->rows * ceil_div(m->inputs, m->format.depth) * activation_bytes(m->format);
 }
 
+// These lines are often in another core's cache, which may be further away than memory.
+INLINE void prefetch_result(const Matmul *m, int64_t row, int64_t panel) {
+    const int64_t width = m->gated ? LANES : PANEL, first = row * m->columns + panel * width;
+    for (int64_t at = first; at < first + width; at += LINE / (int64_t)sizeof(float)) {
+        __builtin_prefetch(m->y + at, 1);
+        if (m->residual) __builtin_prefetch(m->residual + at);
+    }
+}
+
 INLINE void finish(const Matmul *m, int64_t row, int64_t panel, const vfloat sums[2]) {
     vfloat y[2] = {sums[0] * m->magnitude, sums[1] * m->magnitude};
     if (m->bias) y[0] += load(m->bias + panel * PANEL), y[1] += load(m->bias + panel * PANEL + LANES);
@@ -65,7 +74,10 @@ static void multiply_task(const void *data, int64_t task) {
     _Alignas(LINE) uint8_t nibbles[SPREAD_BYTES];
     vfloat sums[TASK_ROWS][2];
     for (int64_t panel = first; panel < end; panel++) {
-        for (int64_t r = 0; r < rows; r++) sums[r][0] = sums[r][1] = splat(0);
+        for (int64_t r = 0; r < rows; r++) {
+            sums[r][0] = sums[r][1] = splat(0);
+            prefetch_result(m, first_row + r, panel);
+        }
         for (int64_t block = 0; block < job->blocks; block += slice) {
             TileArgs args = {
                 .weights = advanced(job->weights, m->format, panel * job->blocks + block),

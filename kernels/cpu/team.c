@@ -27,13 +27,15 @@ int64_t team_first_task(const Worker *worker, int64_t count) {
     return share_start(worker->team, worker->index % worker->team->shares, count);
 }
 
-// The number of the next free task in a share of `size`, or -1.
-static int64_t claim(Counter *claims, uint64_t phase, int64_t size) {
+// Takes a third of the tasks that are free in a share of `size`, and returns the first of them, or -1. Claims are few
+// because each waits for all of the worker's stores, and the last ones are small so that the workers end together.
+static int64_t claim(Counter *claims, uint64_t phase, int64_t size, int64_t *end) {
     uint64_t seen = atomic_load_explicit(&claims->value, memory_order_relaxed);
     for (;;) {
         int64_t taken = seen >> 32 == phase ? (int64_t)(uint32_t)seen : 0;
         if (seen >> 32 > phase || taken >= size) return -1;
-        if (atomic_compare_exchange_weak(&claims->value, &seen, phase << 32 | (uint64_t)(taken + 1))) return taken;
+        *end = taken + (size - taken + 2) / 3;
+        if (atomic_compare_exchange_weak(&claims->value, &seen, phase << 32 | (uint64_t)*end)) return taken;
     }
 }
 
@@ -45,8 +47,8 @@ void team_work(Worker *worker, int64_t count, Task *task, const void *job) {
         int share = (worker->index + turn) % team->shares;
         int64_t start = share_start(team, share, count), size = share_start(team, share + 1, count) - start;
         uint64_t finished = 0;
-        for (int64_t taken; size && (taken = claim(&team->claims[share], worker->phase, size)) >= 0; finished++)
-            task(job, start + taken);
+        for (int64_t next, end; size && (next = claim(&team->claims[share], worker->phase, size, &end)) >= 0;)
+            for (; next < end; next++, finished++) task(job, start + next);
         if (finished && atomic_fetch_add(&team->done.value, finished) + finished >= worker->due) return;
     }
 }
