@@ -1,5 +1,6 @@
 """Memory, file descriptors, threads and mappings stay flat. Each case has a process of its own."""
 
+import ctypes
 import gc
 import itertools
 import tempfile
@@ -23,6 +24,8 @@ SLACK = {"bytes": 4 * MIB, "descriptors": 0, "threads": 0, "mappings": 12}
 
 def footprint():
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # the free memory that glibc keeps swings by 10 MiB from one load to the next
     process = psutil.Process()
     return {
         "bytes": process.memory_info().rss,
