@@ -1,5 +1,6 @@
 """What a newcomer gets wrong first is answered with the remedy."""
 
+import pydantic
 import pytest
 
 import genloop
@@ -11,6 +12,7 @@ MISTAKES = {
     r"model.prepare\(text, images=": lambda model, seq: model.sequence("What?", images=["cat.png"]),
     "was given images=5": lambda model, seq: genloop.Chat(model).send("Hi", 5),
     r"Write Sampler\(": lambda model, seq: seq.generate(sampler=genloop.Sampler),
+    "sampler must be an object": lambda model, seq: seq.generate(sampler=pydantic.BaseModel),
     r"DraftModel\(model\)": lambda model, seq: seq.generate(drafter=model),
     r"genloop.JsonSchema\(schema\)": lambda model, seq: seq.generate(constraint={"type": "object"}),
     "holds <class 'str'>": lambda model, seq: genloop.JsonSchema({"name": str}),

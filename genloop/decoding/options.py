@@ -37,8 +37,8 @@ class Options:
         self.min_tokens = arguments.integer("min_tokens", min_tokens, least=0)
         if self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Raise max_tokens.")
-        for name, given in (("sampler", sampler), ("constraint", constraint), ("drafter", drafter)):
-            if isinstance(given, type) and not hasattr(given, "model_json_schema"):
+        for name, given in (("sampler", sampler), ("drafter", drafter)):
+            if isinstance(given, type):
                 raise InputError(f"{name} must be an object, not a class. Write {given.__name__}(...).")
         if sampler is not None and not callable(sampler):
             raise InputError(f"sampler must be a callable (tokens, logits) -> id, such as Sampler(), not {sampler!r}.")
