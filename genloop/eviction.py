@@ -11,17 +11,12 @@ from pathlib import Path
 
 from genloop.errors import InputError
 
+if sys.platform != "win32":  # Windows needs no lock: it refuses to remove a file that is open
+    import fcntl
+
 CONTENTS = "contents.json"  # every whole entry has it, and a lease keeps it open
 _DEFAULT_GB = "20"
 _USE_PRECISION = 3600  # seconds; an entry's modification time is its last use
-
-
-def _lock(descriptor: int, *, alone: bool) -> None:
-    """Windows needs no lock: it refuses to remove a file that is open."""
-    if sys.platform != "win32":
-        import fcntl
-
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
 
 
 class Lease:
@@ -32,7 +27,8 @@ class Lease:
         with contextlib.suppress(OSError):  # no entry yet, a read-only cache, or a disk on which nothing can lock
             descriptor = os.open(path / CONTENTS, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
-            _lock(descriptor, alone=False)
+            if sys.platform != "win32":
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
             if time.time() - path.stat().st_mtime > _USE_PRECISION:
                 os.utime(path)
 
@@ -70,6 +66,6 @@ def _remove(entry: Path) -> None:
     with FileLock(entry.with_suffix(".lock"), timeout=0):
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:  # a killed eviction took it
             if sys.platform != "win32":
-                _lock(stack.enter_context((entry / CONTENTS).open("rb+")).fileno(), alone=True)
+                fcntl.flock(stack.enter_context((entry / CONTENTS).open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             (entry / CONTENTS).unlink()
         shutil.rmtree(entry)

@@ -18,6 +18,7 @@ from genloop.errors import DeviceError, GenloopError, NumericsError
 from genloop.files import read_json, write_json
 from genloop.loading.decoder import Decoder
 from genloop.loading.manifest import TOTAL_LENGTH
+from genloop.loading.vetting import allowed_difference
 from genloop.runtime.stage import Stage
 
 # Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
@@ -25,9 +26,6 @@ _SCRIPT = [(5, 3), (6, 4), (7, 5), (8, 6), (9, 7), (10, 8), (13, 9), (11, 7)]
 _LENGTH = 13
 # Providers switch to other kernels for long passes. WebGPU's attention from 32 tokens on is wrong on Mesa's lavapipe.
 _SHORT_PASS, _LONG_PASS = 16, 64
-# The root-mean-square difference that rounding may cause, as a share of the logits' spread.
-_ALLOWED = {"float32": 0.002, "float16": 0.03}  # by the type of the cache
-_ALLOWED_OTHERWISE = 0.2
 
 
 def choose_route(decoder: Decoder) -> Route:
@@ -89,8 +87,9 @@ def _allowed(decoder: Decoder) -> float:
     for node in ir.load(decoder.prepared.graph).graph.all_nodes():
         level = node.attributes.get_int("accuracy_level", 0)
         if level > 1 or node.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
-            return _ALLOWED_OTHERWISE
-    return _ALLOWED.get(stage.inputs[manifest.names.cache[0][0]].dtype.name, _ALLOWED_OTHERWISE)
+            return allowed_difference("int8")
+    cache_type = stage.inputs[manifest.names.cache[0][0]].dtype.name
+    return allowed_difference(cache_type.replace("float", "fp"))
 
 
 def _take_route(stage: Stage, routes: list[Route], faults: dict[str, str]) -> Route:

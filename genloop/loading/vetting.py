@@ -19,9 +19,10 @@ from genloop.runtime.stage import Stage
 # Runs a stage on made-up inputs. Each row of each 2-D result is compared by itself.
 Probe = Callable[[Stage], list[NDArray[Any]]]
 
-# The root-mean-square difference that rounding may cause in a row, as a share of its result's spread.
-_ALLOWED = {"fp32": 0.002, "fp16": 0.03}
-_ALLOWED_OTHERWISE = 0.2
+
+def allowed_difference(precision: str) -> float:
+    """The root-mean-square difference that rounding may cause in a row, as a share of its result's spread."""
+    return {"fp32": 0.002, "fp16": 0.03}.get(precision, 0.2)
 
 
 def vetted(open_on: Callable[[Device], Stage], device: Device, probe: Probe) -> Stage:
@@ -46,7 +47,7 @@ def vetted(open_on: Callable[[Device], Stage], device: Device, probe: Probe) -> 
     except (InputError, ModelError, NumericsError) as error:
         warnings.warn(f"The {name} on {device.name} cannot be checked against the CPU: {error}", stacklevel=6)
         return stage
-    if difference <= _ALLOWED.get(stage.precision, _ALLOWED_OTHERWISE):
+    if difference <= allowed_difference(stage.precision):
         return stage
     warnings.warn(
         f"{device.name} computes the {name} wrongly (its output is off by {difference:.1%} of its spread). "

@@ -4,15 +4,16 @@ import difflib
 from collections.abc import Iterator
 from typing import Any
 
-_HOLD_SCHEMAS = "items prefixItems additionalItems additionalProperties allOf anyOf oneOf not if then else contains"
-_NAME_SCHEMAS = "properties patternProperties definitions $defs dependentSchemas"
+_HOLD_VALUES = ("items", "prefixItems", "additionalProperties")
+_HOLD_SCHEMAS = (*_HOLD_VALUES, "additionalItems", "allOf", "anyOf", "oneOf", "not", "if", "then", "else", "contains")
+_NAME_SCHEMAS = ("properties", "patternProperties", "definitions", "$defs", "dependentSchemas")
 _OTHERS = """
     type enum const required format pattern minLength maxLength minimum maximum exclusiveMinimum exclusiveMaximum
     multipleOf minItems maxItems uniqueItems minContains maxContains minProperties maxProperties propertyNames
     dependencies dependentRequired unevaluatedItems unevaluatedProperties id title description default example examples
     deprecated readOnly writeOnly contentEncoding contentMediaType contentSchema discriminator
 """
-_KEYWORDS = f"{_HOLD_SCHEMAS} {_NAME_SCHEMAS} {_OTHERS}".split()
+_KEYWORDS = (*_HOLD_SCHEMAS, *_NAME_SCHEMAS, *_OTHERS.split())
 _TYPED_BY = {"type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 
 
@@ -24,9 +25,9 @@ def doubts(schema: Any, *, is_typed: bool = False) -> Iterator[str]:
     if not isinstance(schema, dict):
         return
     for key, value in schema.items():
-        if key in _HOLD_SCHEMAS.split():
-            yield from doubts(value, is_typed=key not in ("items", "prefixItems", "additionalProperties"))
-        elif key in _NAME_SCHEMAS.split() and isinstance(value, dict):
+        if key in _HOLD_SCHEMAS:
+            yield from doubts(value, is_typed=key not in _HOLD_VALUES)
+        elif key in _NAME_SCHEMAS and isinstance(value, dict):
             yield from doubts(list(value.values()), is_typed=key != "properties")
         elif key not in _KEYWORDS and not key.startswith(("$", "x-")):
             close = difflib.get_close_matches(key, _KEYWORDS, n=1, cutoff=0.8)
