@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from genloop.errors import ModelError
 
 _MOVING = ".genloop.moving"  # lists the files that are on their way into an existing folder
+_STARTING_SECONDS = 10
 
 
 def _scratch_home(target: Path) -> Path:
@@ -43,6 +45,26 @@ def _move_files(source: Path, target: Path, first: str, last: str) -> None:
     (target / _MOVING).unlink()
 
 
+def _is_new_lock(path: Path) -> bool:
+    """A writer makes its lock file, locks it, and then makes its folder. Until then the file only looks abandoned."""
+    import psutil
+
+    try:
+        is_new = path.suffix == ".lock" and time.time() - path.stat().st_mtime < _STARTING_SECONDS
+        return is_new and psutil.pid_exists(int(path.stem.partition("-")[0]))
+    except (OSError, ValueError, OverflowError):
+        return False
+
+
+def _lock_if_possible(lock: Any) -> None:
+    try:
+        lock.acquire(timeout=1)
+    except (FileNotFoundError, FileExistsError):  # its folder came or went meanwhile
+        raise
+    except (OSError, NotImplementedError):  # nothing can lock on this disk
+        pass
+
+
 @contextlib.contextmanager
 def _scratch(target: Path) -> Iterator[Path]:
     """A hidden, empty folder on the target's disk. It is locked while in use, so the next writer clears a dead one."""
@@ -56,22 +78,24 @@ def _scratch(target: Path) -> Iterator[Path]:
         with contextlib.suppress(OSError):
             (home / f"{name}.lock").unlink()
 
-    for name in {path.stem for path in home.glob("*")}:
+    found = set[str]()
+    with contextlib.suppress(FileNotFoundError):  # another writer has just tidied up
+        found = {path.stem for path in home.glob("*") if not _is_new_lock(path)}
+    for name in found:
         with contextlib.suppress(*unlockable):
             (lock := FileLock(home / f"{name}.lock")).acquire(timeout=0)
             remove(name, lock)
-    name = os.urandom(4).hex()
+    name = f"{os.getpid()}-{os.urandom(4).hex()}"
     lock = FileLock(home / f"{name}.lock")
     try:
         while not (home / name).is_dir():
             with contextlib.suppress(FileExistsError):
                 home.mkdir()
-            with contextlib.suppress(*unlockable):
-                lock.acquire(timeout=1)
             try:
+                _lock_if_possible(lock)
                 (home / name).mkdir()
-            except FileNotFoundError:  # another writer has just tidied up
-                if home.is_symlink():
+            except (FileNotFoundError, FileExistsError):  # another writer has just tidied up
+                if home.is_symlink() or home.is_file():
                     raise
         yield home / name
     finally:

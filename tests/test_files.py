@@ -1,6 +1,7 @@
 """What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
 
 import json
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -86,3 +87,28 @@ def test_an_export_needs_no_conversion(folder, tmp_path):
     with pytest.raises(genloop.ModelError, match="already an ONNX export"):
         genloop.convert(folder, tmp_path / "again")
     assert not list(tmp_path.iterdir())
+
+
+def test_another_writer_tidies_up_as_this_one_looks(tmp_path, monkeypatch):
+    (home := tmp_path / ".saved.partial").mkdir()
+
+    def scandir(path, real=os.scandir):
+        monkeypatch.undo()
+        home.rmdir()
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with replacing(tmp_path / "saved") as partial:
+        partial.write_text("whole")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
+
+
+def test_a_starting_writers_lock_is_left_alone_until_it_is_old(tmp_path):
+    (lock := tmp_path / ".saved.partial" / f"{os.getpid()}-0123abcd.lock").parent.mkdir()
+    lock.touch()
+    for is_old in (False, True):
+        if is_old:
+            os.utime(lock, (0, 0))
+        with replacing(tmp_path / "saved") as partial:
+            partial.touch()
+        assert lock.exists() != is_old
