@@ -2,42 +2,38 @@
 
 import contextlib
 import dataclasses
-import functools
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
-import onnxruntime as ort
 import tokenizers
 from numpy.typing import NDArray
 
-from genloop import arguments, store
+from genloop import arguments
 from genloop.conditions import Conditions
 from genloop.core.cache import Slot
 from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import Context
 from genloop.core.given import Given
-from genloop.core.placement import Route
 from genloop.core.reading import read_logits
 from genloop.core.selfcheck import choose_route
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all
 from genloop.errors import InputError, ModelError, NumericsError
-from genloop.loading.decoder import Decoder, open_decoder
+from genloop.identity import identity_of
+from genloop.loading.decoder import open_decoder
 from genloop.loading.manifest import Manifest
 from genloop.loading.session import Settings
 from genloop.loading.sources import Source
 from genloop.loading.stages import open_encoder
 from genloop.runtime.device import Device
-from genloop.runtime.stage import Stage
 from genloop.sequence import Sequence
 from genloop.text.template import ChatTemplate, Messages
 from genloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from genloop.core.saving import Identity
     from genloop.speech.transcript import Transcript
     from genloop.vision.pipeline import Vision
 
@@ -73,9 +69,9 @@ class Model:
         others = [stage for stage in (self._vision and self._vision.stage, encoder, decoder.embedding) if stage]
         self.stages = {stage.name: stage for stage in (*others, decoder.first_pass, decoder.stage) if stage}
 
-        self._context = Context(decoder, route, self._vision.split if self._vision else None)
+        self._context = Context(decoder, route, self._vision.split if self._vision else None, settings.prefix_reuse)
         self._conditions = Conditions(decoder, encoder, tokenizer, self._context.ports)
-        self._identity = functools.cache(functools.partial(_identify, decoder, others, route))
+        self._identity = identity_of(decoder, others, route)
         if "native matmuls" in decoder.prepared.rewrites and not self._context.ports.inputs:
             # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
             with contextlib.suppress(NumericsError):
@@ -83,6 +79,9 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<Model {self._manifest.title}: {self.precision} on {self.device}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("A model cannot be pickled or copied. Load it in each process; threads can share one.")
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -216,15 +215,3 @@ class Model:
         rows = {member: row for row, member in enumerate(dict.fromkeys(members))}
         logits = self._context.device.to_host(read_logits(list(rows), [1] * len(rows)), copy=False)
         return logits if len(rows) == len(members) else logits[[rows[member] for member in members]]
-
-
-def _identify(decoder: Decoder, others: list[Stage], route: Route) -> "Identity":
-    from genloop.core.saving import Identity
-    from genloop.loading.identity import files_digest, model_digest
-
-    sources = list(dict.fromkeys(source for stage in (decoder.stage, *others) for source in stage.sources))
-    # Everything that shapes the cache's layout or its last bits.
-    maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
-    device = decoder.stage.device
-    cache = [files_digest(sources), device.kind, device.provider, route.value, maker, decoder.prepared.rewrites]
-    return Identity(model_digest(decoder.manifest, sources), store.digest(cache))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import onnxruntime as ort
 
@@ -28,9 +28,10 @@ def load(
     kernels: str = "auto",
     session_options: ort.SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
+    prefix_reuse: bool | Literal["auto"] = "auto",
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached."""
-    settings = Settings(precision, threads, kernels, session_options)
+    settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
     if device != "auto" or kernels == "native":

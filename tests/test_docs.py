@@ -24,6 +24,8 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 EXPECTED = {
     "README.md": ("Paris", []),
     "docs/guide.md": ("Paris", []),
+    "docs/chat.md": ("Paris", []),
+    "docs/constraints.md": (r"\d", []),
     "docs/switching.md": ("Paris", []),
     "docs/devices.md": ("cpu|cuda|webgpu|dml", []),
     "docs/vision.md": ("(?i)cat", []),

@@ -26,7 +26,9 @@ ImageReader = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[Span]]]
 
 
 class Context:
-    def __init__(self, decoder: Decoder, route: Route, read_images: ImageReader | None = None) -> None:
+    def __init__(
+        self, decoder: Decoder, route: Route, read_images: ImageReader | None = None, prefix_reuse: bool | str = "auto"
+    ) -> None:
         manifest, stage = decoder.manifest, decoder.stage
         self.vocab_size, self.length, self.eos_ids = manifest.vocab_size, manifest.context_length, manifest.eos_ids
         self.route, self.read_images, self.stage = route, read_images, stage

@@ -241,11 +241,8 @@ class CachedSequence:
         if isinstance(content, Mapping):
             return piece_of_inputs(content, self._context, self._slot.given.inputs)
         if isinstance(content, str):
-            tokenizer = self._tokenizer
-            tokenizer.refuse_oversize(content, self._context.length)
-            begun = self._length > len(tokenizer.bos) or list(self.tokens) not in ([], tokenizer.bos)
-            ids = tokenizer.encode(content, continuation=begun)
-            content = ids if self._length or ids[: len(tokenizer.bos)] == tokenizer.bos else tokenizer.bos + ids
+            self._tokenizer.refuse_oversize(content, self._context.length)
+            content = self._tokenizer.encode_after(self._history(), content)
         elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1 and not _are_floats(content):
             self._require_room(len(content))
         return Piece(token_ids(content, self._context.vocab_size))

@@ -31,14 +31,17 @@ class Output:
         if options.constraint is not None:
             from genloop.sampling.matcher import vocabulary_of
 
+            constraint, start = sequence._open_constraint or (None, 0)
+            vocabulary = vocabulary_of(sequence._tokenizer, self._vocab_size, self._eos_ids)
+            if constraint is not options.constraint or sequence._history()[-1] in vocabulary.eos_ids:
+                start = len(sequence)
             self.matcher = options.constraint.matcher(
-                vocabulary_of(sequence._tokenizer, self._vocab_size, self._eos_ids)
+                vocabulary,
+                leading_space=sequence._tokenizer.adds_space_after(sequence._history()[:start]),
             )
             self._eos_ids = self.matcher.eos_ids
-            constraint, start = sequence._open_constraint or (None, 0)
-            if constraint is options.constraint and sequence._history()[-1] not in self._eos_ids:
-                self.matcher.consume(sequence._history()[start:].tolist())
-                self.constraint_start = start
+            self.matcher.consume(sequence._history()[start:].tolist())
+            self.constraint_start = start
         self.finish_reason = self._limit_reached(0)
 
     def copy(self) -> "Output":

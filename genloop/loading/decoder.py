@@ -16,7 +16,7 @@ from genloop.loading.native.library import Library, choose_library
 from genloop.loading.prepare import Prepared, prepare_decoder
 from genloop.loading.session import Settings, open_prepared, recipe_for
 from genloop.loading.stages import declared_types, open_stage
-from genloop.loading.windows import warn_of_lost_window
+from genloop.loading.windows import with_stated_windows
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Stage
 
@@ -43,6 +43,7 @@ class Decoder:
 
 def open_decoder(source: Manifest, device: Device, settings: Settings, adapted: tuple[str, ...] = ()) -> Decoder:
     library = choose_library(settings.kernels) if device.is_cpu else None
+    source = source if adapted else with_stated_windows(source)
     prepared = prepare_decoder(source, dataclasses.replace(recipe_for(device, library, settings), adapted=adapted))
     manifest = prepared.completed(source)
     if settings.kernels == "native" and not prepared.native:
@@ -54,8 +55,6 @@ def open_decoder(source: Manifest, device: Device, settings: Settings, adapted: 
         )
     if manifest.context_length < source.context_length:
         logging.getLogger("genloop").warning("The graph limits the context to %d tokens.", manifest.context_length)
-    if prepared.sees_all and not adapted:
-        warn_of_lost_window(manifest)
     if prepared.obstacle or adapted:
         device = device.without_capture()
     stage = open_prepared("decoder", prepared, device, library, settings)

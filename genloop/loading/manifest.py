@@ -54,6 +54,7 @@ class Manifest:
     single_steps: bool = False  # once there is a past, the decoder is right for only one token at a time
     start_id: int | None = None  # the first token of an encoder-decoder's output
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
+    window: int = 0  # the sliding window that the config states
     walks_frames: bool = False  # CTC or a transducer, which has no token decoder
     title: str = field(default="The model", compare=False, repr=False)  # as the user named it
     lease: object = field(default=None, compare=False, repr=False)  # keeps a conversion in the disk cache

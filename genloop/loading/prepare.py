@@ -38,7 +38,6 @@ class Prepared:
     found: dict[str, Any] = field(default_factory=dict)  # fields of the manifest, as the graph has them
     obstacle: str | None = None  # why past and present cannot share a buffer
     windowed: bool = False  # some layer has a sliding window
-    sees_all: bool = False  # every layer is known to attend to all earlier positions
     half_logits: bool = False  # they were declared as float16
     lora: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # see `add_lora_inputs`
 

@@ -50,7 +50,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied["cast outputs"] = cast_outputs(graph, presents)
 
     in_place = survey.writes_in_place(graph, manifest)
-    windowed, sees_all = survey.has_windows(graph), _sees_all(graph, manifest)
+    windowed = survey.has_windows(graph)
     applied["shared cache"] = in_place and not was_in_place
     applied["wanted logit rows"] = wanted_logit_rows(graph, manifest)
     applied["direct lengths"] = in_place and direct_lengths(graph, manifest)
@@ -68,7 +68,6 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "found": found,
         "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
         "windowed": windowed,
-        "sees_all": sees_all,
         "half_logits": has_half_logits,
         "lora": lora,
     }

@@ -32,10 +32,13 @@ class Settings:
     threads: int | None
     kernels: str
     options: ort.SessionOptions | None
+    prefix_reuse: bool | str = "auto"
 
     def __post_init__(self) -> None:
         threads, options = self.threads, self.options
         arguments.choice("kernels", self.kernels, ("auto", "native", "stock"))
+        if not isinstance(self.prefix_reuse, bool | str) or self.prefix_reuse not in ("auto", True, False):
+            raise InputError(f"prefix_reuse must be 'auto', True or False, not {self.prefix_reuse!r}.")
         if isinstance(self.precision, Mapping):
             for role, precision in self.precision.items():
                 arguments.choice("A stage in precision", role, ROLES)

@@ -6,11 +6,10 @@ import os
 from pathlib import Path
 
 from genloop import arguments, store
-from genloop.atomic import building, is_empty_folder
-from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES, log_kept
 from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
-from genloop.errors import InputError, ModelError
+from genloop.errors import ModelError
 from genloop.files import read_json, write_json
+from genloop.loading.conversions import converted, require_free, write_conversion
 from genloop.loading.hub import Repository, is_convertible, is_hub_id
 from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
 from genloop.loading.layouts.wanted import Wanted
@@ -37,7 +36,7 @@ def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
     if weights and genai.CONFIG not in files:
         has_graphs = any(name.endswith(".onnx") for name in files)
         if not has_graphs or is_convertible(files, lambda: read_json(folder / "config.json"), wanted):
-            return _converted(folder, wanted)
+            return converted(folder, wanted)
     if export := choose(folder, files, wanted):
         return export.read(folder)
     if graphs := sorted(name for name in files if name.endswith(".onnx")):
@@ -77,21 +76,16 @@ def _listing(folder: Path, depth: int) -> list[str]:
 @arguments.explains_options
 def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PRECISION, device: str = "cpu") -> Path:
     """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
-    from genloop.converter.folder import write_folder
-
     form = form_for(precision, device)
     target = arguments.path("output", output)
-    if os.path.exists(target) and not is_empty_folder(target.resolve()):  # noqa: PTH110
-        raise InputError(f"{target} already exists and is not an empty folder. Remove it, or choose another output.")
+    require_free(target)
     checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
     if not checkpoint.is_dir():
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
     files = _listing(checkpoint, 1)
     if any(name.endswith(".onnx") for name in files) and not any(name.endswith(".safetensors") for name in files):
         raise ModelError(f"{checkpoint} is already an ONNX export. Load it as it is, or convert its checkpoint.")
-    with building(target.resolve(), FORMAT_FILE, genai.CONFIG) as folder:  # with only the first, nothing loads
-        write_folder(checkpoint, folder, form)
-    log_kept(target)
+    write_conversion(checkpoint, target, form)
     return target
 
 
@@ -103,21 +97,6 @@ def _local(source: Source) -> Path | None:
     if isinstance(source, str) and is_hub_id(source):
         return None
     raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
-
-
-def _converted(checkpoint: Path, wanted: Wanted) -> Manifest:
-    form = form_for(wanted.precision, wanted.device)
-
-    def build(folder: Path) -> list[Path]:
-        from genloop.converter.folder import write_folder
-
-        write_folder(checkpoint, folder, form)
-        settings = ("model.safetensors.index.json", *TEXT_FILES, *PIPELINE_FILES)
-        return [*checkpoint.glob("*.safetensors"), *(checkpoint / name for name in settings)]
-
-    lease = store.leased("converted", [checkpoint.resolve(), form, store.code_digest("converter")], build)
-    log_kept(lease.path)
-    return dataclasses.replace(genai.read(lease.path, {}), lease=lease)
 
 
 def _from_hub(name: str, wanted: Wanted) -> Path:

@@ -1,6 +1,6 @@
 """Some exporters leave out a model's sliding window, and nothing in the graph shows that it is missing."""
 
-import logging
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +9,9 @@ from genloop.loading.layouts import configs, genai
 from genloop.loading.manifest import Manifest
 
 
-def warn_of_lost_window(manifest: Manifest) -> None:
-    """For a graph in which every token sees all before it."""
+def with_stated_windows(manifest: Manifest) -> Manifest:
     window = _stated_window(manifest.folder)
-    if type(window) is int and 0 < window < manifest.context_length:
-        logging.getLogger("genloop").warning(
-            "The config in %s gives a sliding window, which the graph lacks. Past %d tokens, its output is not the "
-            "model's. Load the safetensors checkpoint, or an export by optimum.",
-            manifest.folder,
-            window,
-        )
+    return dataclasses.replace(manifest, window=window if type(window) is int and window > 0 else 0)
 
 
 def _stated_window(folder: Path) -> object:

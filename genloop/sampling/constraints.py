@@ -26,8 +26,8 @@ class Constraint:
     def _refusal(self, reason: str) -> InputError:
         return InputError(f"The {self._what} is invalid or unsupported: {' '.join(reason.split())}. Change that part.")
 
-    def matcher(self, vocabulary: Vocabulary) -> Matcher:
-        """A new one, before the first token."""
+    def matcher(self, vocabulary: Vocabulary, *, leading_space: bool = False) -> Matcher:
+        """A new one, before the first token. `leading_space` says that the tokenizer would put a space there."""
         if vocabulary not in self._compiled:
             state = LLMatcher(vocabulary.tokenizer, self._grammar, log_level=0)
             if state.is_error():

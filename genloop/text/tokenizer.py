@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from genloop.errors import ContextLengthError, InputError
 from genloop.files import read_json
@@ -56,6 +58,19 @@ class Tokenizer:
             return self.encode(text[:cut], continuation=True) + self.encode(text[cut:])
         ids = self._run(text, True, continuation)
         return ids if special or self.control.keys().isdisjoint(ids) else self._run(text, False, continuation)
+
+    def encode_after(self, history: NDArray[np.int64], text: str) -> list[int]:
+        """The ids that continue `history` with `text`. An empty history gets its BOS."""
+        begun = len(history) > len(self.bos) or history.tolist() not in ([], self.bos)
+        ids = self.encode(text, continuation=begun)
+        return ids if len(history) or ids[: len(self.bos)] == self.bos else self.bos + ids
+
+    def adds_space_after(self, history: NDArray[np.int64]) -> bool:
+        """Whether text that follows `history` gets a leading space from the tokenizer, which is no part of the text."""
+        if not self._adds_space:
+            return False
+        last = self.control.get(int(history[-1])) if len(history) else ""
+        return last is not None and self.encode(last + _MIDDLE)[bool(last) :] == self.encode(_MIDDLE)
 
     def encode_source(self, text: str) -> list[int]:
         """For an encoder: with whatever the tokenizer puts around a text, such as T5's end token."""
