@@ -10,7 +10,7 @@ from genloop import arguments
 from genloop.converter.forms import Precision
 from genloop.errors import DeviceError, InputError, ModelError
 from genloop.loading.session import Settings
-from genloop.loading.sources import Source, find_manifest
+from genloop.loading.sources import Origin, Source
 from genloop.model import Model
 from genloop.runtime.device import Device
 from genloop.runtime.devices import automatic_devices, open_device
@@ -22,6 +22,8 @@ _log = logging.getLogger("genloop")
 def load(
     source: Source,
     *,
+    revision: str | None = None,
+    subfolder: Source | None = None,
     device: str = "auto",
     precision: Precision = None,
     threads: int | None = None,
@@ -31,16 +33,17 @@ def load(
     prefix_reuse: bool | Literal["auto"] = "auto",
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached."""
+    origin = Origin.of(source, revision, subfolder)
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
     if device != "auto" or kernels == "native":
-        return _load(source, open_device("cpu" if device == "auto" else device, provider_options), settings)
+        return _load(origin, open_device("cpu" if device == "auto" else device, provider_options), settings)
     for kind, candidate in automatic_devices(provider_options):
         try:
             if isinstance(candidate, DeviceError):
                 raise candidate
-            model = _load(source, candidate, settings)
+            model = _load(origin, candidate, settings)
         except (DeviceError, ModelError) as error:
             if kind == "cpu":
                 raise
@@ -52,10 +55,10 @@ def load(
     return model
 
 
-def _load(source: Source, device: Device, settings: Settings) -> Model:
+def _load(origin: Origin, device: Device, settings: Settings) -> Model:
     if settings.kernels == "native" and not device.is_cpu:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
-    manifest = find_manifest(source, device.kind, settings.precision)
+    manifest = origin.manifest(device.kind, settings.precision)
     if manifest.walks_frames:
         from genloop.recognizer import Recognizer
 

@@ -61,14 +61,14 @@ def _files_of(export: Export, files: Files) -> list[str]:
 class Repository:
     """A model on the hub or, where the hub cannot be reached, what its cache holds of that model."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         import huggingface_hub as hub
 
         self.name = name
         self.offline: Path | None = None
         with self._explained():
             try:
-                info = hub.model_info(name, timeout=30)
+                info = hub.model_info(name, revision=revision, timeout=30)
                 self._revision, self.files = info.sha, [file.rfilename for file in info.siblings or ()]
             except Exception:
                 snapshot = self.offline = self._cached_snapshot()

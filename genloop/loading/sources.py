@@ -18,13 +18,26 @@ from genloop.loading.manifest import Manifest
 Source = str | os.PathLike[str]
 
 
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    source: Source
+    revision: str | None
+    subfolder: str
+
+    @classmethod
+    def of(cls, source: Source, revision: str | None, subfolder: Source | None) -> "Origin":
+        return cls(source, revision, "" if subfolder is None else arguments.path("subfolder", subfolder).as_posix())
+
+    def manifest(self, device: str, precision: Precision) -> Manifest:
+        """`device` is a kind, such as "cpu"."""
+        wanted, path = Wanted(device, precision), _local(self.source)
+        path = (path or _from_hub(os.fspath(self.source), self.revision, wanted)) / self.subfolder
+        manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+        return dataclasses.replace(manifest, title=os.fspath(self.source))
+
+
 def find_manifest(source: Source, device: str, precision: Precision) -> Manifest:
-    """`device` is a kind, such as "cpu"."""
-    wanted, path = Wanted(device, precision), _local(source)
-    if path is None:
-        path = _from_hub(os.fspath(source), wanted)
-    manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
-    return dataclasses.replace(manifest, title=os.fspath(source))
+    return Origin.of(source, None, None).manifest(device, precision)
 
 
 def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
@@ -74,12 +87,21 @@ def _listing(folder: Path, depth: int) -> list[str]:
 
 
 @arguments.explains_options
-def convert(source: Source, output: Source, *, precision: Precision = DEFAULT_PRECISION, device: str = "cpu") -> Path:
+def convert(
+    source: Source,
+    output: Source,
+    *,
+    revision: str | None = None,
+    subfolder: Source | None = None,
+    precision: Precision = DEFAULT_PRECISION,
+    device: str = "cpu",
+) -> Path:
     """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
     form = form_for(precision, device)
     target = arguments.path("output", output)
     require_free(target)
-    checkpoint = _local(source) or Repository(os.fspath(source)).download_checkpoint()
+    checkpoint = _local(source) or Repository(os.fspath(source), revision).download_checkpoint()
+    checkpoint /= Origin.of(source, revision, subfolder).subfolder
     if not checkpoint.is_dir():
         raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
     files = _listing(checkpoint, 1)
@@ -99,13 +121,13 @@ def _local(source: Source) -> Path | None:
     raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
 
 
-def _from_hub(name: str, wanted: Wanted) -> Path:
+def _from_hub(name: str, revision: str | None, wanted: Wanted) -> Path:
     """Remembers where the download went, so that a warm start needs neither the network nor the hub's client."""
-    key = [name, wanted.device, wanted.precision]
+    key = [name, revision, wanted.device, wanted.precision]
     entry = store.entry_path("hub", key)
     if store.intact(entry):
         return Path(read_json(entry / "location.json")["path"])
-    repository = Repository(name)
+    repository = Repository(name, revision)
     path = repository.download_export(wanted)
     if path is None:
         form_for(wanted.precision, wanted.device)  # refuses before the download
