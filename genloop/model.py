@@ -30,12 +30,21 @@ from genloop.loading.sources import Source
 from genloop.loading.stages import open_encoder
 from genloop.runtime.device import Device
 from genloop.sequence import Sequence
-from genloop.text.template import ChatTemplate, Messages
+from genloop.text.template import ChatTemplate, Messages, TemplateOptions
 from genloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from genloop.speech.transcript import Transcript
     from genloop.vision.pipeline import Vision
+
+_PREPARE_OPTIONS = (
+    "messages",
+    "images",
+    "tools",
+    "chat_template_kwargs",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 
 
 class Model:
@@ -101,17 +110,43 @@ class Model:
         """With `special=True`, control tokens are shown."""
         return self._tokenizer.decode(token_ids(tokens, self.vocab_size).tolist(), special=special)
 
-    def prepare(self, messages: Messages, images: Any = None, **options: Any) -> Inputs:
+    def prepare(
+        self,
+        messages: Messages,
+        images: Any = None,
+        *,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        **options: Any,
+    ) -> Inputs:
         """The chat template applied, ready for the reply. A str is one user message.
 
         `images` are paths, bytes, PIL images or arrays, and `options` are for their tiles and resolution.
+
+        Options:
+            tools: the JSON schemas of the functions that the model may call.
+            chat_template_kwargs: the template's own variables, such as `{"enable_thinking": False}`.
+            add_generation_prompt: whether to end with the header of the assistant's reply.
+            continue_final_message: leaves the last message open, so that the model goes on with it.
         """
-        arguments.refuse_unknown(options, ["messages", "images", *(self._vision.options if self._vision else ())])
+        arguments.refuse_unknown(options, [*_PREPARE_OPTIONS, *(self._vision.options if self._vision else ())])
+        template = TemplateOptions(
+            None if tools is None else list(tools),
+            chat_template_kwargs or {},
+            add_generation_prompt,
+            continue_final_message,
+        )
         if self._vision:
-            return self._vision.prepare(messages, images, **options)
+            return self._vision.prepare(messages, images, template, **options)
         self._refuse_images(images)
-        ids = self._template.encode(self._template.render(messages))
+        ids = self._template.encode(self._template.render(messages, template))
         return Inputs(input_ids=np.array([ids], np.int64))
+
+    def _text_digests(self) -> dict[str, str]:
+        """Digests of what turns text and messages into ids, and of what ends a reply."""
+        return {"tokenizer": self._tokenizer.digest(self.eos_ids), "template": self._template.digest}
 
     def _refuse_images(self, images: Any) -> None:
         if images is not None and not (isinstance(images, list | tuple) and not images):

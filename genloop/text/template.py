@@ -2,11 +2,13 @@
 
 import datetime
 import functools
+import hashlib
 import json
 import os
 import re
 import reprlib
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +19,19 @@ from genloop.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
 Messages = str | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class TemplateOptions:
+    """What a template is given besides the messages."""
+
+    tools: list[Any] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+PLAIN = TemplateOptions()
 
 
 class ChatTemplate:
@@ -34,6 +49,10 @@ class ChatTemplate:
     def exists(self) -> bool:
         return self._source is not None
 
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._source).encode()).hexdigest()
+
     def require(self) -> str:
         if self._source is None:
             raise ModelError(
@@ -41,18 +60,25 @@ class ChatTemplate:
             )
         return self._source
 
-    def render(self, messages: Messages, *, parts: bool = False) -> str:
+    def render(self, messages: Messages, options: TemplateOptions = PLAIN, *, parts: bool = False) -> str:
         """The conversation, up to where the assistant's reply begins. With `parts`, lists of parts stay lists."""
         template, shielded = self._template, self._shielded(_checked(messages, parts))
         names = [name for name in self._tokenizer.config if name.endswith("_token")]
         tokens = {name: spelling for name in names if (spelling := self._tokenizer.named_token(name))}
+        if options.continue_final_message:
+            shielded[-1]["content"] += self._mark
         try:
-            text: str = template.render(messages=shielded, add_generation_prompt=True, tools=None, **tokens)
+            text: str = template.render(
+                tokens | self._shielded(options.variables),
+                messages=shielded,
+                add_generation_prompt=options.add_generation_prompt and not options.continue_final_message,
+                tools=self._shielded(options.tools),
+            )
         except GenloopError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ModelError(f"The chat template of {self._title} failed on these messages: {error}.") from error
-        return text
+        return text.rpartition(self._mark)[0] if options.continue_final_message else text
 
     def encode(self, text: str, *, continuation: bool = False) -> list[int]:
         """Encodes rendered text, or a tail of it."""

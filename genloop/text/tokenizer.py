@@ -1,6 +1,7 @@
 """A folder's tokenizer, and the ways in which text is encoded with it."""
 
 import functools
+import hashlib
 import itertools
 import json
 import re
@@ -99,6 +100,17 @@ class Tokenizer:
             raise ContextLengthError(
                 f"A text of {len(text):,} characters exceeds the context length of {context_length} tokens. Shorten it."
             )
+
+    def digest(self, eos_ids: Sequence[int]) -> str:
+        """Equal for equal content, wherever the files lie and however their JSON is laid out."""
+        spec = json.loads(self._source)
+        for unused in ("version", "truncation", "padding"):
+            spec.pop(unused, None)
+        named = {
+            name: self.named_token(name) for name in self.config if self.named_token(name) and name.endswith("_token")
+        }
+        content = json.dumps([spec, named, self.bos, sorted(eos_ids)], sort_keys=True)
+        return hashlib.sha256(content.encode()).hexdigest()
 
     @functools.cached_property
     def fingerprint(self) -> int:

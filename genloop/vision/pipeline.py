@@ -16,7 +16,7 @@ from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
 from genloop.loading.vetting import vetted
 from genloop.runtime.device import Device
-from genloop.text.template import ChatTemplate, Messages
+from genloop.text.template import PLAIN, ChatTemplate, Messages, TemplateOptions
 from genloop.text.tokenizer import Tokenizer
 from genloop.vision.arrays import as_array
 from genloop.vision.encoder import Encoder, feature_rows
@@ -67,17 +67,19 @@ class Vision:
         self._prompter = Prompter(template, self._family)
         self._tiled = Recent[Tiled](TILE_BYTES, lambda image: image.pixels.nbytes)
 
-    def prepare(self, messages: Messages, images: Any = None, **options: Any) -> Inputs:
-        return self.encode(*self.render(messages, images, **options))
+    def prepare(self, messages: Messages, images: Any, template: TemplateOptions, **options: Any) -> Inputs:
+        return self.encode(*self.render(messages, images, template, **options))
 
-    def render(self, messages: Messages, images: Any = None, **options: Any) -> tuple[str, list[Picture]]:
+    def render(
+        self, messages: Messages, images: Any = None, template: TemplateOptions = PLAIN, **options: Any
+    ) -> tuple[str, list[Picture]]:
         """The conversation up to the reply, with a slot for each picture."""
         image_options(options)  # also where there is no image
         (listed, parts), pictures = with_parts(messages, images), []
         for number, part in enumerate(parts, 1):
             own = {name: part[name] for name in IMAGE_OPTIONS if part.get(name) is not None}
             pictures.append(Picture(snapshot(part["image"], f"Image {number}"), image_options(options | own)))
-        return self._prompter.render(listed, [picture.key for picture in pictures]), pictures
+        return self._prompter.render(listed, [picture.key for picture in pictures], template), pictures
 
     def encode(self, text: str, pictures: Sequence[Picture], continuation: bool = False) -> Inputs:
         """Rendered text, or a tail of it, and the pictures in that."""

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from genloop.errors import InputError, ModelError
-from genloop.text.template import ChatTemplate, Message
+from genloop.text.template import ChatTemplate, Message, TemplateOptions
 from genloop.vision.families.base import Family
 
 
@@ -19,13 +19,13 @@ class Prompter:
         self._slot = re.compile(f"{self._mark}:[0-9a-f]+\ue001")
         self._break = f"{self._mark}|"
 
-    def render(self, messages: list[Message], keys: list[str]) -> str:
+    def render(self, messages: list[Message], keys: list[str], options: TemplateOptions) -> str:
         """`messages` have lists of parts. A slot holds its image's key, so equal texts mean equal images."""
         self._template.require()
         spelling = self._family.token if self._takes_parts else f"{self._mark}?"
         contents = [self._content(message["content"], spelling) for message in messages]
         shown = [message | {"content": content} for message, content in zip(messages, contents, strict=True)]
-        first, *others = self._template.render(shown, parts=self._takes_parts).split(spelling)
+        first, *others = self._template.render(shown, options, parts=self._takes_parts).split(spelling)
         if len(others) != len(keys):
             raise InputError(
                 f"The messages hold {len(keys)} image(s), but the model's chat template shows {len(others)}. "
