@@ -54,7 +54,8 @@ class Manifest:
     single_steps: bool = False  # once there is a past, the decoder is right for only one token at a time
     start_id: int | None = None  # the first token of an encoder-decoder's output
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
-    window: int = 0  # the sliding window that the config states
+    window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
+    sliding_layers: tuple[int, ...] | None = None  # those that have that window, or None if the config does not tell
     walks_frames: bool = False  # CTC or a transducer, which has no token decoder
     title: str = field(default="The model", compare=False, repr=False)  # as the user named it
     lease: object = field(default=None, compare=False, repr=False)  # keeps a conversion in the disk cache
@@ -67,6 +68,7 @@ class Recipe:
     lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
     ragged: bool = False  # the device's attention honours token counts
     attends_in_float32: bool = True
+    honours_windows: bool = True  # the device's GroupQueryAttention reads `local_window_size`
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
     widen: tuple[str, ...] = ()  # 16-bit types that become float32
     adapted: tuple[str, ...] = ()  # the projections that get LoRA inputs

@@ -17,19 +17,19 @@ from genloop.loading.native.encoders import native_encoder
 from genloop.loading.native.linear import native_matmuls
 from genloop.loading.normalize import normalize_decoder, share_cache
 from genloop.loading.normalize.functions import set_functions_apart
+from genloop.loading.normalize.windows import restore_windows
 from genloop.loading.rewrites.boundaries import cast_outputs, one_type_for_each_pair
 from genloop.loading.rewrites.hidden_states import expose_hidden_states
 from genloop.loading.rewrites.lengths import direct_lengths
 from genloop.loading.rewrites.logit_rows import wanted_logit_rows
 from genloop.loading.rewrites.long_rope import tables_as_inputs
 from genloop.loading.rewrites.lora import add_lora_inputs
-from genloop.loading.rewrites.nodes import attribute, before_cast, input_at, made_by, named
+from genloop.loading.rewrites.nodes import named
 from genloop.loading.rewrites.ragged import ragged_batches
 from genloop.loading.rewrites.reshapes import fold_weight_reshapes
 from genloop.loading.rewrites.widen import widen
 
 _FOUND = ("names", "vocab_size", "context_length", "kv_heads", "head_dim", "single_steps", "long_rope")
-_MASK_INPUTS = {"GroupQueryAttention": (10,), "Attention": (3,), "MultiHeadAttention": (4, 5)}
 
 
 def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder: Path, scratch: Path) -> dict[str, Any]:
@@ -45,6 +45,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     was_in_place = survey.writes_in_place(graph, manifest)
     is_refused = not was_in_place and not recipe.attends_in_float32 and ir.DataType.FLOAT in presents.values()
     obstacle = "the device's GroupQueryAttention has no float32" if is_refused else share_cache(file, manifest)
+    manifest, applied["sliding windows"] = restore_windows(file.model, manifest, recipe.honours_windows)
     manifest, applied["long rope tables"] = _settle_context(graph, manifest, folder)
     applied["hidden states"] = expose_hidden_states(graph, manifest)
     applied["cast outputs"] = cast_outputs(graph, presents)
@@ -84,18 +85,6 @@ def _settle_context(graph: ir.Graph, manifest: Manifest, folder: Path) -> tuple[
             limit = min(limit, threshold)
     threshold = threshold if threshold < limit else 0
     return dataclasses.replace(manifest, context_length=limit, long_rope=threshold), bool(positions)
-
-
-def _sees_all(graph: ir.Graph, manifest: Manifest) -> bool:
-    """Whether each layer's attention is one node, with no window and no mask that could hold one."""
-    outputs = named(graph.outputs)
-    for _, present in manifest.names.cache:
-        node = made_by(before_cast(outputs[present]), *_MASK_INPUTS)
-        if node is None or any(input_at(node, index) for index in _MASK_INPUTS[node.op_type]):
-            return False
-        if any(attribute(node, name, -1) >= 0 for name in ("local_window_size", "left_window_size")):
-            return False
-    return True
 
 
 def _go_native(

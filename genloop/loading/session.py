@@ -60,6 +60,7 @@ def recipe_for(device: Device, library: Library | None, settings: Settings) -> R
         lanes=library.lanes if library else 0,
         ragged=device.honours_token_counts,
         attends_in_float32=device.attends_in_float32,
+        honours_windows=device.honours_windows,
         steps_apart=settings.options is not None and settings.options.enable_profiling,
         widen=narrow if device.is_cpu else (),
         # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.

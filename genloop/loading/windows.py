@@ -1,34 +1,77 @@
-"""Some exporters leave out a model's sliding window, and nothing in the graph shows that it is missing."""
+"""Reads which layers have a sliding window, as transformers does. Some exporters leave it out of the graph."""
 
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+from genloop.converter.format import MAX_LAYERS
 from genloop.files import read_json
 from genloop.loading.layouts import configs, genai
 from genloop.loading.manifest import Manifest
 
+Layers = tuple[int, ...] | None  # None where nothing tells which they are
+
+# By model type, for a config that has no `layer_types`.
+_NO_LAYER = {"llama", "gemma", "gpt2", "granite", "olmo", "olmo2", "phi"}  # these do not read `sliding_window`
+_EVERY_LAYER = {"mistral", "ministral", "ministral3", "mixtral", "starcoder2", "qwen3_moe"}
+_EVERY_LAYER |= {"phi3", "phi3_v", "phi3v", "phimoe", "phi4mm", "phi4_multimodal"}
+_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}  # of the full layers
+_LATER_LAYERS = {"qwen2", "qwen3"}  # from `max_window_layers` on
+_OFF_BY_DEFAULT = {"qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3"}
+# transformers leaves its defaults out of a text_config.
+_DEFAULT_WINDOWS = {"mistral": 4096}
+_DEFAULT_MAX_WINDOW_LAYERS = 28
+_ALL = tuple(range(MAX_LAYERS))
+
 
 def with_stated_windows(manifest: Manifest) -> Manifest:
-    window = _stated_window(manifest.folder)
-    return dataclasses.replace(manifest, window=window if type(window) is int and window > 0 else 0)
+    """config.json goes first. onnxruntime-genai's builder does not copy it, and notes the window in its own config."""
+    config = configs.text_config(manifest.folder)
+    noted = _genai_section(manifest.folder)
+    family = str(config.get("model_type") or manifest.family)
+    if "sliding_window" in config or not noted:
+        window = config.get("sliding_window", _DEFAULT_WINDOWS.get(family) if config.get("model_type") else None)
+        layers = _config_layers(config, family)
+    else:
+        window = noted.get("window_size")
+        layers = _genai_layers(noted, family)
+    if type(window) is not int or window <= 0 or layers == ():
+        return manifest
+    return dataclasses.replace(manifest, window=window, sliding_layers=layers)
 
 
-def _stated_window(folder: Path) -> object:
-    config = configs.text_config(folder)
-    if "sliding_window" in config:
-        return config["sliding_window"] if _has_sliding_layers(config) else None
-    # Its list of layers says nothing: that is empty just where the builder has lost the window.
-    setting: Any = read_json(folder / genai.CONFIG, optional=True)
-    for key in ("model", "decoder", "sliding_window", "window_size"):
-        setting = setting.get(key) if isinstance(setting, dict) else None
-    return setting
+def _config_layers(config: dict[str, Any], family: str) -> Layers:
+    if family in _NO_LAYER or not config.get("use_sliding_window", family not in _OFF_BY_DEFAULT):
+        return ()
+    kinds = config.get("layer_types")
+    if isinstance(kinds, list):
+        return tuple(layer for layer, kind in enumerate(kinds) if kind == "sliding_attention")
+    if family in _EVERY_LAYER:
+        return _ALL
+    first = config.get("max_window_layers", _DEFAULT_MAX_WINDOW_LAYERS)
+    if family in _LATER_LAYERS and type(first) is int:
+        return tuple(layer for layer in _ALL if layer >= first)
+    period = config.get("sliding_window_pattern", _PERIODS.get(family))
+    if family in _PERIODS and type(period) is int and period > 0:
+        return tuple(layer for layer in _ALL if (layer + 1) % period)
+    return None
 
 
-def _has_sliding_layers(config: dict[str, Any]) -> bool:
-    if not config.get("use_sliding_window", True):
-        return False
-    if isinstance(kinds := config.get("layer_types"), list):
-        return "sliding_attention" in kinds
-    first, layers = config.get("max_window_layers"), config.get("num_hidden_layers")
-    return not (isinstance(first, int) and isinstance(layers, int) and first >= layers)
+def _genai_layers(noted: dict[str, Any], family: str) -> Layers:
+    """The builder lists the sliding ones of `layer_types`, so it lists none for a model that has no such setting."""
+    listed = noted.get("layers")
+    if isinstance(listed, list) and listed:
+        return tuple(layer for layer in _ALL if layer in listed)
+    if family in _EVERY_LAYER:
+        return _ALL
+    if family in _NO_LAYER or (listed == [] and family in _LATER_LAYERS):
+        return ()
+    return None
+
+
+def _genai_section(folder: Path) -> dict[str, Any]:
+    section: Any = read_json(folder / genai.CONFIG, optional=True)
+    for key in ("model", "decoder", "sliding_window"):
+        section = section.get(key) if isinstance(section, dict) else None
+    # With `slide_inputs`, the size is that of a prompt's chunks on an NPU.
+    return section if isinstance(section, dict) and not section.get("slide_inputs") else {}

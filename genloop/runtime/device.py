@@ -33,6 +33,7 @@ class Device:
     has_views = True  # some rows of a buffer can be bound by themselves
     honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
     attends_in_float32 = True  # and it takes that type
+    honours_windows = True  # and a sliding window
     captures = False  # decode steps replay a captured graph
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider

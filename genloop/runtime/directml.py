@@ -22,6 +22,7 @@ class DirectMlDevice(OpaqueDevice):
     name = kind = "dml"
     provider = "DmlExecutionProvider"
     is_numbered = True
+    honours_windows = False
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)

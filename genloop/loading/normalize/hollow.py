@@ -80,18 +80,18 @@ class Hollow:
 
     def run(self, sizes: Sizes, *, loudness: float = 1.0, carried: Arrays | None = None) -> Arrays:
         """Pasts are random, unless they are `carried` over from the results of the run before."""
-        feeds = self.feeds(sizes, loudness)
-        if carried is not None:
-            feeds |= {past: carried[present] for past, present in self._names.cache + self._names.states}
+        pairs = self._names.cache + self._names.states
+        pasts = {past: carried[present] for past, present in pairs if carried and present in carried}
+        feeds = self.feeds(sizes, loudness, pasts)
         first = sizes.past if sizes.past < _VOCABULARY else 0
         count = _OFFSETS + self._widest * (first + sizes.batch * sizes.tokens)
         feeds[_NOISE] = np.random.default_rng(0).standard_normal(count, np.float32) * np.float32(loudness)
         feeds[_FIRST_ROW] = np.array([first])
         return {self._labels[name]: array for name, array in self._piece.run(feeds).items()}
 
-    def feeds(self, sizes: Sizes, loudness: float = 1.0) -> Arrays:
+    def feeds(self, sizes: Sizes, loudness: float = 1.0, pasts: Arrays | None = None) -> Arrays:
         names, (batch, tokens, past) = self._names, sizes
-        feeds = index_feeds(self._manifest, sizes)
+        feeds = index_feeds(self._manifest, sizes) | (pasts or {})
         feeds[names.ids] = feeds[names.positions] % _VOCABULARY
         token_axis = self._tokens.shape[1] if self._tokens.shape else None
         for name, value in self._piece.inputs.items():
