@@ -1,137 +1,87 @@
 """Writing files and folders so that they appear whole, and so that a killed writer leaves nothing in the way."""
 
 import contextlib
-import json
+import errno
 import os
 import shutil
-import time
+import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from genloop.errors import ModelError
-
-_MOVING = ".genloop.moving"  # lists the files that are on their way into an existing folder
-_STARTING_SECONDS = 10
-
-
-def _scratch_home(target: Path) -> Path:
-    """An existing folder is filled, not replaced: it may be the working folder, or a mount."""
-    return target / ".genloop.partial" if target.is_dir() else target.parent / f".{target.name[:50]}.partial"
-
-
-def _half_moved(folder: Path) -> list[Path]:
-    """The files that a killed writer had moved into `folder`, unless they are all there."""
-    try:
-        names = set(json.loads((folder / _MOVING).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return []
-    found = [path for path in folder.iterdir() if path.name in names]
-    return found if len(found) < len(names) else []
-
-
-def is_empty_folder(path: Path) -> bool:
-    """What a killed process left there does not count."""
-    return path.is_dir() and set(path.iterdir()) <= {_scratch_home(path), path / _MOVING, *_half_moved(path)}
-
-
-def _move_files(source: Path, target: Path, first: str, last: str) -> None:
-    for path in sorted(_half_moved(target), key=lambda path: path.name == first):
-        path.unlink()
-    names = sorted((path.name for path in source.iterdir()), key=lambda name: (name != first, name == last))
-    (target / _MOVING).write_text(json.dumps(names), encoding="ascii")
-    for name in names:
-        (source / name).replace(target / name)
-    (target / _MOVING).unlink()
-
-
-def _is_new_lock(path: Path) -> bool:
-    """A writer makes its lock file, locks it, and then makes its folder. Until then the file only looks abandoned."""
-    import psutil
-
-    try:
-        is_new = path.suffix == ".lock" and time.time() - path.stat().st_mtime < _STARTING_SECONDS
-        return is_new and psutil.pid_exists(int(path.stem.partition("-")[0]))
-    except (OSError, ValueError, OverflowError):
-        return False
-
-
-def _lock_if_possible(lock: Any) -> None:
-    try:
-        lock.acquire(timeout=1)
-    except (FileNotFoundError, FileExistsError):  # its folder came or went meanwhile
-        raise
-    except (OSError, NotImplementedError):  # nothing can lock on this disk
-        pass
+# On Windows, a file would keep a private folder's permissions after it has moved out.
+PRIVATE = 0o777 if sys.platform == "win32" else 0o700
 
 
 @contextlib.contextmanager
-def _scratch(target: Path) -> Iterator[Path]:
-    """A hidden, empty folder on the target's disk. It is locked while in use, so the next writer clears a dead one."""
+def scratch(folder: Path) -> Iterator[Path]:
+    """A private folder that starts empty and vanishes at the end. The caller holds a lock on its name."""
+    shutil.rmtree(folder, ignore_errors=True)  # a killed writer's
+    try:
+        folder.mkdir(PRIVATE)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def scratch_paths(target: Path) -> tuple[Path, Path]:
+    """The hidden folder and the lock that a writer of `target` keeps beside it."""
+    stem = f".{target.name[:50]}.genloop"
+    return target.parent / f"{stem}.partial", target.parent / f"{stem}.lock"
+
+
+@contextlib.contextmanager
+def writing(target: Path) -> Iterator[Path]:
+    """A scratch folder beside `target`. Writers of one target take turns."""
     from filelock import FileLock
 
-    home, unlockable = _scratch_home(target), (OSError, NotImplementedError)
+    folder, lock = scratch_paths(target)
+    target.parent.stat()  # the lock would make a missing folder
+    with FileLock(lock):
+        try:
+            with scratch(folder):
+                yield folder
+        finally:
+            with contextlib.suppress(OSError):  # on Windows, releasing the lock removes it
+                lock.unlink()
 
-    def remove(name: str, lock: Any) -> None:
-        shutil.rmtree(home / name, ignore_errors=True)
-        lock.release()
-        with contextlib.suppress(OSError):
-            (home / f"{name}.lock").unlink()
 
-    found = set[str]()
-    with contextlib.suppress(FileNotFoundError):  # another writer has just tidied up
-        found = {path.stem for path in home.glob("*") if not _is_new_lock(path)}
-    for name in found:
-        with contextlib.suppress(*unlockable):
-            (lock := FileLock(home / f"{name}.lock")).acquire(timeout=0)
-            remove(name, lock)
-    name = f"{os.getpid()}-{os.urandom(4).hex()}"
-    lock = FileLock(home / f"{name}.lock")
-    try:
-        while not (home / name).is_dir():
-            with contextlib.suppress(FileExistsError):
-                home.mkdir()
-            try:
-                _lock_if_possible(lock)
-                (home / name).mkdir()
-            except (FileNotFoundError, FileExistsError):  # another writer has just tidied up
-                if home.is_symlink() or home.is_file():
-                    raise
-        yield home / name
-    finally:
-        remove(name, lock)
-        with contextlib.suppress(OSError):
-            home.rmdir()
+def sync(path: Path) -> None:
+    """Waits until a file's content is on the disk."""
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yields a path whose file takes the place of `target` if the block succeeds. A link is written through."""
+    """Yields a path whose file takes the place, mode and owner of `target` if the block succeeds.
+
+    A link is written through. A target that is read-only, or no regular file, raises an OSError before the block.
+    """
+    _replaceable(target)  # before links are resolved: one to a pipe resolves to no path
     target = Path(os.path.realpath(target))
-    with _scratch(target) as folder:
-        yield (partial := folder / "file")
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
+    with writing(target) as folder:
+        partial = folder / "file"
+        yield partial
+        sync(partial)
+        if old := _replaceable(target):
+            if sys.platform != "win32":
+                for owner in (-1, old.st_uid):
+                    with contextlib.suppress(OSError):  # only root may give a file away
+                        os.chown(partial, owner, old.st_gid)
+            with contextlib.suppress(OSError):  # a disk without modes
+                partial.chmod(old.st_mode & 0o777)
         partial.replace(target)
 
 
-@contextlib.contextmanager
-def building(target: Path, first: str = "", last: str = "") -> Iterator[Path]:
-    """Yields an empty folder that becomes `target` if the block succeeds, and vanishes if not.
-
-    Into a folder that exists, the files move one by one, from `first` to `last`.
-    """
+def _replaceable(target: Path) -> os.stat_result | None:
+    """The status of the file that is there, if any. A rename would ask only for the folder's permission."""
     try:
-        in_place = target.is_dir()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with _scratch(target) as partial:
-            yield partial
-            if in_place:
-                _move_files(partial, target, first, last)
-            else:
-                partial.rename(target)
-    except OSError as error:
-        raise ModelError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another folder "
-            "(GENLOOP_CACHE moves the cache)."
-        ) from error
+        status = target.stat()
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        raise OSError(errno.EINVAL, "it is not a regular file", str(target))
+    if not status.st_mode & stat.S_IWUSR or not os.access(target, os.W_OK):
+        raise OSError(errno.EACCES, "it is read-only", str(target))
+    return status

@@ -1,13 +1,18 @@
 """Reading the files that people have."""
 
+import contextlib
+import errno
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from genloop.errors import ModelError
+from genloop.errors import DeviceError, ModelError
+from genloop.watching import note
 
 _LFS_POINTER = b"version https://git-lfs"
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.ENOLCK)  # no read causes these
 
 
 def kernel_sources(kind: str) -> Path:
@@ -24,6 +29,7 @@ def decode_text(data: bytes) -> str:
 
 def require_file(path: Path) -> None:
     """Raises unless `path` is a readable file that holds real content."""
+    note(path)
     try:
         with path.open("rb") as file:
             head = file.read(len(_LFS_POINTER))
@@ -57,6 +63,7 @@ def _integer(digits: str) -> int | float:
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     """A JSON object from a model's folder. An optional file that is absent reads as empty."""
+    note(path)
     if optional and not os.path.lexists(path):
         return {}
     try:
@@ -78,3 +85,24 @@ def positive_setting(config: dict[str, Any], key: str, path: Path, default: int 
 
 def write_json(path: Path, value: Any) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def explaining_failures(target: Path, remedy: str) -> Iterator[None]:
+    """For a block that reads a model and writes under `target`, which is blamed only where it is the cause."""
+    try:
+        yield
+    except (MemoryError, OSError) as error:
+        if isinstance(error, MemoryError) or error.errno == errno.ENOMEM:
+            raise DeviceError(
+                "Out of memory while reading the model. Free some, or use a smaller model or precision."
+            ) from error
+        cause = error.strerror or error
+        if error.errno in _DISK_ERRORS:
+            raise ModelError(f"Cannot write to {target}: {cause}. Free some space there, or {remedy}.") from error
+        if not isinstance(error.filename, str | Path):
+            raise ModelError(f"Reading the model or writing to {target} failed: {cause}. Check both.") from error
+        path = Path(error.filename)
+        if path.is_relative_to(target) or target.is_relative_to(path):
+            raise ModelError(f"Cannot write to {target}: {cause}. Check that folder, or {remedy}.") from error
+        raise ModelError(f"{path} cannot be read: {cause}. Check that file.") from error

@@ -2,31 +2,41 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import onnxruntime as ort
 
 from genloop import store
+from genloop.converter.format import FORMAT_FILE
 from genloop.core.placement import Route
+from genloop.files import read_json
 from genloop.loading.decoder import Decoder
 from genloop.runtime.stage import Stage
+from genloop.watching import Stamps, stamp, watching
 
 if TYPE_CHECKING:
     from genloop.core.saving import Identity
 
 
 def identity_of(decoder: Decoder, others: list[Stage], route: Route) -> Callable[[], "Identity"]:
-    """Called at the end of a load. The digests are computed when they are first needed."""
-    return functools.cache(functools.partial(_identify, decoder, others, route))
+    """Called at the end of a load. The digests are computed when first needed, if the files are still the same."""
+    sources = (source for stage in (decoder.stage, *others) for source in stage.sources)
+    stamps = {source: decoder.stamps.get(source) or stamp(Path(source)) for source in sources}
+    # A conversion is the model that its checkpoint is, at any precision, for any device, by any release.
+    checkpoint = read_json(decoder.manifest.folder / FORMAT_FILE, optional=True).get("checkpoint")
+    return functools.cache(functools.partial(_identify, decoder, route, stamps, checkpoint))
 
 
-def _identify(decoder: Decoder, others: list[Stage], route: Route) -> "Identity":
+def _identify(decoder: Decoder, route: Route, stamps: Stamps, checkpoint: object) -> "Identity":
     from genloop.core.saving import Identity
-    from genloop.loading.identity import files_digest, model_digest
+    from genloop.loading.identity import files_digest
 
-    sources = list(dict.fromkeys(source for stage in (decoder.stage, *others) for source in stage.sources))
+    with watching(since_load=stamps):
+        files = files_digest(list(stamps))
     # Everything that shapes the cache's layout or its last bits.
     maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
     device = decoder.stage.device
-    cache = [files_digest(sources), device.kind, device.provider, route.value, maker, decoder.prepared.rewrites]
-    return Identity(model_digest(decoder.manifest, sources), store.digest(cache))
+    stated = decoder.manifest.window, decoder.manifest.long_rope  # in the configs, which the digest leaves out
+    cache = [files, stated, device.kind, device.provider, route.value, maker, decoder.prepared.rewrites]
+    return Identity(str(checkpoint or files), store.digest(cache))

@@ -1,7 +1,6 @@
 """What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
 
 import json
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,17 +8,24 @@ from pathlib import Path
 import pytest
 
 import genloop
-from genloop.atomic import building, replacing
+from genloop.atomic import replacing
+from genloop.converter.weights import WeightFile
 from tests.support.helpers import copy_of
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_after_a_killed_conversion(checkpoint, folder, tmp_path, exists):
-    target = tmp_path / "live" / "model"
+def test_after_a_killed_conversion(checkpoint, folder, tmp_path, monkeypatch, exists):
+    target, left = tmp_path / "live" / "model", tmp_path / "killed"
     (target if exists else target.parent).mkdir(parents=True)
-    with building(target) as partial:
-        (partial / "model.onnx.data").write_text("half")
-        left = copy_of(target.parent, tmp_path, "killed")  # the same files, whose lock nobody holds
+
+    def killed(*arguments):
+        shutil.copytree(target.parent, left)  # the same files, whose lock nobody holds
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(WeightFile, "add", killed)
+        genloop.convert(checkpoint, target)
+    assert any(left.rglob("model.onnx.data"))
     genloop.convert(checkpoint, left / "model", precision="fp32")
     assert {path.name for path in left.rglob("*")} == {"model", *(path.name for path in folder.iterdir())}
 
@@ -87,28 +93,3 @@ def test_an_export_needs_no_conversion(folder, tmp_path):
     with pytest.raises(genloop.ModelError, match="already an ONNX export"):
         genloop.convert(folder, tmp_path / "again")
     assert not list(tmp_path.iterdir())
-
-
-def test_another_writer_tidies_up_as_this_one_looks(tmp_path, monkeypatch):
-    (home := tmp_path / ".saved.partial").mkdir()
-
-    def scandir(path, real=os.scandir):
-        monkeypatch.undo()
-        home.rmdir()
-        return real(path)
-
-    monkeypatch.setattr(os, "scandir", scandir)
-    with replacing(tmp_path / "saved") as partial:
-        partial.write_text("whole")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["whole"]
-
-
-def test_a_starting_writers_lock_is_left_alone_until_it_is_old(tmp_path):
-    (lock := tmp_path / ".saved.partial" / f"{os.getpid()}-0123abcd.lock").parent.mkdir()
-    lock.touch()
-    for is_old in (False, True):
-        if is_old:
-            os.utime(lock, (0, 0))
-        with replacing(tmp_path / "saved") as partial:
-            partial.touch()
-        assert lock.exists() != is_old

@@ -9,7 +9,7 @@ import pytest
 
 import genloop
 from genloop import store
-from genloop.eviction import size_of
+from genloop.entries import size_of
 from tests.support.helpers import assert_close, copy_of, python
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,11 +20,13 @@ from genloop.core.context import Context
 from genloop.core.given import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError, ModelError
+from genloop.files import require_file
 from genloop.runtime.device import Device
 
 FORMAT = "genloop.sequence"
 PLAIN, WITH_GIVEN = "1", "2"  # versions; the first is written wherever it is enough
 _GROUPS = ("cache.", "source.", "inputs.", "rows.")
+_MAX_HEADER = 1 << 24  # bytes
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,23 @@ def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
         tensors |= {name: _storable(array) for name, array in _given_tensors(sequence).items()}
     try:
         with replacing(path) as partial:
+            if path.exists() and not _may_be_replaced(path):
+                raise ModelError(f"Cannot write {path}: it is not a saved sequence. Choose another name, or remove it.")
             save_file(tensors, partial, metadata | {"checksum": _checksum(tensors)})
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot write {path}: {error}. Check the folder and the free space.") from error
+        cause = getattr(error, "strerror", None) or error
+        raise ModelError(f"Cannot write {path}: {cause}. Choose another path.") from error
+
+
+def _may_be_replaced(path: Path) -> bool:
+    """A saved sequence, even one that is cut short, or an empty file such as `tempfile` makes."""
+    with path.open("rb") as file:
+        start = file.read(8)
+        header = file.read(min(int.from_bytes(start, "little"), _MAX_HEADER))
+    try:
+        return not start or json.loads(header)["__metadata__"]["format"] == FORMAT
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return False
 
 
 def _given_tensors(sequence: CachedSequence) -> dict[str, NDArray[Any]]:
@@ -76,13 +93,18 @@ class SavedSequence:
 
     def __init__(self, path: Path, identity: Callable[[], Identity]) -> None:
         try:
+            if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+                raise ModelError(f"{path} is not a regular file. Pass a file that seq.save() wrote.")
+            require_file(path)
             with safe_open(path, "numpy") as file:
                 metadata = file.metadata() or {}
                 _check_header(path, metadata, identity())
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
         except FileNotFoundError as error:
             raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
-        except (OSError, SafetensorError, TypeError) as error:
+        except OSError as error:
+            raise ModelError(f"{path} cannot be read: {error.strerror or error}. Check that file.") from error
+        except (SafetensorError, TypeError) as error:
             raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
         if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
             raise _damaged(path, "its content does not match its checksum")
@@ -177,7 +199,7 @@ def _check_header(path: Path, metadata: dict[str, str], identity: Identity) -> N
 
 
 def _damaged(path: Path, cause: str) -> ModelError:
-    return ModelError(f"{path} is damaged: {cause}. Save the sequence again.")
+    return ModelError(f"{path} is damaged: {cause}. Remove it, and save the sequence again.")
 
 
 def _checksum(tensors: dict[str, NDArray[Any]]) -> str:

@@ -19,6 +19,7 @@ from genloop.loading.stages import declared_types, open_stage
 from genloop.loading.windows import with_stated_windows
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Stage
+from genloop.watching import Stamps, watching
 
 if TYPE_CHECKING:
     from genloop.loading.graph_file import GraphFile
@@ -33,6 +34,7 @@ class Decoder:
     embedding: Stage | None
     first_pass: Stage | None
     tables: Mapping[bool, Mapping[str, Buffer]]  # a long-rope graph's inputs, for short and for long sequences
+    stamps: Stamps  # of the files that it was made from, as they were then
     adapted: Callable[[tuple[str, ...]], "Decoder"]  # a twin with LoRA inputs for these projections
 
     @property
@@ -41,9 +43,20 @@ class Decoder:
         return float(np.finfo(np.float16 if self.prepared.half_logits else np.float32).max)
 
 
-def open_decoder(source: Manifest, device: Device, settings: Settings, adapted: tuple[str, ...] = ()) -> Decoder:
+def open_decoder(source: Manifest, device: Device, settings: Settings) -> Decoder:
+    with watching() as stamps:
+        return _open(with_stated_windows(source), device, settings, stamps, ())
+
+
+def _open_twin(
+    source: Manifest, device: Device, settings: Settings, stamps: Stamps, adapted: tuple[str, ...]
+) -> Decoder:
+    with watching(since_load=stamps):
+        return _open(source, device, settings, stamps, adapted)
+
+
+def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, adapted: tuple[str, ...]) -> Decoder:
     library = choose_library(settings.kernels) if device.is_cpu else None
-    source = source if adapted else with_stated_windows(source)
     prepared = prepare_decoder(source, dataclasses.replace(recipe_for(device, library, settings), adapted=adapted))
     manifest = prepared.completed(source)
     if settings.kernels == "native" and not prepared.native:
@@ -66,7 +79,8 @@ def open_decoder(source: Manifest, device: Device, settings: Settings, adapted: 
         _embedding(manifest, stage, settings),
         None if adapted else _first_pass(manifest, stage, settings),
         {long: _tables(prepared, stage, long) for long in (False, True)},
-        functools.cache(functools.partial(open_decoder, source, device, settings)),
+        stamps,
+        functools.cache(functools.partial(_open_twin, source, device, settings, stamps)),
     )
 
 

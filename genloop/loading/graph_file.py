@@ -1,6 +1,7 @@
 """Reads an ONNX file with its external data checked, and writes a rewritten copy elsewhere."""
 
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
@@ -36,6 +37,8 @@ class GraphFile:
         require_file(path)
         try:
             self.model = ir.load(path, format="protobuf")
+        except (MemoryError, OSError):
+            raise
         except Exception as error:  # protobuf's and onnx-ir's
             raise damaged(path, f"it is truncated, or not an ONNX file ({error})") from error
         if not len(self.model.graph):
@@ -43,6 +46,7 @@ class GraphFile:
         self._path = path
         self._lenders: list[Path] = []
         self._sizes: dict[Path, int] = {}
+        self._copies: dict[Path, Path] | None = None  # by the real path of the original
         map_tensors(self.model, self._checked)
 
     @property
@@ -72,9 +76,26 @@ class GraphFile:
             )
         return _relocated(tensor, file.resolve(), "")
 
+    def copy_data(self, stem: Path) -> None:
+        """From here on, the weights are read from copies of the data files, whose names are `stem` and a number."""
+        copies: dict[Path, Path] = {}
+        self._copies = copies
+
+        def refer(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+            if not isinstance(tensor, ir.ExternalTensor):
+                return tensor
+            original = Path(tensor.path)
+            if original not in copies:
+                copies[original] = Path(f"{stem.resolve()}.{len(copies)}")
+                shutil.copyfile(original, copies[original])
+            return _relocated(tensor, copies[original], "")
+
+        map_tensors(self.model, refer)
+
     def save_graph(self, folder: Path) -> Path | None:
-        """Writes the graph alone. Returns the folder to which its references to the original weights are relative."""
-        base = Path(os.path.commonpath([file.resolve().parent for file in self._sizes])) if self._sizes else None
+        """Writes the graph alone. Returns the folder to which its references to the weights are relative."""
+        files = list(self._sizes if self._copies is None else self._copies.values())
+        base = Path(os.path.commonpath([file.resolve().parent for file in files])) if files else None
 
         def refer(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
             if base is None or not isinstance(tensor, ir.ExternalTensor):

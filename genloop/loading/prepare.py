@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import json
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 import onnxruntime as ort
 
 from genloop import store
-from genloop.eviction import Lease
-from genloop.files import read_json, write_json
+from genloop.entries import Lease
+from genloop.files import write_json
 from genloop.loading.manifest import Manifest, Recipe, TensorNames
 
 if TYPE_CHECKING:
     from genloop.loading.graph_file import GraphFile
 
 _FACTS = "prepared.json"
+_COPY = "source.data"  # and a number: the copies of the user's data files
 
 # A function, or a `functools.partial` of one, that changes a stage's graph before the usual passes.
 Edit = Callable[["GraphFile"], object]
@@ -52,7 +55,9 @@ def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
         from genloop.loading.graph_file import GraphFile
         from genloop.loading.rewriting import rewrite_decoder
 
-        return rewrite_decoder(GraphFile(manifest.decoder), manifest, recipe, folder, scratch)
+        file = GraphFile(manifest.decoder)
+        _leave_source(file, manifest, folder)
+        return rewrite_decoder(file, manifest, recipe, folder, scratch)
 
     return _cached([manifest, recipe], rewrite)
 
@@ -67,11 +72,18 @@ def prepare_stage(
 
         feeds_decoder = role == "encoder" and not manifest.walks_frames
         file = encoder_graph(manifest) if feeds_decoder else GraphFile(manifest.stages.get(role, manifest.decoder))
+        _leave_source(file, manifest, folder)
         if edit:
             edit(file)
         return rewrite_stage(file, recipe, output_types, folder, scratch)
 
     return _cached([role, manifest, recipe, edit and _identity(edit), output_types], rewrite)
+
+
+def _leave_source(file: "GraphFile", manifest: Manifest, folder: Path) -> None:
+    """Weights are mapped, so an overwritten file would change a loaded model, and a truncated one end the process."""
+    if manifest.lease is None:  # a leased conversion never changes
+        file.copy_data(folder / _COPY)
 
 
 def _identity(edit: Any) -> list[Any]:
@@ -84,8 +96,14 @@ def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> 
     def build(folder: Path) -> list[Path]:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             facts = rewrite(folder, Path(scratch))
+            gc.collect()  # the graph has cycles, and keeps its files mapped
+        if facts["weights_folder"] == str(folder.resolve()):
+            facts["weights_folder"] = None
+        else:  # the weights have been written anew
+            for copy in folder.glob(f"{_COPY}.*"):
+                copy.unlink()
         write_json(folder / _FACTS, facts)
         return list(map(Path, facts["sources"]))
 
     lease = store.leased("prepared", [*key, ort.__version__, store.code_digest("loading", "converter")], build)
-    return Prepared(lease.path / "model.onnx", lease, **read_json(lease.path / _FACTS))
+    return Prepared(lease.path / "model.onnx", lease, **json.loads((lease.path / _FACTS).read_bytes()))
