@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import genloop
@@ -116,8 +117,7 @@ def test_a_kernel_build(checkpoint, rng, slow_compiler):
     for turn in range(scaled(6)):
         with Child(cold_logits, checkpoint, **slow_compiler) as child:
             deadline = time.monotonic() + 120
-            before = set(cache.glob("kernels/.*/*"))
-            while set(cache.glob("kernels/.*/*")) <= before and not any(cache.glob("kernels/*/contents.json")):
+            while not psutil.Process(child.process.pid).children() and not any(cache.glob("kernels/*/contents.json")):
                 assert time.monotonic() < deadline
                 time.sleep(0.002)
             time.sleep(rng.uniform(0, 1.5) * rng.random())

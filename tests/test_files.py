@@ -1,7 +1,9 @@
 """What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
 
 import json
+import os
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,6 +13,8 @@ import genloop
 from genloop.atomic import replacing
 from genloop.converter.weights import WeightFile
 from tests.support.helpers import copy_of
+
+posix_modes = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -93,3 +97,71 @@ def test_an_export_needs_no_conversion(folder, tmp_path):
     with pytest.raises(genloop.ModelError, match="already an ONNX export"):
         genloop.convert(folder, tmp_path / "again")
     assert not list(tmp_path.iterdir())
+
+
+@posix_modes
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path, mode):
+    target, link = tmp_path / "file", tmp_path / "link"
+    target.touch()
+    target.chmod(mode)
+    link.symlink_to(target)
+    with replacing(link) as partial:
+        partial.write_text("new")
+        assert partial.parent.stat().st_mode & 0o077 == 0
+    assert (target.read_text(), target.stat().st_mode & 0o777, link.is_symlink()) == ("new", mode, True)
+
+
+@pytest.mark.skipif(sys.platform == "win32" or os.geteuid() != 0, reason="only root can give a file away")
+def test_a_replaced_file_keeps_its_owner(tmp_path):
+    target = tmp_path / "file"
+    target.touch()
+    os.chown(target, 1234, 5678)
+    with replacing(target) as partial:
+        partial.touch()
+    assert (target.stat().st_uid, target.stat().st_gid) == (1234, 5678)
+
+
+@posix_modes
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [(lambda path: path.touch(0o444), "read-only"), (Path.mkdir, "regular"), (lambda path: os.mkfifo(path), "regular")],
+)
+def test_what_is_never_replaced(tmp_path, make, cause):
+    make(tmp_path / "target")
+    with pytest.raises(OSError) as raised, replacing(tmp_path / "target"):
+        pytest.fail("the work was begun")
+    assert cause in raised.value.strerror
+    assert list(tmp_path.iterdir()) == [tmp_path / "target"]
+
+
+@posix_modes
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o644])
+def test_a_conversion_is_as_private_as_its_checkpoint(checkpoint, tmp_path, mode):
+    source = copy_of(checkpoint, tmp_path)
+    (source / "model.safetensors").chmod(mode)
+    source.chmod(0o750)
+    umask = os.umask(0o022)
+    try:
+        output = genloop.convert(source, tmp_path / "out")
+    finally:
+        os.umask(umask)
+    assert {path.stat().st_mode & 0o777 for path in output.iterdir()} == {mode}
+    assert output.stat().st_mode & 0o777 == 0o750
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_file_that_appears_in_the_output_meanwhile_is_kept(checkpoint, tmp_path, monkeypatch, exists):
+    target, add = tmp_path / "out", WeightFile.add
+    if exists:
+        target.mkdir()
+
+    def add_beside_the_user(*arguments):
+        target.mkdir(exist_ok=True)
+        (target / "tokenizer.json").write_text("mine")
+        return add(*arguments)
+
+    monkeypatch.setattr(WeightFile, "add", add_beside_the_user)
+    with pytest.raises(genloop.InputError, match="not an empty folder"):
+        genloop.convert(checkpoint, target)
+    assert [path.read_text() for path in target.iterdir()] == ["mine"]

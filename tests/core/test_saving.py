@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import zlib
 from pathlib import Path
 
@@ -173,3 +175,27 @@ def test_bad_paths(model, tmp_path):
             model.restore(path)
     with pytest.raises(genloop.InputError):
         model.restore(None)
+
+
+def test_only_a_saved_sequence_is_replaced(checkpoint, folder, model, saved, tmp_path):
+    read_only = Path(shutil.copy(saved, tmp_path / "read-only"))
+    read_only.chmod(0o444)
+    others = [*copy_of(checkpoint, tmp_path, "checkpoint").iterdir(), *copy_of(folder, tmp_path).iterdir()]
+    for path in (*others, read_only):
+        before = path.read_bytes()
+        with pytest.raises(genloop.ModelError, match="read-only. " if path == read_only else "not a saved sequence"):
+            model.sequence([5]).save(path)
+        assert path.read_bytes() == before
+    for content in (saved.read_bytes()[:-100], b""):
+        saved.write_bytes(content)
+        model.sequence([5]).save(saved)
+        assert model.restore(saved).tokens == (5,)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_is_neither_replaced_nor_waited_for(model, tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for call in (model.sequence([5]).save, model.restore):
+        with pytest.raises(genloop.ModelError, match="not a regular file"):
+            call(tmp_path / "pipe")
+    assert (tmp_path / "pipe").is_fifo()
