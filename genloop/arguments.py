@@ -8,7 +8,7 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from genloop.errors import InputError, UnknownOptionError
 
@@ -59,6 +59,32 @@ def items(name: str, value: Any, what: str) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InputError(f"{name} must be a list of {what}, not {reprlib.repr(value)}.")
     return list(value)
+
+
+class Checked(Generic[R]):
+    """An attribute that is checked whenever it is set. `check(name, value)` returns the value to keep."""
+
+    def __init__(self, check: Callable[[str, Any], R], *, optional: bool = False) -> None:
+        self._check = check
+        self._optional = optional
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> R:
+        value: R = self if instance is None else vars(instance)[self._name]  # type: ignore[assignment]
+        return value
+
+    def __set__(self, instance: object, value: Any) -> None:
+        vars(instance)[self._name] = None if value is None and self._optional else self._check(self._name, value)
+
+
+def integer_from(least: int) -> Callable[[str, Any], int]:
+    return functools.partial(integer, least=least)
+
+
+def number_that_is(rule: str, holds: Callable[[float], bool]) -> Callable[[str, Any], float]:
+    return functools.partial(number, rule=rule, holds=holds)
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:

@@ -27,6 +27,9 @@ class PromptLookup:
     def __copy__(self) -> "PromptLookup":
         return type(self)()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(self), ()
+
     def propose(self, tokens: ArrayLike, limit: int) -> list[int]:
         with self._lock:
             self._follow(np.array(tokens, np.int64))

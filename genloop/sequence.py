@@ -38,12 +38,12 @@ class Sequence(CachedSequence):
         return Stream(Run(self, Options(max_tokens=max_tokens, **options)))
 
     def generate(self, max_tokens: int = 256, **options: Any) -> Generation:
-        """Appends tokens until an end token, a stop string, `max_tokens` or the end of the context.
+        """Appends tokens until an end token, a stop, `max_tokens` or the end of the context.
 
         Options:
-            min_tokens: no end token is chosen, and no stop string counts, before this many tokens.
+            min_tokens: no end token is chosen, and no stop counts, before this many tokens.
             sampler: any callable `(tokens, logits) -> id`. Without one, decoding is greedy.
-            stop: a string, or several.
+            stop: a string, a token id, a callable `(tokens) -> bool` that is asked after each token, or several.
             constraint: a `JsonSchema`, `Regex`, `Choice` or `Grammar`.
             drafter: any object with `.propose(tokens, limit) -> ids`. It changes the speed, never the output.
             draft_tokens: a fixed draft length. Without one, the length adapts.

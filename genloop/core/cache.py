@@ -1,7 +1,9 @@
 """The keys and values of all of a model's sequences. It knows no tokens."""
 
+import bisect
 import itertools
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.given import NOTHING, Given
+from genloop.core.prefixes import Marks, PrefixIndex
 from genloop.runtime.device import Buffer, Device
 
 BLOCK = 16  # capacities and copies are whole blocks of positions
@@ -19,12 +22,15 @@ _KEPT_IDLE_BYTES = 64 << 20
 class Slot:
     """A sequence's claim on a row. The row is free again once the slot is released or collected."""
 
-    __slots__ = ("__weakref__", "cached", "given", "label", "long", "row", "snapshots")
+    __slots__ = ("__weakref__", "cache", "cached", "family", "given", "label", "long", "passes", "row", "snapshots")
 
     def __init__(self) -> None:
+        self.cache: Cache | None = None  # the one that `row` is in
         self.row = -1  # none yet
         self.cached = 0  # the row is valid for exactly this many of the sequence's first tokens
         self.label: Any = None  # what the row holds, for its owners to compare; the cache never looks at it
+        self.family = 0  # unless 0, it shares cached prefixes only with slots that have the same number
+        self.passes = 0  # how many it has been in
         self.given: Given = NOTHING
         self.long = False  # the row was computed with the tables for past a long rope's threshold
         self.snapshots: dict[int, list[Buffer]] = {}  # a hybrid's state after so many tokens; stale beyond `cached`
@@ -45,9 +51,11 @@ class Cache:
         self._device = device
         self._dtypes = dtypes
         self._heads, self._head_dim, self._limit = heads, head_dim, limit
-        self._slots: weakref.WeakSet[Slot] = weakref.WeakSet()
+        self._owners: dict[int, weakref.KeyedRef[int, Slot]] = {}  # by row; `_owner` tells whether one still holds
+        self._collected: deque[weakref.KeyedRef[int, Slot]] = deque()
+        self._free: list[int] = []  # sorted; all the free rows, and perhaps others
         self.buffers: list[Buffer] = []  # a new list after each growth, which outdates all bindings
-        self.leftovers: dict[int, Any] = {}  # free rows that still hold something, each with its last owner's label
+        self.leftovers = PrefixIndex[int]()  # free rows that still hold something
         self.is_awaited: Callable[[], bool] = bool  # whether more sequences are about to come; by default, no
         self.edits = 0  # counts the times that a row got content other than by a pass
         self.bytes_per_token = sum(dtype.itemsize for dtype in dtypes) * heads * head_dim
@@ -65,23 +73,30 @@ class Cache:
         homeless = [slot for slot in slots if slot.row < 0]
         if homeless:
             self._shrink_if_idle()
-            self._grow(len(self._slots) + len(homeless), length)
-            for slot, row in zip(homeless, self._free_rows(), strict=False):
-                self._assign(slot, row)
+            self._grow(len(self._owners) + len(homeless), length)
+            for slot in homeless:
+                self._assign(slot, self._free_row())
         elif length > self.capacity:
             self._grow(self.rows, length)
 
-    def release(self, slot: Slot, label: Any = None) -> None:
-        row, slot.row, slot.cached, slot.snapshots = slot.row, -1, 0, {}
-        if row >= 0 and label is not None:
-            self.leftovers[row] = label
-        self._slots.discard(slot)
+    def release(self, slot: Slot, marks: Marks | None = None) -> None:
+        """With `marks`, which say what the row holds, it becomes one of the leftovers."""
+        row = slot.row
+        slot.cached = 0
+        slot.snapshots = {}
+        if row >= 0:
+            self._note_free(row)
+            slot.row = -1
+            self._owners.pop(row, None)
+            if marks is not None:
+                self.leftovers.put(row, marks)
         self._shrink_if_idle()
 
     def adopt(self, slot: Slot, row: int, length: int) -> None:
         """Gives a new slot a row of the leftovers, whose first `length` positions are right for it."""
+        self.edits += 1
         self._assign(slot, row)
-        slot.cached, self.edits = length, self.edits + 1
+        slot.cached = length
 
     def fill(self, slot: Slot, source_cache: "Cache", source: Slot, length: int) -> None:
         """Copies what `slot` lacks of the first `length` positions of `source`, which is here or in another cache."""
@@ -114,12 +129,13 @@ class Cache:
 
     @property
     def slots(self) -> list[Slot]:
-        return list(self._slots)
+        owners = map(self._owner, list(self._owners))
+        return [slot for slot in owners if slot is not None]
 
     def trim(self) -> None:
         """Gives the memory back that no slot's cached positions use, where the device can."""
         self.leftovers.clear()
-        used = {slot.row: _whole_blocks(slot.cached) for slot in self._slots}
+        used = {slot.row: _whole_blocks(slot.cached) for slot in self.slots}
         for buffer, row in itertools.product(self.buffers, range(self.rows)):
             self._device.discard(buffer, row, used.get(row, 0))
 
@@ -130,29 +146,60 @@ class Cache:
         strays = [slot for slot in slots if slot.row not in rows]
         if not strays:
             return rows
-        owners = {slot.row: slot for slot in self._slots}
-        for stray, row in zip(strays, [row for row in rows if owners.get(row) not in slots], strict=True):
-            if row in owners:
-                spare = next((free for free in self._free_rows() if free not in rows), None)
-                if spare is None:
-                    spare = self.rows
-                    self._grow(spare + 1, 0)
-                self._move(owners[row], spare)
+        taken = {slot.row for slot in slots}
+        for stray, row in zip(strays, [row for row in rows if row not in taken], strict=True):
+            owner = self._owner(row)
+            if owner is not None:
+                self._move(owner, self._free_row(outside=rows))
             self._move(stray, row)
         return rows
 
     def _move(self, slot: Slot, row: int) -> None:
-        self.leftovers.pop(row, None)
-        self._copy(self.buffers, slot.row, self.buffers, row, slot.cached)
-        slot.row = row
+        old_row = slot.row
+        self.leftovers.discard(row)
+        self._copy(self.buffers, old_row, self.buffers, row, slot.cached)
+        self._note_free(old_row)
+        self._assign(slot, row)
+        del self._owners[old_row]
 
     def _assign(self, slot: Slot, row: int) -> None:
-        self.leftovers.pop(row, None)
-        self._slots.add(slot)
+        self.leftovers.discard(row)
+        self._owners[row] = weakref.KeyedRef(slot, self._collected.append, row)
+        slot.cache = self
         slot.row = row
 
-    def _free_rows(self) -> list[int]:
-        return sorted(set(range(self.rows)) - {slot.row for slot in self._slots})
+    def _owner(self, row: int) -> Slot | None:
+        reference = self._owners.get(row)
+        slot = None if reference is None else reference()
+        return slot if slot is not None and slot.cache is self and slot.row == row else None
+
+    def _note_free(self, row: int) -> None:
+        index = bisect.bisect_left(self._free, row)
+        if self._free[index : index + 1] != [row]:
+            self._free.insert(index, row)
+
+    def _free_collected_rows(self) -> None:
+        while self._collected:
+            row = self._collected[0].key
+            if row in self._owners and self._owner(row) is None:
+                self._note_free(row)
+                del self._owners[row]
+            self._collected.popleft()
+
+    def _free_row(self, outside: range = range(0)) -> int:
+        """The lowest, since its pages are the likeliest to be resident. The cache grows if there is none."""
+        self._free_collected_rows()
+        index = 0
+        while index < len(self._free):
+            row = self._free[index]
+            if row >= self.rows or self._owner(row) is not None:
+                del self._free[index]
+            elif row in outside:
+                index += 1
+            else:
+                return row
+        self._grow(self.rows + 1, 0)
+        return self._free_row(outside)
 
     def _grow(self, rows: int, length: int) -> None:
         if rows <= self.rows and length <= self.capacity:
@@ -160,14 +207,16 @@ class Cache:
         capacity = min(_doubled(self.capacity or _FIRST_CAPACITY, length), _whole_blocks(self._limit))
         shape = (_doubled(self.rows or 1, rows), self._heads, capacity, self._head_dim)
         buffers = [self._device.allocate(shape, dtype) for dtype in self._dtypes]
-        for slot in list(self._slots):
+        for slot in self.slots:
             self._copy(self.buffers, slot.row, buffers, slot.row, slot.cached)
         self.leftovers.clear()
+        self._free = list(range(shape[0]))
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:
+        self._free_collected_rows()
         if (
-            not self._slots
+            not self._owners
             and self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES
             and not self.is_awaited()
         ):

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from genloop.core import states
 from genloop.core.cache import Slot
-from genloop.core.chunks import Read
+from genloop.core.chunks import Chunk, Read
 from genloop.core.feed import Feed
 from genloop.core.given import Span
 from genloop.core.placement import Placement, Route
 from genloop.core.planning import Planner
+from genloop.core.prefixes import LivePrefixes, Marks
 from genloop.errors import NumericsError
 from genloop.loading.decoder import Decoder
 from genloop.loading.manifest import PLACES, TOTAL_LENGTH
-from genloop.prefix import shared_length
 from genloop.runtime.device import Rows
 
 # Encodes the images of some inputs. Returns the other inputs, and the images.
@@ -39,10 +39,27 @@ class Context:
         self.ports, self.embedder, self._planner = feed.ports, feed.embedder, Planner(decoder, feed.ports)
         is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
         self._steps = is_plain and stage.device.is_cpu and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
+        self._is_invariant = {"native matmuls", "native attention"} <= set(decoder.prepared.rewrites)
+        self._is_float32 = decoder.prepared.precision == "fp32"
+        self._prefix_reuse = prefix_reuse
+        self._prefixes = LivePrefixes(_cached_marks)
         self._lock = threading.RLock()
+        self.calling_back: int | None = None  # the thread whose pass may be inside a callback for a further input
         self.last_dropped: Slot | None = None  # of a sequence with images, kept for its prefix
         self.passes = 0
         self.computed_tokens = 0
+
+    def is_invariant(self, slot: Slot) -> bool:
+        """Whether the slot's logits have the same bits however its tokens are cut into passes."""
+        return self._is_invariant and slot.given.adapter is None
+
+    def rounds_by_pass(self, slot: Slot) -> bool:
+        """Whether another cut into passes can move the slot's logits by enough to change its tokens."""
+        return not (self.is_invariant(slot) or self._is_float32)
+
+    def reuses_prefixes(self, slot: Slot) -> bool:
+        """Whether the slot may start from what unrelated sequences have cached."""
+        return self.is_invariant(slot) if self._prefix_reuse == "auto" else bool(self._prefix_reuse)
 
     def keep_cache_for(self, queue: Sized) -> None:
         """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
@@ -66,6 +83,7 @@ class Context:
     def _evaluate(self, feed: Feed, reads: list[Read], long: bool) -> None:
         for read in reads:
             self._take_side(read.slot, long)
+            self._prefixes.grown.add(read.slot)
             if long and self._planner.picks_tables and read.whole is not None and len(read.tokens) <= self._threshold:
                 read.tokens = read.whole[: self._threshold + 1]
         held = reads[0].slot.cached
@@ -80,16 +98,26 @@ class Context:
         waiting = [read for read in reads if read.remaining]
         while waiting:
             chunks = self._planner.next_pass(waiting)
-            feed.run(chunks)
+            self._run(feed, chunks)
             self.passes += 1
             for chunk in chunks:
                 if len(chunk.logits) and not abs(float(chunk.logits.max())) <= self._limit:  # as NaN never is
                     raise self._overflow(self.device.to_host(chunk.logits, copy=False), len(chunk.history))
                 chunk.slot.cached += len(chunk.tokens)
+                chunk.slot.passes += 1
                 self.computed_tokens += len(chunk.tokens)
             waiting = [read for read in waiting if read.remaining]
         if len(reads) == 1:  # with no padding and no move, what lay beyond the read is untouched
             reads[0].slot.cached = max(reads[0].slot.cached, held)
+
+    def _run(self, feed: Feed, chunks: list[Chunk]) -> None:
+        try:
+            self.calling_back = threading.get_ident() if self.ports.inputs else None
+            feed.run(chunks)
+            self.calling_back = None
+        except BaseException:  # an interrupt could skip a `finally`
+            self.calling_back = None
+            raise
 
     @staticmethod
     def _take_side(slot: Slot, long: bool) -> None:
@@ -111,6 +139,8 @@ class Context:
             if not stepper.run(tokens.item(position), position):
                 raise self._overflow(stepper.logits[None], length)
             slot.cached = length
+            self._prefixes.grown.add(slot)
+            slot.passes += 1
             self.passes += 1
             self.computed_tokens += 1
             return stepper.logits
@@ -122,35 +152,34 @@ class Context:
         """
         with self._lock:
             self._take_side(slot, source.long if source else slot.long)
-            cache, marks = self._placement.feed_of(slot, len(tokens)).cache, slot.given.marks(tokens, slot.long)
-            leftovers = ((shared_length(old, marks), row) for row, old in cache.leftovers.items() if slot.row < 0)
-            reusable, row = max(leftovers, default=(0, 0))
-            if reusable:
-                cache.adopt(slot, row, reusable)
+            self._prefixes.grown.add(slot)
+            cache = self._placement.feed_of(slot, len(tokens)).cache
+            if slot.row < 0 and self._takes_leftovers(slot):
+                reusable, row = cache.leftovers.longest(_marks(slot, tokens))
+                if reusable and row is not None:
+                    cache.adopt(slot, row, reusable)
             if source:
                 length = min(length, source.cached)
                 cache.fill(slot, self._placement.feed_of(source).cache, source, length)
                 slot.snapshots = slot.snapshots | {n: state for n, state in source.snapshots.items() if n <= length}
 
+    def _takes_leftovers(self, slot: Slot) -> bool:
+        return bool(slot.family) or self.reuses_prefixes(slot)
+
     def reuse(self, slot: Slot, tokens: NDArray[np.int64]) -> None:
-        """Gives `slot` the longest prefix of `tokens`, but for the last one, that is cached anywhere."""
+        """Gives `slot` the longest prefix of `tokens`, but for the last one, that is cached anywhere, if it may."""
+        if not self.reuses_prefixes(slot):
+            return
         with self._lock:
             self._take_side(slot, 0 < self._threshold < len(tokens))
-            marks, shares = slot.given.marks(tokens[:-1], slot.long), []
-            for other in (other for feed in self._placement.feeds for other in feed.cache.slots):
-                # Another thread lowers `cached` before it changes a token, so `cached` is read after the comparison.
-                if other.label is not None:
-                    shared = shared_length(other.given.marks(other.label, other.long), marks)
-                    shares.append((min(shared, other.cached), other))
-            length, source = max(shares, key=lambda share: share[0], default=(0, None))
+            length, source = self._prefixes.longest(_marks(slot, tokens[:-1]))
             self.share(slot, tokens[:-1], source if length > slot.cached else None, length)
 
     def release(self, slot: Slot) -> None:
         """What the slot has cached stays for a later sequence to reuse, until its row is needed."""
         with self._lock:
-            is_reusable = slot.label is not None and slot.cached and not self._is_hybrid
-            label = slot.given.marks(slot.label[: slot.cached].copy(), slot.long) if is_reusable else None
-            self._placement.release(slot, label)
+            is_reusable = slot.cached and not self._is_hybrid and self._takes_leftovers(slot)
+            self._placement.release(slot, _cached_marks(slot) if is_reusable else None)
 
     def trim(self) -> None:
         with self._lock:
@@ -168,6 +197,7 @@ class Context:
     def upload(self, slot: Slot, parts: list[Any], length: int) -> bool:
         with self._lock:
             self._take_side(slot, 0 < self._threshold < length)
+            self._prefixes.grown.add(slot)
             return self._placement.feed_of(slot, length).cache.upload(slot, parts, length)
 
     def _overflow(self, logits: NDArray[np.float32], end: int) -> NumericsError:
@@ -178,3 +208,16 @@ class Context:
             f"The decoder's logits at position {end - len(logits) + index} are {what}. "
             "The weights are damaged or the model overflows: export it again, or at a higher precision."
         )
+
+
+def _marks(slot: Slot, tokens: NDArray[np.int64]) -> Marks:
+    marks = slot.given.marks(tokens, slot.long)
+    return marks ^ slot.family if slot.family else marks
+
+
+def _cached_marks(slot: Slot) -> Marks:
+    if slot.label is None:
+        return np.empty(0, np.int64)
+    # Another thread lowers `cached` before it changes a token or an image, so `cached` is read again afterwards.
+    marks = _marks(slot, slot.label[: slot.cached].copy())
+    return marks[: slot.cached]

@@ -68,8 +68,9 @@ class Placement:
         return feed
 
     def release(self, slot: Slot, label: object) -> None:
-        _, feed = self._homes.pop(slot, (0, None))
+        _, feed = self._homes.get(slot, (0, None))
         (feed or (self.feed_of(slot) if self.device.pages_are_lazy else self.first)).release(slot, label)
+        self._homes.pop(slot, None)
 
     def _tier(self, decoder: Decoder, tier: int) -> Feed:
         return self._tiers.get((decoder, tier)) or self._tiers.setdefault((decoder, tier), self._new_feed(decoder))

@@ -6,19 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from genloop.core.chunks import Read
-from genloop.core.given import Piece
 from genloop.core.sequence import CachedSequence
 from genloop.runtime.device import Rows
 
 
 def read_logits(sequences: Sequence[CachedSequence], counts: list[int], others: Sequence[Read] = ()) -> Rows:
-    """The rows after the last `count` tokens of each of a model's distinct sequences, computed together, in order."""
+    """For each of a model's distinct sequences, `count` rows from its last token on, computed together, in order.
+
+    The rows after the first are for tokens that have been written ahead.
+    """
     context = sequences[0]._context
-    result = rest = context.device.new_rows(sum(counts), context.vocab_size)
+    result = context.device.new_rows(sum(counts), context.vocab_size)
     reads = list(others)
+    start = 0
     for sequence, count in zip(sequences, counts, strict=True):
-        rows, rest = rest[:count], rest[count:]
-        reads += sequence._reads_for(rows)
+        reads += sequence._reads_for(result[start : start + count], len(sequence) + count - 1)
+        start += count
     if reads:
         context.evaluate(reads)
     return result
@@ -42,12 +45,9 @@ def read_ahead(
         if others:
             context.evaluate(others)
         return []
-    lengths, counts = list(map(len, sequences)), [len(draft) + 1 for draft in drafts]
-    try:
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            sequence._extend(Piece(np.array(draft, np.int64)))
-        rows = read_logits(sequences, counts, others)
-    finally:
-        for sequence, length in zip(sequences, lengths, strict=True):
-            sequence._length = length
+    for sequence, draft in zip(sequences, drafts, strict=True):
+        if draft:
+            sequence._write_ahead(np.array(draft, np.int64))
+    counts = [len(draft) + 1 for draft in drafts]
+    rows = read_logits(sequences, counts, others)
     return [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]

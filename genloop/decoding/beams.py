@@ -1,5 +1,6 @@
 """Beam search, on forks of a sequence. It finds the beams and scores that transformers finds."""
 
+import secrets
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from genloop.errors import InputError
 from genloop.logprobs import log_normalizer
 from genloop.sampling.picker import apply_bitmask
 from genloop.sampling.sampler import Processor, checked_processors, greedy, process
+from genloop.text.stops import Stop
 
 if TYPE_CHECKING:
     from genloop.sampling.constraints import Constraint
@@ -41,7 +43,7 @@ def beam_search(
     max_tokens: int = 64,
     length_penalty: float = 1.0,
     processors: Iterable[Processor] = (),
-    stop: str | Iterable[str] = (),
+    stop: Stop | Iterable[Stop] = (),
     constraint: "Constraint | None" = None,
 ) -> list[Generation]:
     """Up to `width` continuations, best first. `seq` is left as it is.
@@ -58,13 +60,22 @@ def beam_search(
     if root.finish_reason:
         return [root.result(stats, 0.0)]
 
+    passes_before = seq._slot.passes
     seq.device_logits()  # the prompt is computed once, and stays with its sequence
     stats.first_token_seconds = time.perf_counter() - started
-    running, finished = [_Beam(root, 0.0, seq.fork())], list[_Beam]()
+    stats.passes = seq._slot.passes - passes_before
+    first = seq.fork()
+    if not seq._context.reuses_prefixes(seq._slot):
+        # The beams still take over each other's rows: one search computes each run of tokens only once.
+        first._slot.family = secrets.randbits(62) + 1
+    running = [_Beam(root, 0.0, first)]
+    finished: list[_Beam] = []
     try:
         while running:
+            slot = running[0].sequence._slot
+            passes_before = slot.passes
             candidates = _candidates(running, chain, max(2, 1 + len(seq._context.eos_ids)) * width)
-            stats.passes += 1
+            stats.passes += slot.passes - passes_before
             finished += [beam for beam in candidates[:width] if beam.output.finish_reason]
             finished = sorted(finished, key=lambda beam: -beam.score(penalty))[:width]
             survivors = [beam for beam in candidates if not beam.output.finish_reason][:width]
@@ -95,7 +106,9 @@ def _candidates(beams: list[_Beam], processors: tuple[Processor, ...], count: in
     chosen = []
     for loss, index, token in sorted(options)[:count]:
         chosen.append(_Beam(beams[index].output.copy(), -loss, sequences[index]))
-        chosen[-1].output.push(token, float(logits[index, token]))
+        history = np.append(sequences[index]._history(), token)
+        history.flags.writeable = False
+        chosen[-1].output.push(token, float(logits[index, token]), history)
     return chosen
 
 

@@ -9,7 +9,7 @@ from genloop.decoding.pacing import MAX_DRAFT
 from genloop.errors import InputError
 from genloop.sampling.processors import RepetitionPenalty
 from genloop.sampling.sampler import Chooser, Sampler, Tokens
-from genloop.text.stops import stop_strings
+from genloop.text.stops import Stop, Stops
 
 if TYPE_CHECKING:
     from genloop.sampling.constraints import Constraint
@@ -28,7 +28,7 @@ class Options:
         max_tokens: int = 256,
         min_tokens: int = 0,
         sampler: Chooser | None = None,
-        stop: str | Iterable[str] = (),
+        stop: Stop | Iterable[Stop] = (),
         constraint: "Constraint | None" = None,
         drafter: Drafter | None = None,
         draft_tokens: int | None = None,
@@ -57,7 +57,8 @@ class Options:
         ):
             raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
         self.sampler, self.constraint, self.drafter, self.draft_tokens = sampler, constraint, drafter, draft_tokens
-        self.stop = stop_strings(stop)
+        self.stops = Stops(stop)
+        self.stop = self.stops.strings
 
 
 def named_options(settings: Mapping[str, Any], stream: int | None = None) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.sequence import CachedSequence
+from genloop.core.sequence import CachedSequence, OpenConstraint
 from genloop.decoding.options import Options
 from genloop.decoding.results import FinishReason, Generation, Stats, Step
 from genloop.sampling.picker import allow_all, forbid
+from genloop.sampling.sampler import Tokens
 from genloop.text.detokenizer import Detokenizer
-from genloop.text.stops import StopFinder
 
 if TYPE_CHECKING:
     from genloop.sampling.matcher import Matcher
@@ -21,32 +21,57 @@ class Output:
     def __init__(self, sequence: CachedSequence, options: Options) -> None:
         sequence._require_tokens()
         context = sequence._context
+        options.stops.require_in_vocabulary(context.vocab_size)
         self.steps: list[Step] = []
+        self.start = len(sequence)
         self.matcher: Matcher | None = None
-        self.constraint_start = len(sequence)
-        self._options, self._vocab_size, self._eos_ids = options, context.vocab_size, context.eos_ids
-        self._limit = min(options.max_tokens, context.length - len(sequence))
-        self._detokenizer = Detokenizer(sequence._tokenizer, sequence._history())
-        self._stops = StopFinder(options.stop)
+        self.open_constraint: OpenConstraint | None = None  # for the sequence, so that a later call can go on
+        self._options = options
+        self._tokenizer = sequence._tokenizer
+        self._vocab_size = context.vocab_size
+        self._eos_ids = context.eos_ids
+        self._limit = min(options.max_tokens, context.length - self.start)
+        history = sequence._history()
         if options.constraint is not None:
             from genloop.sampling.matcher import vocabulary_of
 
-            constraint, start = sequence._open_constraint or (None, 0)
-            vocabulary = vocabulary_of(sequence._tokenizer, self._vocab_size, self._eos_ids)
-            if constraint is not options.constraint or sequence._history()[-1] in vocabulary.eos_ids:
-                start = len(sequence)
-            self.matcher = options.constraint.matcher(
-                vocabulary,
-                leading_space=sequence._tokenizer.adds_space_after(sequence._history()[:start]),
-            )
-            self._eos_ids = self.matcher.eos_ids
-            self.matcher.consume(sequence._history()[start:].tolist())
-            self.constraint_start = start
+            self._vocabulary = vocabulary_of(self._tokenizer, self._vocab_size, self._eos_ids)
+            self._eos_ids = self._vocabulary.eos_ids
+            opened = sequence._open_constraint
+            if opened is None or opened.constraint is not options.constraint or history[-1] in self._eos_ids:
+                opened = OpenConstraint(options.constraint, self.start)
+            self.open_constraint = opened
+        self._begin(history)
+
+    def _begin(self, history: Tokens) -> None:
+        """Sets up the state before the first step."""
+        self._detokenizer = Detokenizer(self._tokenizer, history)
+        self._stops = self._options.stops.finder(self._tokenizer.control)
         self.finish_reason = self._limit_reached(0)
+        opened = self.open_constraint
+        constraint = self._options.constraint
+        if opened is None or constraint is None:
+            return
+        self.matcher = opened.matcher
+        if self.matcher is None:
+            leading_space = self._tokenizer.adds_space_after(history[: opened.start])
+            self.matcher = constraint.matcher(self._vocabulary, leading_space=leading_space)
+            self.matcher.consume(history[opened.start :].tolist())
+            self.open_constraint = OpenConstraint(constraint, opened.start, self.matcher)
+
+    def roll_back(self, count: int, history: Tokens) -> None:
+        """Keeps the first `count` steps, which `history` ends with, and builds all other state again from them."""
+        del self.steps[count:]
+        if self.open_constraint is not None:
+            self.open_constraint = OpenConstraint(self.open_constraint.constraint, self.open_constraint.start)
+        self._begin(history[: self.start])
+        for number, step in enumerate(self.steps, 1):
+            self._stops.push(self._read(step.token), step.token, armed=number >= self._options.min_tokens)
 
     def copy(self) -> "Output":
         twin = copy.copy(self)
         twin.steps, twin.matcher = list(self.steps), self.matcher and self.matcher.copy()
+        twin.open_constraint = None
         twin._detokenizer, twin._stops = self._detokenizer.copy(), copy.copy(self._stops)
         return twin
 
@@ -70,25 +95,43 @@ class Output:
         """A constraint that has nothing left to say overrides `min_tokens`."""
         return len(self.steps) >= self._options.min_tokens or bool(self.matcher and self.matcher.exhausted)
 
-    def push(self, token: int, logprob: float) -> Step:
+    def _read(self, token: int) -> str:
+        """Passes a token that is no end token to the constraint, and returns the text that it completes."""
+        if self.matcher:
+            self.matcher.consume([token])
+        return self._detokenizer.push(token)
+
+    def push(self, token: int, logprob: float, history: Tokens) -> Step:
+        """`history` ends with the token."""
         count = len(self.steps) + 1
+        stops = self._options.stops
+        armed = count >= self._options.min_tokens
         reason: FinishReason | None
         if token in self._eos_ids and self._may_end():
-            text, reason = "", "eos"
-        else:
+            text = ""
+            reason = "eos"
+        elif armed and token in stops.ids:
             if self.matcher:
                 self.matcher.consume([token])
-            text, reason = self._detokenizer.push(token), self._limit_reached(count)
+            text = ""
+            reason = "stop"
+        else:
+            text = self._read(token)
+            reason = self._limit_reached(count)
+        for wants_to_stop in stops.callables:
+            if wants_to_stop(history) and armed and reason != "eos":
+                reason = "stop"
         if reason:
             text += self._detokenizer.flush()
-        text = self._stops.push(text, armed=count >= self._options.min_tokens)
+        text = self._stops.push(text, None if reason == "eos" else token, armed=armed)
         if self._stops.found:
             reason = "stop"
         elif reason:
             text += self._stops.flush()
-        self.steps.append(Step(token, text, logprob))
+        step = Step(token, text, logprob)
+        self.steps.append(step)
         self.finish_reason = reason
-        return self.steps[-1]
+        return step
 
     def result(self, stats: Stats, score: float | None = None) -> Generation:
         assert self.finish_reason

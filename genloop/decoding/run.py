@@ -19,6 +19,7 @@ from genloop.decoding.pacing import MAX_DRAFT, Pacer
 from genloop.decoding.results import Generation, Stats, Step
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
+from genloop.sampling.draws import Journal, current_step
 from genloop.sampling.picker import is_allowed, picker_for
 
 _MAX_FORCED = 64
@@ -31,7 +32,11 @@ class Run:
             check(sequence)
         self.stats = Stats(prompt_tokens=sequence._uncached)
         self._picker = picker_for(sequence._context.device)
-        self._pacer = None if options.drafter is None else Pacer(sequence._context, options.draft_tokens)
+        self._pacer = None
+        if options.drafter is not None:
+            timed = not sequence._context.rounds_by_pass(sequence._slot)
+            self._pacer = Pacer(sequence._context, options.draft_tokens, timed=timed)
+        self._passes_before = sequence._slot.passes
         self._version = sequence._version
         self._rows: deque[Rows] = deque()  # the logits that follow the sequence, and then each token of `_draft`
         self._draft: deque[int] = deque()
@@ -63,18 +68,21 @@ class Run:
         if self.sequence._version != self._version:
             raise InputError("The sequence was changed while it was being generated into. Start a new stream.")
 
-    def spent(self, seconds: float) -> None:
-        """Counts the time that the last step took."""
-        if self.stats.new_tokens == 1:
-            self.stats.first_token_seconds = seconds
-        else:
-            self.stats.decode_seconds += seconds
-
     def plan(self) -> None:
         """Chooses the draft for the next pass."""
-        matcher, room = self.output.matcher, self.output.room - 1
+        try:
+            self._plan()
+        except BaseException:
+            if self.output.matcher and self.sequence._version == self._version:
+                self._roll_back(len(self.output.steps))  # a matcher that was interrupted is of no more use
+            raise
+
+    def _plan(self) -> None:
+        matcher = self.output.matcher
+        room = self.output.room - 1
         draft = matcher.forced()[: min(room, _MAX_FORCED)] if matcher else []
-        self._forced, self._guess = len(draft), None
+        self._forced = len(draft)
+        self._guess = None
         if self._pacer and room > len(draft):
             length = min(self._pacer.length(), room - len(draft))
             if length:
@@ -100,22 +108,72 @@ class Run:
         self.require_unchanged()
         return ids[:limit]
 
-    def advance(self) -> Step:
-        """Chooses one token from logits that are there, and appends it."""
-        allowed, sequence = self.output.allowed(), self.sequence
-        rows, self._rows = self._rows, deque()  # if a callback fails, the next step starts with a new pass
-        token, score = self._picker.pick(self.options.sampler, sequence._history(), rows.popleft(), allowed)
+    def advance(self, started: float) -> Step:
+        """Chooses one token from logits that are there, and appends it. `started` is when the wait for it began.
+
+        If it fails or is interrupted at any point, the sequence, the output and seeded samplers are as before.
+        """
+        sequence, output = self.sequence, self.output
+        count = len(output.steps)
+        version = self._version
+        outer_journal = current_step.journal  # a sampler may itself generate, on another sequence
+        journal: Journal = {}
+        is_chosen = False
+        try:
+            rows = self._rows
+            self._rows = deque()
+            current_step.journal = journal
+            token, score = self._choose(rows.popleft())
+            current_step.journal = outer_journal
+            is_chosen = True
+            sequence.append(token)
+            sequence._open_constraint = output.open_constraint
+            self._version = sequence._version
+            step = output.push(token, score, sequence._history())
+            if self.options.stops.callables:
+                self.require_unchanged()
+            if self._follows_draft(token):
+                self._rows = rows
+            self._count_step(time.perf_counter() - started)
+            return step
+        except BaseException:
+            current_step.journal = outer_journal
+            self._rows = deque()
+            for draws, drawn in journal.items():
+                draws.rewind(drawn)
+            # With more changes than this step's own, a callback has taken the sequence over, and the run is void.
+            own_changes = 1 if is_chosen else 0
+            if (is_chosen or output.matcher) and sequence._version <= version + own_changes:
+                self._roll_back(count)
+            raise
+
+    def _choose(self, logits: Rows) -> tuple[int, float]:
+        allowed = self.output.allowed()
+        token, score = self._picker.pick(self.options.sampler, self.sequence._history(), logits, allowed)
         self.require_unchanged()
         if self.output.matcher and allowed is not None and not is_allowed(allowed, token):
             raise InputError(f"The sampler chose token {token}, whose logit the constraint had set to -inf.")
-        sequence.append(token)
-        if self.options.constraint is not None:
-            sequence._open_constraint = self.options.constraint, self.output.constraint_start
-        step = self.output.push(token, score)
-        self.stats.new_tokens, self._version = len(self.output.steps), sequence._version
-        if self._follows_draft(token):
-            self._rows = rows
-        return step
+        return token, score
+
+    def _roll_back(self, count: int) -> None:
+        """A second interrupt in here leaves the versions apart, so that the run refuses to go on."""
+        sequence, output = self.sequence, self.output
+        sequence._truncate(output.start + count)
+        output.roll_back(count, sequence._history())
+        opened = output.open_constraint
+        if opened is not None and opened.start < len(sequence):
+            sequence._open_constraint = opened
+        self.stats.new_tokens = count
+        self._result = None
+        self._version = sequence._version
+
+    def _count_step(self, seconds: float) -> None:
+        stats = self.stats
+        stats.new_tokens = len(self.output.steps)
+        if stats.new_tokens == 1:
+            stats.first_token_seconds = seconds
+        else:
+            stats.decode_seconds += seconds
 
     def _follows_draft(self, token: int) -> bool:
         drafted = self._draft.popleft() if self._draft else None
@@ -141,5 +199,5 @@ def compute(runs: Sequence[Run], prefills: Sequence[tuple[CachedSequence, int]] 
             run._pacer.passed(len(run._draft), share * (time.perf_counter() - started))
     for run, rows in zip(runs, blocks, strict=True):
         run._rows = deque(rows)
-        run.stats.passes += 1
+        run.stats.passes = run.sequence._slot.passes - run._passes_before
         run.stats.drafted += max(len(run._draft) - run._forced, 0)

@@ -1,8 +1,9 @@
 """Continuous batching: many generations share each pass, over the same two moves as a single stream."""
 
+import itertools
 import threading
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -24,11 +25,9 @@ class Request:
 
     def __init__(self, run: Run, owns_sequence: bool) -> None:
         self.sequence = run.sequence
-        self.steps = run.output.steps
-        self.result: Generation | None = None
-        self.error: Exception | None = None
-        self.cancelled = False
-        self._run: Run | None = run
+        self._steps = run.output.steps
+        self._outcome: Generation | Exception | None = None  # none for a cancelled request
+        self._run: Run | None = run  # until it is done
         self._owns_sequence = owns_sequence
         self._last_step = time.perf_counter()
 
@@ -38,7 +37,27 @@ class Request:
 
     @property
     def done(self) -> bool:
+        if self._run is not None and self.sequence._catch_up:
+            self.sequence._catch_up()
         return self._run is None
+
+    @property
+    def result(self) -> Generation | None:
+        return self._outcome if self.done and isinstance(self._outcome, Generation) else None
+
+    @property
+    def error(self) -> Exception | None:
+        return self._outcome if self.done and isinstance(self._outcome, Exception) else None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.done and self._outcome is None
+
+    @property
+    def steps(self) -> list[Step]:
+        if self._run is not None and self.sequence._catch_up:
+            self.sequence._catch_up()
+        return self._steps
 
     @property
     def text(self) -> str:
@@ -52,52 +71,83 @@ class Progress:
 
 
 class Scheduler:
-    """Requests run in the order of their arrival. When memory is short, the youngest is set aside and recomputed."""
+    """Requests run in the order of their arrival. When memory is short, the youngest is set aside and recomputed.
 
-    def __init__(self, context: Context, max_batch: int, cache_bytes: int) -> None:
-        self._context, self._max_batch = context, max_batch
-        self._budget = cache_bytes // context.cache.bytes_per_token  # in tokens
-        self._waiting: deque[Request] = deque()
-        self._active: dict[Request, Run] = {}  # oldest first
-        self._open: dict[CachedSequence, Request] = {}
+    A step can be interrupted anywhere: the next one clears away each request that is done, and goes on with the rest.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._open: OrderedDict[CachedSequence, Request] = OrderedDict()  # oldest first
+        self._active: dict[Request, Run] = {}  # the oldest of those
+        self._unreported: dict[Request, int] = {}  # for each, its first step that no `Progress` has told of
         self._left_behind = 0  # tokens whose pages may still be resident, in rows that were given up
+        self._is_stepping = False
         self._lock = threading.RLock()
+        self._open_lock = threading.RLock()  # a second one, so that a submitter never waits for a pass
         context.keep_cache_for(self)
 
     def __len__(self) -> int:
         return len(self._open)
 
+    @property
+    def has_work(self) -> bool:
+        """Whether another step would do or report anything."""
+        return bool(self._open or self._unreported)
+
+    @property
+    def sequences(self) -> list[CachedSequence]:
+        with self._open_lock:
+            return list(self._open)
+
     def add(self, sequence: CachedSequence, options: Options, *, owned: bool) -> Request:
         request = Request(Run(sequence, options), owned)
-        if self._open.setdefault(sequence, request) is not request:
-            raise InputError("This sequence is already in the engine. Submit seq.fork(), or wait for its request.")
-        self._waiting.append(request)  # without the lock, so that a submitter never waits for a pass
+        with self._open_lock:
+            if self._open.setdefault(sequence, request) is not request:
+                raise InputError("This sequence is already in the engine. Submit seq.fork(), or wait for its request.")
         return request
 
     def cancel(self, request: Request) -> None:
         with self._lock:
-            if request.done:
-                return
-            if self._open.get(request.sequence) is not request:
+            if self._open.get(request.sequence) is request:
+                self._end(request, None)
+            elif not request.done:
                 raise InputError("This request belongs to another engine. Cancel it there.")
-            request.cancelled = True
-            self._end(request)
 
-    def step(self) -> list[Progress]:
+    def step(self, max_batch: int, cache_bytes: int) -> list[Progress]:
         with self._lock:
-            for request, run in list(self._active.items()):
-                self._alone(request, run.require_unchanged)
-            while len(self._active) > 1 and self._load() > self._budget:
-                self._set_aside(next(reversed(self._active)))
-            self._admit()
-            if self._left_behind and self._left_behind + self._load() > self._budget:
-                self._context.trim()
-                self._left_behind = 0
-            self._compute()
-            progress: list[Progress] = []
-            for request, run in list(self._active.items()):
-                self._alone(request, self._advance, request, run, progress)
+            if self._is_stepping:
+                raise InputError(
+                    "The engine is in the middle of a step, so a sampler, drafter or stop cannot step it. "
+                    "They may submit and cancel."
+                )
+            try:
+                self._is_stepping = True
+                self._step(max_batch, cache_bytes // self._context.cache.bytes_per_token)
+                self._is_stepping = False
+            except BaseException:  # an interrupt could skip a `finally`
+                self._is_stepping = False
+                raise
+            unreported = self._unreported.items()
+            progress = [Progress(request, step) for request, first in unreported for step in request.steps[first:]]
+            self._unreported = {}
             return progress
+
+    def _step(self, max_batch: int, budget: int) -> None:
+        """`budget` is in tokens."""
+        for request, run in list(self._active.items()):
+            if request.done:
+                self._remove(request)
+            self._alone(request, self._check, request, run)
+        while len(self._active) > max_batch or (len(self._active) > 1 and self._load() > budget):
+            self._set_aside(next(reversed(self._active)))
+        self._admit(max_batch, budget)
+        if self._left_behind and self._left_behind + self._load() > budget:
+            self._context.trim()
+            self._left_behind = 0
+        self._compute()
+        for request, run in list(self._active.items()):
+            self._alone(request, self._advance, request, run)
 
     def _alone(self, request: Request, action: Callable[..., object], *arguments: object) -> None:
         """Whatever fails here, a user's callback too, ends only this request."""
@@ -105,37 +155,42 @@ class Scheduler:
             if not request.done:  # a callback may have cancelled it
                 action(*arguments)
         except Exception as error:
-            if not request.done:
-                request.error = error
-                self._end(request)
+            self._end(request, error)
+
+    def _check(self, request: Request, run: Run) -> None:
+        if run.finished:
+            self._end(request, run.result)
+        else:
+            run.require_unchanged()
 
     def _load(self) -> int:
         return sum(len(run.sequence) + run.most_ahead for run in self._active.values())
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._active) < self._max_batch:
-            request = self._waiting[0]
+    def _admit(self, max_batch: int, budget: int) -> None:
+        while len(self._active) < max_batch and (request := self._first_waiting()) is not None:
             sequence, run = request.sequence, request._run
-            if run is not None:
-                if self._active and (
-                    self._load() + len(sequence) + 2 * run.most_ahead > self._budget or self._is_coming(sequence)
-                ):
-                    return
-                self._active[request] = run
-                self._alone(request, self._start, request, run)
-            self._waiting.popleft()
+            if run is None:
+                self._remove(request)
+                continue
+            needs = len(sequence) + 2 * run.most_ahead
+            if self._active and (self._load() + needs > budget or self._is_coming(sequence)):
+                return
+            self._alone(request, self._check, request, run)
+            self._alone(request, self._start, request, run)
+
+    def _first_waiting(self) -> Request | None:
+        with self._open_lock:
+            return next(itertools.filterfalse(self._active.__contains__, self._open.values()), None)
 
     def _start(self, request: Request, run: Run) -> None:
-        run.require_unchanged()
-        if run.finished:
-            return self._finish(request, run)
         run.sequence._reuse_prefix()
         if not request.steps:
             run.stats.prompt_tokens = run.sequence._uncached
+        self._active[request] = run
 
     def _is_coming(self, sequence: CachedSequence) -> bool:
         """Whether an active request is about to compute a prefix that this sequence could then copy."""
-        return any(
+        return self._context.reuses_prefixes(sequence._slot) and any(
             shared_length(other._marks(), sequence._marks()) - max(other._slot.cached, sequence._slot.cached)
             >= _WORTH_WAITING
             for other in (request.sequence for request in self._active)
@@ -163,29 +218,31 @@ class Scheduler:
             for request, share in shares.items():
                 self._alone(request, compute, *share)
 
-    def _advance(self, request: Request, run: Run, progress: list[Progress]) -> None:
+    def _advance(self, request: Request, run: Run) -> None:
         while run.has_logits and not run.finished and not request.done:
-            progress.append(Progress(request, run.advance()))
-            now = time.perf_counter()
-            run.spent(now - request._last_step)
-            request._last_step = now
+            self._unreported.setdefault(request, len(request.steps))
+            run.advance(request._last_step)
+            request._last_step = time.perf_counter()
         if run.finished:
-            self._finish(request, run)
-
-    def _finish(self, request: Request, run: Run) -> None:
-        request.result = run.result
-        self._end(request)
+            self._end(request, run.result)
 
     def _set_aside(self, request: Request) -> None:
-        self._waiting.appendleft(request)
-        del self._active[request]
         self._left_behind += len(request.sequence)
         request.sequence._give_up_row()
+        del self._active[request]
 
-    def _end(self, request: Request) -> None:
-        request._run = None
-        self._open.pop(request.sequence, None)
+    def _end(self, request: Request, outcome: Generation | Exception | None) -> None:
+        if not request.done:
+            request._outcome = outcome
+            request._run = None
+        self._remove(request)
+
+    def _remove(self, request: Request) -> None:
+        """For a request that is done."""
         if self._active.pop(request, None):
             self._left_behind += len(request.sequence)
+        with self._open_lock:
+            if self._open.get(request.sequence) is request:
+                del self._open[request.sequence]
         if request._owns_sequence:
             request.sequence.close()

@@ -5,6 +5,7 @@ from typing import Self
 
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.run import Run, compute
+from genloop.errors import InputError
 
 
 class Stream:
@@ -13,6 +14,7 @@ class Stream:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._closed = False
+        self._is_stepping = False
 
     def __iter__(self) -> Self:
         return self
@@ -21,17 +23,26 @@ class Stream:
         run = self._run
         if run.finished or self._closed:
             raise StopIteration
+        if self._is_stepping:
+            raise InputError(
+                "This stream is in the middle of a step, so its own sampler, drafter or stop cannot advance it. "
+                "To look ahead, generate on seq.fork()."
+            )
         run.require_unchanged()
         started = time.perf_counter()
         try:
+            self._is_stepping = True
             if not run.has_logits:
                 run.plan()
                 compute([run])
-            step = run.advance()
-        except StopIteration as error:  # from a user's callback: it must not pass for the end of the stream
-            raise RuntimeError("A sampler or drafter raised StopIteration.") from error
-        run.spent(time.perf_counter() - started)
-        return step
+            step = run.advance(started)
+            self._is_stepping = False
+            return step
+        except BaseException as error:  # an interrupt could skip a `finally`
+            self._is_stepping = False
+            if isinstance(error, StopIteration):  # from a user's callback: it must not pass for the end of the stream
+                raise RuntimeError("A sampler, drafter or stop raised StopIteration.") from error
+            raise
 
     def close(self) -> None:
         """Ends the stream early, as a generator's `close` does."""
@@ -44,8 +55,8 @@ class Stream:
 
     def finish(self) -> Generation:
         """Runs to the end."""
-        self._closed = False
         for _ in self:
             pass
-        assert self.result is not None
+        if self.result is None:
+            raise InputError("This stream was closed before its end. Start a new one to generate more.")
         return self.result

@@ -56,4 +56,4 @@ class CudaPicker(Picker):
         if sampler.temperature == 0:
             return self._kernels.argmax(logits)
         filters = sampler.top_k or 0, sampler.top_p or 1.0, sampler.min_p or 0.0
-        return self._kernels.sample(logits, sampler._inverse_temperature, *filters, sampler._random.random())
+        return self._kernels.sample(logits, sampler._inverse_temperature, *filters, sampler._draws.next())

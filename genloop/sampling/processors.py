@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
+from genloop.arguments import Checked, integer_from, number_that_is
 from genloop.errors import InputError
 from genloop.sampling.sampler import Logits, Tokens
 
@@ -60,20 +61,26 @@ def _token(value: Any) -> int:
 class RepetitionPenalty(SparseProcessor):
     """Divides positive logits by `penalty` and multiplies negative ones, for tokens among the last `window`."""
 
+    penalty = Checked(number_that_is("a positive number", lambda value: 0 < value < math.inf))
+    window = Checked[int | None](integer_from(1), optional=True)
+
     @arguments.explains_options
     def __init__(self, penalty: float, window: int | None = None) -> None:
-        self.penalty = arguments.number("penalty", penalty, "a positive number", lambda value: 0 < value < math.inf)
-        self.window = None if window is None else arguments.integer("window", window, least=1)
+        self.penalty = penalty
+        self.window = window
 
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         return Edit.of(tokens[-(self.window or 0) :], 0, self.penalty)
 
 
 class _CountingPenalty(SparseProcessor):
+    penalty = Checked(arguments.number)
+    start = Checked(integer_from(0))
+
     @arguments.explains_options
     def __init__(self, penalty: float, start: int = 0) -> None:
-        self.penalty = arguments.number("penalty", penalty)
-        self.start = arguments.integer("start", start, least=0)
+        self.penalty = penalty
+        self.start = start
 
 
 class PresencePenalty(_CountingPenalty):
@@ -131,9 +138,11 @@ class BanSequences(SparseProcessor):
 class NoRepeatNgram(SparseProcessor):
     """Bans each token that would repeat a run of `size` tokens from the history."""
 
+    size = Checked(integer_from(1))
+
     @arguments.explains_options
     def __init__(self, size: int) -> None:
-        self.size = arguments.integer("size", size, least=1)
+        self.size = size
 
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         if len(tokens) < self.size:

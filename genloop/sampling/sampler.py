@@ -2,7 +2,6 @@
 
 import copy
 import math
-import random
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -10,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop import arguments
+from genloop.arguments import Checked, integer_from, number_that_is
 from genloop.errors import InputError, NumericsError
+from genloop.sampling.draws import Draws
 
 Tokens = NDArray[np.int64]
 Logits = NDArray[np.float32]
@@ -23,6 +24,12 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Sampler:
     """Temperature 0 is greedy. A seed starts one stream of random numbers, and each call draws one of them."""
 
+    temperature = Checked(number_that_is("0 or a positive number", lambda value: 0 <= value < math.inf))
+    top_k = Checked[int | None](integer_from(1), optional=True)
+    top_p = Checked[float | None](number_that_is("above 0 and at most 1", lambda value: 0 < value <= 1), optional=True)
+    min_p = Checked[float | None](number_that_is("from 0 to 1", lambda value: 0 <= value <= 1), optional=True)
+    processors = Checked(lambda name, value: checked_processors(value))
+
     @arguments.explains_options
     def __init__(
         self,
@@ -33,27 +40,34 @@ class Sampler:
         seed: int | None = None,
         processors: Iterable[Processor] = (),
     ) -> None:
-        number = arguments.number
-        self.temperature = number("temperature", temperature, "0 or a positive number", lambda t: 0 <= t < math.inf)
-        self.top_k = None if top_k is None else arguments.integer("top_k", top_k, least=1)
-        self.top_p = None if top_p is None else number("top_p", top_p, "above 0 and at most 1", lambda p: 0 < p <= 1)
-        self.min_p = None if min_p is None else number("min_p", min_p, "from 0 to 1", lambda p: 0 <= p <= 1)
-        self.seed = None if seed is None else arguments.integer("seed", seed, least=0)
-        self.processors = checked_processors(processors)
-        # Without a seed, the system's generator: forked processes would all inherit the same state of any other.
-        self._random = random.SystemRandom() if self.seed is None else random.Random(self.seed)
+        self.temperature = temperature
+        self.top_k = top_k
+        self.top_p = top_p
+        self.min_p = min_p
+        self.seed = seed
+        self.processors = processors
 
     def __repr__(self) -> str:
-        settings = (
-            f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and value not in (None, ())
-        )
-        return f"Sampler({', '.join(settings)})"
+        names = ("temperature", "top_k", "top_p", "min_p", "seed", "processors")
+        settings = {name: getattr(self, name) for name in names}
+        shown = (f"{name}={value!r}" for name, value in settings.items() if value not in (None, ()))
+        return f"Sampler({', '.join(shown)})"
+
+    @property
+    def seed(self) -> int | None:
+        """Setting it starts that seed's stream from its beginning."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int | None) -> None:
+        self._seed = None if seed is None else arguments.integer("seed", seed, least=0)
+        self._draws = Draws(self._seed)
 
     def spawn(self, index: int) -> Self:
         """The same sampler with a stream of its own, made from the seed and `index`."""
         twin, index = copy.copy(self), arguments.integer("index", index, least=0)
         if self.seed is not None:
-            twin._random = random.Random(f"{self.seed}/{index}")
+            twin._draws = Draws(f"{self.seed}/{index}")
         return twin
 
     @property
@@ -68,7 +82,7 @@ class Sampler:
             return best
         ids, weights = self._candidates(logits, logits[best])
         totals = np.cumsum(weights, dtype=np.float64)
-        index = int(np.searchsorted(totals, self._random.random() * totals[-1], side="right"))
+        index = int(np.searchsorted(totals, self._draws.next() * totals[-1], side="right"))
         return index if ids is None else int(ids[index])
 
     def _candidates(self, logits: Logits, peak: np.float32) -> tuple[NDArray[np.intp] | None, NDArray[Any]]:

@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from genloop.text.stops import StopFinder
+from genloop.text.stops import Stops
 
 
 @settings(max_examples=500)
 @given(st.lists(st.text("abc", max_size=3), max_size=10), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
 def test_stops_are_found_however_the_text_is_split(pieces, stops):
-    finder, text, shown = StopFinder(tuple(stops)), "", ""
+    finder, text, shown = Stops(stops).finder({}), "", ""
     for piece in pieces:
         text += piece
         shown += finder.push(piece)
