@@ -7,7 +7,7 @@ from tests.support.worlds import WORLDS
 
 @pytest.mark.parametrize("kernels", ["stock", "native"])
 def test_fp32(kernels, folder, plain):
-    run_machine(lambda: genloop.load(folder, device="cpu", kernels=kernels), plain.logits, 1e-3)
+    run_machine(lambda: genloop.load(folder, device="cpu", kernels=kernels, prefix_reuse=True), plain.logits, 1e-3)
 
 
 @pytest.mark.parametrize("precision", ["int4", "int8"])
@@ -22,4 +22,4 @@ def test_quantized_models_give_the_same_bits(precision, checkpoint):
 @pytest.mark.parametrize("kernels", ["stock", "native"])
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_kind_of_model(world, kind, kernels):
-    world(kind).check(lambda path: genloop.load(path, device="cpu", kernels=kernels), examples=6)
+    world(kind).check(lambda path: genloop.load(path, device="cpu", kernels=kernels, prefix_reuse=True), examples=6)

@@ -1,5 +1,7 @@
 """A bad argument is a clear error at once, and nothing is lost."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -140,7 +142,12 @@ def test_a_batch_of_the_wrong_things(model, folder, seq):
         ({"sampler": genloop.Sampler}, "sampler must be"),
         ({"sampler": "greedy"}, "sampler must be"),
         ({"stop": ""}, "non-empty"),
-        ({"stop": [30]}, "30"),
+        ({"stop": [300]}, "300 is outside"),
+        ({"stop": -1}, "at least 0"),
+        ({"stop": True}, "True"),
+        ({"stop": [1.5]}, "1.5"),
+        ({"stop": b"end"}, "end"),
+        ({"stop": "\ud800"}, "non-empty"),
     ],
 )
 def test_options_are_checked_at_the_call(seq, options, message):
@@ -167,3 +174,57 @@ def test_the_family_of_errors():
         assert issubclass(error, genloop.GenloopError)
     assert issubclass(ContextLengthError, InputError)
     assert issubclass(InputError, ValueError)
+
+
+def test_a_closed_stream_stays_closed(model):
+    seq = model.sequence([5, 6, 7])
+    stream = seq.stream(5, min_tokens=5)
+    next(stream)
+    length = len(seq)
+    stream.close()
+    with pytest.raises(InputError, match="closed before its end"):
+        stream.finish()
+    assert len(seq) == length
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (genloop.Sampler(), "temperature", -3),
+        (genloop.Sampler(), "top_k", 0),
+        (genloop.Sampler(), "top_p", 1.5),
+        (genloop.Sampler(), "min_p", "0.1"),
+        (genloop.Sampler(), "seed", -1),
+        (genloop.Sampler(), "processors", 3),
+        (genloop.RepetitionPenalty(1.1), "penalty", 0),
+        (genloop.RepetitionPenalty(1.1), "window", -2),
+        (genloop.FrequencyPenalty(0.1), "start", -1),
+        (genloop.NoRepeatNgram(2), "size", 0),
+    ],
+)
+def test_a_setting_is_checked_when_it_is_changed(owner, name, value):
+    before = getattr(owner, name)
+    with pytest.raises(InputError, match=name):
+        setattr(owner, name, value)
+    assert getattr(owner, name) == before
+
+
+def test_a_changed_sampler_equals_a_new_one(seq):
+    sampler = genloop.Sampler(seed=1)
+    seq.fork().generate(3, sampler=sampler)
+    sampler.temperature, sampler.top_k, sampler.seed = 2, 40, 7
+    new = genloop.Sampler(temperature=2, top_k=40, seed=7)
+    assert seq.fork().generate(9, sampler=sampler).tokens == seq.fork().generate(9, sampler=new).tokens
+
+
+def test_what_cannot_be_pickled_says_what_to_do(model, seq):
+    for value in (model, genloop.Engine(model), genloop.DraftModel(model)):
+        with pytest.raises(InputError, match="Load it in each process"):
+            pickle.dumps(value)
+    for value in (seq, seq.stream()):
+        with pytest.raises(InputError, match="seq.save"):
+            pickle.dumps(value)
+    for value in (genloop.Sampler(top_k=3), genloop.PromptLookup()):
+        assert seq.fork().generate(
+            2, **{"sampler" if callable(value) else "drafter": pickle.loads(pickle.dumps(value))}
+        )

@@ -17,7 +17,7 @@ PROMPTS = [some_tokens(length, length) for length in (5, 20, 1, 300, 33, 8, 130)
 
 @pytest.fixture(params=["native", "stock"])
 def model(folder, request):
-    return genloop.load(folder, device="cpu", kernels=request.param)
+    return genloop.load(folder, device="cpu", kernels=request.param, prefix_reuse=True)
 
 
 def finish(engine):
@@ -252,3 +252,58 @@ def test_bad_arguments(model, folder):
     with pytest.raises(genloop.ContextLengthError, match="Prompt 1"):
         model.generate([[5], some_tokens(701)])
     assert engine.pending == 1
+
+
+def test_token_ids_are_not_taken_for_prompts(model):
+    for ids in ([5, 6, 7], np.array([5, 6, 7])):
+        with pytest.raises(genloop.InputError, match=r"pass \[\[5, 6, 7\]\];.* \[\[5\], \[6\], \[7\]\]"):
+            model.generate(ids)
+
+
+@pytest.mark.parametrize("look", ["result", "text", "pending", "sequence", "logits"])
+def test_run_without_a_loop_still_runs(model, look):
+    alone = model.sequence(PROMPTS[0])
+    wanted = alone.generate(5)
+    engine, sequence = genloop.Engine(model), model.sequence(PROMPTS[0])
+    request = engine.submit(sequence, max_tokens=5)
+    engine.run()
+    assert {
+        "result": lambda: request.result.tokens == wanted.tokens,
+        "text": lambda: request.text == wanted.text,
+        "pending": lambda: engine.pending == 0,
+        "sequence": lambda: sequence.text == alone.text,
+        "logits": lambda: np.allclose(sequence.logits(), alone.logits(), rtol=0, atol=1e-3),
+    }[look]()
+
+
+def test_a_loop_over_run_gets_each_token_as_it_comes_and_may_leave(model):
+    engine = genloop.Engine(model)
+    first, second = (engine.submit(prompt, max_tokens=5, min_tokens=5) for prompt in PROMPTS[:2])
+    running = engine.run()
+    assert (engine.pending, first.steps) == (2, [])
+    assert next(running).request is first
+    del running
+    assert (len(first.steps), first.done) == (1, False)
+    assert [each.request for each in engine.run()] == [second, *[first, second] * 4]
+
+
+def test_the_limits_may_change_between_steps(model):
+    engine = genloop.Engine(model)
+    requests = [engine.submit(prompt, max_tokens=4, min_tokens=4) for prompt in PROMPTS[:3]]
+    assert len(engine.step()) == 3
+    engine.max_batch = 1
+    assert len(engine.step()) == 1
+    with pytest.raises(genloop.InputError, match="max_batch must be at least 1"):
+        engine.max_batch = 0
+    finish(engine)
+    assert [r.result.tokens for r in requests] == [
+        model.sequence(p).generate(4, min_tokens=4).tokens for p in PROMPTS[:3]
+    ]
+
+
+def test_stats_count_every_pass(model):
+    prompts = [some_tokens(600, seed) for seed in range(3)]
+    options = {"max_tokens": 3, "min_tokens": 3}
+    assert model.sequence(prompts[0]).generate(**options).stats.passes == 3 + 2
+    assert model.generate([prompts[1]], **options)[0].stats.passes == 3 + 2
+    assert genloop.beam_search(model.sequence(prompts[2]), 2, 3)[0].stats.passes == 3 + 2

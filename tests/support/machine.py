@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from hypothesis.stateful import (
 )
 
 import genloop
+from tests.support.interrupts import traced
 from tests.support.plain import log_softmax
 
 picks = st.integers(0, 1000)
@@ -214,6 +216,61 @@ class Sequences(RuleBasedStateMachine):
             tokens += [step.token for step in request.steps]
             if seen:
                 self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
+
+    @rule(index=picks, seed=picks, count=counts, kinds=st.lists(st.integers(0, 8), min_size=1, max_size=3))
+    def interrupt(self, index, seed, count, kinds):
+        """Ctrl-C at a random bytecode. An operation has then been done in whole or not at all."""
+        rng = random.Random(seed)
+        for kind in kinds:
+            sequence, tokens = self.pick(index)
+            action, after = self.operations(sequence, tokens, seed, count)[kind]
+            traced(action, int(4000 ** rng.random()))  # operations range from tens of bytecodes to thousands
+            if len(sequence) != len(tokens):
+                tokens[:] = after
+
+    def operations(self, sequence, tokens, seed, count):
+        """Each with the tokens that it leaves."""
+        more = self.random_tokens(seed, count, tokens)
+        kept = max(len(tokens) - count, 1)
+        content, shown = self.pictures(self.model, seed % 3) if self.pictures else (more, more)
+        if len(tokens) + len(shown) > self.model.context_length:
+            content, shown = more, more
+        drafter = SimpleNamespace(propose=lambda history, limit: more[:limit])
+        stream = sequence.stream(sampler=lambda history, logits: 5, drafter=drafter, draft_tokens=3)
+        return [
+            (lambda: sequence.append(content), tokens + shown),
+            (lambda: sequence.rewind(to=kept), tokens[:kept]),
+            (lambda: next(stream, None), tokens + [5]),  # noqa: RUF005
+            (lambda: sequence.score(content), tokens),
+            (lambda: sequence.logits_at(kept - 1), tokens),
+            (lambda: self.model.logits([each for each, _ in self.live]), tokens),
+            (lambda: sequence.fork().close(), tokens),
+            (sequence.logits, tokens),
+            (sequence._give_up_row, tokens),
+        ]
+
+    @rule(index=picks, other=picks, seed=picks, count=counts)
+    def reenter(self, index, other, seed, count):
+        """A sampler works on the model's sequences, its own too, while a step is under way."""
+        sequence, tokens = self.pick(index)
+        seen = []
+
+        def sampler(history, logits):
+            seen.append(logits.copy())
+            if self.pick(other)[0] is not sequence:
+                self.append(other, seed, count)
+            self.model.logits([sequence.fork(), *(each for each, _ in self.live)])
+            sequence.logits_at(seed % len(history))
+            return int(logits.argmax())
+
+        start = len(tokens)
+        result = sequence.generate(max_tokens=2, sampler=sampler)
+        tokens += result.tokens
+        if seen:
+            wanted = self.fresh(tokens)[start - 1 : -1]
+            self.check(np.stack(seen), wanted)
+            scores = log_softmax(wanted)[np.arange(len(seen)), result.tokens]
+            np.testing.assert_allclose(result.logprobs, scores, rtol=0, atol=2 * self.tolerance + 1e-5)
 
     def uncached(self, sequence):
         if not self.pictures and not any(way.options for way in self.ways):
