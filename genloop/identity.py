@@ -37,6 +37,7 @@ def _identify(decoder: Decoder, route: Route, stamps: Stamps, checkpoint: object
     # Everything that shapes the cache's layout or its last bits.
     maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
     device = decoder.stage.device
-    stated = decoder.manifest.window, decoder.manifest.long_rope  # in the configs, which the digest leaves out
+    manifest = decoder.manifest
+    stated = manifest.window, manifest.sliding_layers, manifest.long_rope  # in the configs, which `files` leaves out
     cache = [files, stated, device.kind, device.provider, route.value, maker, decoder.prepared.rewrites]
     return Identity(str(checkpoint or files), store.digest(cache))
