@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import shutil
@@ -11,8 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 import genloop
 from genloop.core import saving
-from tests.support.helpers import assert_fresh, copy_of, some_tokens
+from tests.support import kinds
+from tests.support.helpers import assert_close, assert_fresh, copy_of, some_tokens
+from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
+from tests.support.worlds import GAIN, ROWS
 
 TOKENS = some_tokens(300)
 
@@ -94,6 +98,28 @@ def test_a_file_that_the_first_release_saved_opens(model, plain):
     sequence = model.restore(Path(__file__).with_name("saved_by_0.1.0.safetensors"))
     assert sequence.tokens == tuple(range(5, 25))
     assert_fresh(sequence, plain)
+
+
+def test_a_file_of_format_2_that_the_first_release_saved_opens(checkpoint, folder, tmp_path):
+    adapter = kinds.write_adapter(tmp_path / "adapter", checkpoint, ["q_proj", "v_proj"])
+    merged = genloop.convert(adapter / "merged", tmp_path / "merged", precision="fp32")
+    plain = PlainModel(kinds.edited(merged, tmp_path, kinds.steered, name="reference"))
+    model = genloop.load(kinds.edited(folder, tmp_path, kinds.steered), device="cpu")
+    sequence = model.restore(Path(__file__).with_name("saved_by_0.1.0_format_2.safetensors"), adapter=adapter)
+    assert sequence.tokens == tuple(range(5, 25))
+    want = plain.logits(sequence.tokens, steering=ROWS[:, [0] * 20], gain=GAIN)
+    assert_close(sequence.logits(), want[-1])
+    assert sequence.output("steered").size == kinds.HIDDEN
+
+
+def test_an_export_from_elsewhere_is_named_by_its_files(folder, tmp_path):
+    """As docs/formats.md says. Another digest would keep files that are already saved from opening."""
+    export = copy_of(folder, tmp_path)
+    (export / "genloop.json").unlink()
+    genloop.load(export, device="cpu").sequence([5]).save(tmp_path / "file")
+    digests = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in export.glob("model.onnx*"))
+    with safe_open(tmp_path / "file", "numpy") as file:
+        assert file.metadata()["model"] == hashlib.sha256("".join(digests).encode()).hexdigest()
 
 
 @pytest.mark.parametrize("converted_here", [True, False])
