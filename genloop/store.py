@@ -53,11 +53,15 @@ def stamps(paths: Iterable[Path]) -> list[Any]:
 def code_digest(*packages: str) -> str:
     """Identifies the code that makes an entry: unlike the version, it also changes in a working copy."""
     root = Path(__file__).parent
+    sources: list[Path] = []
     for package in packages:
-        if not (root / package).is_dir():
-            raise ModelError(f"{root / package} is missing, so the cache cannot tell what made it. Reinstall genloop.")
-    sources = sorted(path for package in packages for path in (root / package).rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:20]
+        found = list((root / package).rglob("*.py"))
+        if not found:  # a folder may be left that holds only bytecode
+            raise ModelError(
+                f"The source of {root / package} is missing, so the cache cannot tell what made it. Reinstall genloop."
+            )
+        sources += found
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:20]
 
 
 def intact(entry: Path) -> bool:

@@ -294,6 +294,8 @@ def test_no_home(checkpoint, monkeypatch):
         genloop.load(checkpoint, device="cpu")
 
 
-def test_the_digest_of_code_that_is_not_there():
+@pytest.mark.parametrize("left", [".", "moved/__pycache__"])
+def test_the_digest_of_code_that_is_not_there(tmp_path, left):
+    (tmp_path / left).mkdir(parents=True, exist_ok=True)
     with pytest.raises(genloop.ModelError, match="moved is missing"):
-        store.code_digest("loading", "moved")
+        store.code_digest("loading", str(tmp_path / "moved"))
