@@ -12,6 +12,7 @@ from genloop.converter.format import FORMAT_FILE
 from genloop.core.placement import Route
 from genloop.files import read_json
 from genloop.loading.decoder import Decoder
+from genloop.loading.prepare import preparing_code
 from genloop.runtime.stage import Stage
 from genloop.watching import Stamps, stamp, watching
 
@@ -35,7 +36,7 @@ def _identify(decoder: Decoder, route: Route, stamps: Stamps, checkpoint: object
     with watching(since_load=stamps):
         files = files_digest(list(stamps))
     # Everything that shapes the cache's layout or its last bits.
-    maker = decoder.library and decoder.library.path.name, ort.__version__, store.code_digest("loading")
+    maker = decoder.library and decoder.library.path.name, ort.__version__, preparing_code()
     device = decoder.stage.device
     manifest = decoder.manifest
     stated = manifest.window, manifest.sliding_layers, manifest.long_rope  # in the configs, which `files` leaves out

@@ -80,6 +80,11 @@ def prepare_stage(
     return _cached([role, manifest, recipe, edit and _identity(edit), output_types], rewrite)
 
 
+def preparing_code() -> str:
+    """The digest of the code that prepares a graph. It is read at the first load, and an upgrade leaves it as it is."""
+    return store.code_digest("loading", "converter")
+
+
 def _leave_source(file: "GraphFile", manifest: Manifest, folder: Path) -> None:
     """Weights are mapped, so an overwritten file would change a loaded model, and a truncated one end the process."""
     if manifest.lease is None:  # a leased conversion never changes
@@ -105,5 +110,5 @@ def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> 
         write_json(folder / _FACTS, facts)
         return list(map(Path, facts["sources"]))
 
-    lease = store.leased("prepared", [*key, ort.__version__, store.code_digest("loading", "converter")], build)
+    lease = store.leased("prepared", [*key, ort.__version__, preparing_code()], build)
     return Prepared(lease.path / "model.onnx", lease, **json.loads((lease.path / _FACTS).read_bytes()))
