@@ -42,7 +42,8 @@ def writing(target: Path) -> Iterator[Path]:
             with scratch(folder):
                 yield folder
         finally:
-            with contextlib.suppress(OSError):  # on Windows, releasing the lock removes it
+            # A waiting writer's FileLock notices that its file is gone. On Windows, releasing the lock removes it.
+            with contextlib.suppress(OSError):
                 lock.unlink()
 
 

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from filelock import FileLock, Timeout
 
 import genloop
-from genloop.atomic import replacing
+from genloop.atomic import replacing, scratch_paths
 from genloop.converter.weights import WeightFile
 from tests.support.helpers import copy_of
 
@@ -97,6 +98,25 @@ def test_an_export_needs_no_conversion(folder, tmp_path):
     with pytest.raises(genloop.ModelError, match="already an ONNX export"):
         genloop.convert(folder, tmp_path / "again")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_writer_whose_lock_file_was_just_removed_still_excludes_others(tmp_path, monkeypatch):
+    """A writer that finishes removes it, perhaps just after the next one has opened it."""
+    fcntl = pytest.importorskip("fcntl")
+    _, lock = scratch_paths(tmp_path / "file")
+    flock = fcntl.flock
+
+    def removed_first(*arguments):
+        if lock.exists():
+            monkeypatch.undo()
+            lock.unlink()
+        return flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", removed_first)
+    with replacing(tmp_path / "file") as partial:
+        partial.touch()
+        with pytest.raises(Timeout):
+            FileLock(lock).acquire(timeout=0)
 
 
 @posix_modes

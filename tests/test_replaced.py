@@ -166,6 +166,18 @@ def test_a_checkpoint_overwritten_after_the_load(checkpoint, other_checkpoint, m
         newer.restore(tmp_path / "saved")
 
 
+def test_a_saved_cache_is_not_used_when_other_layers_slide(folder, tmp_path):
+    source = copy_of(folder, tmp_path)
+
+    def with_layers(*layers):
+        files.write_json(source / "config.json", {"model_type": "mistral", "sliding_window": 4, "layer_types": layers})
+        return load(source)
+
+    with_layers("full_attention", "sliding_attention").sequence(range(5, 45)).save(tmp_path / "saved")
+    model = with_layers("sliding_attention", "full_attention")
+    assert_close(model.restore(tmp_path / "saved").logits(), load(source).sequence(range(5, 45)).logits())
+
+
 _TRUNCATING = """
 import os, sys, genloop
 from genloop.loading import rewriting
