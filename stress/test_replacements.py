@@ -95,12 +95,10 @@ def test_replaced_weights(versions, tmp_path, kind, kernels):
         model.sequence(TOKENS).save(tmp_path / "saved")
         return index
 
-    start = time.monotonic()
-    use(load())
-    seconds = time.monotonic() - start
-    counts.clear()
+    seconds = 60  # how long the last whole turn took
     for turn in range(1, scaled(40) + 1):
         newer = getattr(versions[turn % 2], kind) / name
+        start = time.monotonic()
         try:
             with after(rng.uniform(0, 1.5 * seconds), replace, newer, source / name, rng.random() < 0.5):
                 index = use(load())
@@ -111,6 +109,7 @@ def test_replaced_weights(versions, tmp_path, kind, kernels):
         with pytest.raises(genloop.ModelError, match="another model"):
             owners[1 - index].restore(tmp_path / "saved")
         counts["saves"] += 1
+        seconds = time.monotonic() - start
     assert counts["saves"] and counts["adapters"]
     for version in versions:  # nothing is poisoned
         replace(getattr(version, kind) / name, source / name, in_place=True)
