@@ -1,9 +1,13 @@
-"""What users can rely on is recorded in public_api.txt, one fact a line. Running this file records it anew."""
+"""What users can rely on is recorded in public_api.txt, one fact a line. Running this file records it anew.
+
+A fact may leave the record only together with an entry in CHANGELOG.md that names it.
+"""
 
 import argparse
 import dataclasses
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import genloop
@@ -17,6 +21,7 @@ from genloop.speech.whisper.attempts import GENERATE_OPTIONS
 from genloop.vision.options import IMAGE_OPTIONS
 
 RECORD = Path(__file__).with_name("public_api.txt")
+CHANGELOG = Path(__file__).parent.parent / "CHANGELOG.md"
 # Shared between genloop's own modules, and not in the manual.
 INTERNAL = re.compile(r"\w+\.(edit|matcher|parse|check_target)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)")
 
@@ -85,16 +90,36 @@ def recorded():
     return set(RECORD.read_text("utf-8").splitlines())
 
 
-def test_nothing_is_removed_or_changed():
-    broken = sorted(recorded() - set(facts()))
-    assert not broken, "Users rely on these, which no longer hold:\n" + "\n".join(broken)
+def subject(fact):
+    """The parameter, flag, option or name that a fact is about."""
+    for pattern in (r" takes (\S+)", r"^\$.* <?([\w-]+)>?:", r"\((\w+)", r"(\w+) (?:requires:|is a)", r"(\w+)$"):
+        if match := re.search(pattern, fact):
+            return match[1]
+    raise AssertionError(fact)
 
 
-def test_every_addition_is_recorded():
-    added = sorted(set(facts()) - recorded())
-    advice = "If these are meant to be public, run `.venv/bin/python tests/test_public_api.py`:"
-    assert not added, "\n".join([advice, *added])
+def unannounced(removed, changelog):
+    """The facts whose subject is not named, as code, in the changelog's newest section."""
+    newest = changelog.split("\n## ")[1]
+    named = set(re.findall(r"[\w-]+", " ".join(re.findall("`(.*?)`", newest))))
+    return sorted(fact for fact in removed if subject(fact) not in named)
 
 
-if __name__ == "__main__":  # only adds, so that a break takes a deliberate edit
-    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(recorded() | set(facts()))), "utf-8")
+def test_the_record_is_what_the_code_has():
+    advice = "If this change of the public API is meant, run `.venv/bin/python tests/test_public_api.py`."
+    assert set(facts()) == recorded(), advice
+
+
+def test_a_fact_leaves_only_with_an_entry():
+    changelog = "# Changes\n\n## Next\n\n- Pass `load(cores=)` for `threads`. The sampler is faster.\n\n## 1\n\n`seed`"
+    removed = ["load(threads=None): keyword only", "Sampler.seed", "$ genloop run --sampler: Store, nargs None"]
+    assert unannounced(removed, changelog) == sorted(removed[1:])
+    assert unannounced(recorded(), "\n## Next") == sorted(recorded())
+
+
+if __name__ == "__main__":
+    current = set(facts())
+    missing = unannounced(recorded() - current, CHANGELOG.read_text("utf-8"))
+    if missing:
+        sys.exit("\n".join(["These no longer hold. Give each its upgrade step in CHANGELOG.md first:", *missing]))
+    RECORD.write_text("".join(f"{fact}\n" for fact in sorted(current)), "utf-8")

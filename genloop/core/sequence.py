@@ -68,8 +68,9 @@ class CachedSequence:
         self.close()
 
     def __del__(self) -> None:
-        if self._slot.given.spans and self._slot.cached:
-            self._context.last_dropped = self._slot
+        slot = getattr(self, "_slot", None)  # Ctrl-C may have cut `__init__` short
+        if slot is not None and slot.given.spans and slot.cached:
+            self._context.last_dropped = slot
 
     def __copy__(self) -> Self:
         return self.fork()

@@ -171,3 +171,16 @@ def test_a_raising_callback_keeps_the_tokens_already_chosen(model, plain, raised
     assert len(seq) == 8
     seq.generate(max_tokens=3)
     assert list(seq.tokens[5:]) == greedy_tokens(plain, PROMPT, 6)
+
+
+def test_a_resumed_constraint_reads_each_token_once(model, monkeypatch):
+    from genloop.sampling.matcher import Matcher
+
+    consumed = []
+    consume = Matcher.consume
+    monkeypatch.setattr(Matcher, "consume", lambda self, tokens: consumed.extend(tokens) or consume(self, tokens))
+    letters = genloop.Regex("[a-z]{500}")
+    sequence = model.sequence([5])
+    for _ in range(50):
+        sequence.generate(max_tokens=1, constraint=letters)
+    assert tuple(consumed) == sequence.tokens[1:]
