@@ -30,7 +30,8 @@ from genloop.loading.sources import Source
 from genloop.loading.stages import open_encoder
 from genloop.runtime.device import Device
 from genloop.sequence import Sequence
-from genloop.text.template import ChatTemplate, Messages, TemplateOptions
+from genloop.text.messages import Messages
+from genloop.text.template import ChatTemplate, template_options
 from genloop.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,7 +54,8 @@ class Model:
     def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
         tokenizer = Tokenizer(manifest.folder)
         decoder = open_decoder(manifest, device, settings)
-        manifest = dataclasses.replace(decoder.manifest, eos_ids=manifest.eos_ids or tokenizer.eos_ids)
+        named_ends = (token for token in tokenizer.eos_ids if token < decoder.manifest.vocab_size)
+        manifest = dataclasses.replace(decoder.manifest, eos_ids=tuple(dict.fromkeys([*manifest.eos_ids, *named_ends])))
         decoder = dataclasses.replace(decoder, manifest=manifest)
         self.vocab_size = manifest.vocab_size
         self.context_length = manifest.context_length
@@ -132,12 +134,7 @@ class Model:
             continue_final_message: leaves the last message open, so that the model goes on with it.
         """
         arguments.refuse_unknown(options, [*_PREPARE_OPTIONS, *(self._vision.options if self._vision else ())])
-        template = TemplateOptions(
-            None if tools is None else list(tools),
-            chat_template_kwargs or {},
-            add_generation_prompt,
-            continue_final_message,
-        )
+        template = template_options(tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
         if self._vision:
             return self._vision.prepare(messages, images, template, **options)
         self._refuse_images(images)

@@ -1,62 +1,74 @@
 """Decodes a token at a time, without emitting half a character or losing a space."""
 
 import copy
-import itertools
-from collections.abc import Sequence
-
-import numpy as np
-from numpy.typing import NDArray
 
 from genloop.prefix import shared_length
-from genloop.text.tokenizer import Tokenizer
+from genloop.text.tokenizer import History, Tokenizer
 
 _REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 6  # more than the bytes of one character
+_CONTEXT_TOKENS = 4  # the most bytes of one character
+_SEARCHED_TOKENS = 32  # of the history, for that context
 
 
 class Detokenizer:
-    """A token's text depends on what precedes it, so each is decoded behind a few earlier ones."""
+    """A token's text depends on what precedes it, so each is decoded behind a few earlier ones.
 
-    def __init__(self, tokenizer: Tokenizer, history: Sequence[int] | NDArray[np.int64]) -> None:
+    That window may start inside a character, which spoils only text that has been given out already.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, history: History) -> None:
         self._tokenizer = tokenizer
-        visible = (int(token) for token in history[::-1] if token not in tokenizer.control)
-        context = list(itertools.islice(visible, _CONTEXT_TOKENS))[::-1]
-        # A window that starts inside a character can garble all the byte tokens behind it.
-        starts = (i for i in range(len(context)) if not tokenizer.decode(context[i:]).startswith(_REPLACEMENT))
-        self._context = context[next(starts, 0) :]
-        self._pending: list[int] = []
-        self._shown = tokenizer.decode(self._context)
+        self._window: list[int] = []  # replaced and never changed, so copies can share it
+        self._shown = ""  # the window's text, as far as it has been given out
+        self._held = False  # whether the window ends in an unfinished character that is not in `_shown`
+        if not tokenizer.adds_space_after(history):  # else the next text decodes like the start of one
+            recent = map(int, history[-_SEARCHED_TOKENS:])
+            visible = [token for token in recent if not tokenizer.is_silent(token)]
+            if not visible and len(history) > _SEARCHED_TOKENS:
+                visible = tokenizer.letter
+            self._start_behind(visible)
 
     def copy(self) -> "Detokenizer":
-        twin = copy.copy(self)
-        twin._pending = list(self._pending)
-        return twin
+        return copy.copy(self)
 
     @property
     def settled(self) -> bool:
         """Whether all the text of the tokens so far has been given out."""
-        return not self._pending
+        return not self._held
 
     def push(self, token: int) -> str:
-        """The text that `token` completes."""
-        if token in self._tokenizer.control:
+        """The text that `token` completes. Of control tokens, only a reply's markup has any."""
+        tokenizer = self._tokenizer
+        if token in tokenizer.markup:
+            text = self.flush() + tokenizer.markup[token]
+            self._start_behind([] if tokenizer.adds_space_after([token]) else tokenizer.letter)
+            return text
+        if tokenizer.is_silent(token):
             return ""
-        self._pending.append(token)
-        text = self._tokenizer.decode(self._context + self._pending)
-        if text.endswith(_REPLACEMENT):
-            return self._beyond_shown(text.rstrip(_REPLACEMENT))
-        new = self._beyond_shown(text)
-        window = self._pending if self._tokenizer.decode(self._pending)[:1] not in ("", _REPLACEMENT) else None
-        self._context, self._pending = window or self._context + self._pending, []
-        self._shown = self._tokenizer.decode(self._context)
+        self._window = [*self._window, token]
+        text = tokenizer.decode(self._window)
+        new = self._beyond_shown(text.removesuffix(_REPLACEMENT))  # only the last one can still become a character
+        self._held = text.endswith(_REPLACEMENT) and self._shown != text
+        if len(self._window) > 2 * _CONTEXT_TOKENS:
+            self._start_behind(self._window)
         return new
 
     def flush(self) -> str:
-        """What was held back, with U+FFFD for a character that never ended."""
-        return self._beyond_shown(self._tokenizer.decode(self._context + self._pending))
+        """What was held back: U+FFFD for a character that never ended."""
+        if not self._held:
+            return ""
+        self._shown += _REPLACEMENT
+        self._held = False
+        return _REPLACEMENT
+
+    def _start_behind(self, tokens: list[int]) -> None:
+        self._window = tokens[-_CONTEXT_TOKENS:]
+        text = self._tokenizer.decode(self._window)
+        self._shown = text.removesuffix(_REPLACEMENT) if self._held else text
 
     def _beyond_shown(self, text: str) -> str:
-        new = text[shared_length(self._shown, text) :]
+        shown = len(self._shown) if text.startswith(self._shown) else shared_length(self._shown, text)
+        new = text[shown:]
         if new:
             self._shown = text
         return new

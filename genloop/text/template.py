@@ -1,24 +1,38 @@
-"""Chat templates, rendered in a sandbox, with message content that can never become a control token."""
+"""Chat templates, rendered as transformers renders them, but with message text that can never become a marker."""
 
-import datetime
-import functools
+import contextlib
 import hashlib
 import json
-import os
 import re
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
+
+import numpy as np
 
 from genloop import arguments
 from genloop.errors import GenloopError, InputError, ModelError
-from genloop.files import read_json, read_text
+from genloop.text.markup import has_channels, split_channels
+from genloop.text.messages import (
+    REASONING_FIELDS,
+    Message,
+    Messages,
+    fields_of,
+    holds_data,
+    joined_text,
+    message_list,
+    plain_data,
+    with_reasoning_aliases,
+)
+from genloop.text.shield import Shield, secret_digits
+from genloop.text.template_source import DEFAULT, TOOL_USE, compiled, find_sources
 from genloop.text.tokenizer import Tokenizer
 
-Message = dict[str, Any]
-Messages = str | Iterable[Mapping[str, Any]]
+_ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_OPEN_END = secret_digits()  # put after a message that is to be continued, to find its end in the rendered text
 
 
 @dataclass(frozen=True)
@@ -34,135 +48,226 @@ class TemplateOptions:
 PLAIN = TemplateOptions()
 
 
+def template_options(
+    tools: Any, variables: Any, add_generation_prompt: Any, continue_final_message: Any
+) -> TemplateOptions:
+    """The checked arguments of `Model.prepare`."""
+    if tools is not None:
+        tools = arguments.items("tools", tools, "JSON schemas in dicts")
+        for tool in tools:
+            if fields_of(tool) is None:
+                raise InputError(
+                    f"A tool must be a JSON schema in a dict, not {reprlib.repr(tool)}. Write it as "
+                    "{'type': 'function', 'function': {'name': ..., 'description': ..., 'parameters': ...}}."
+                )
+    variables = {} if variables is None else variables
+    if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
+        raise InputError(
+            f"chat_template_kwargs must be a dict of the template's variables, not {reprlib.repr(variables)}."
+        )
+    for name in _ARGUMENTS:
+        if name in variables:
+            raise InputError(f"{name} does not go in chat_template_kwargs. Pass it beside them.")
+    flags = {"add_generation_prompt": add_generation_prompt, "continue_final_message": continue_final_message}
+    for name, flag in flags.items():
+        if not isinstance(flag, bool | np.bool_):
+            raise InputError(f"{name} must be True or False, not {reprlib.repr(flag)}.")
+    prompted = bool(add_generation_prompt) and not continue_final_message
+    return TemplateOptions(tools, variables, prompted, bool(continue_final_message))
+
+
 class ChatTemplate:
-    """In rendered text, a control token's spelling inside a message stands as a placeholder, which `encode` undoes."""
+    """Rendered text holds the breaks of a `Shield`, so only `encode` can turn it into ids."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, context_length: int, title: str) -> None:
         self._title = title
         self._tokenizer = tokenizer
         self._context_length = context_length
-        self._source = _find_source(folder, tokenizer)
-        self._mark = f"\ue000{os.urandom(8).hex()}:"
-        self._placeholder = re.compile(f"{self._mark}([0-9a-f]+)\ue000")
+        self._sources = find_sources(folder, tokenizer.config.chat_template)
+        tokenizer.note_template(self._sources.get(DEFAULT, ""))
+        self._compiled: dict[str, Any] = {}
+        self._takes_parts: dict[str, bool] = {}  # by role
+        self._reserved: set[int] = set()
+        self._shields: dict[frozenset[int], Shield] = {}  # by what is reserved
 
     @property
     def exists(self) -> bool:
-        return self._source is not None
+        return DEFAULT in self._sources
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self._source).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(self._sources, sort_keys=True).encode()).hexdigest()
 
-    def require(self) -> str:
-        if self._source is None:
+    def require(self) -> None:
+        if not self.exists:
             raise ModelError(
                 f"{self._title} has no chat template. Load an instruction-tuned model, or use model.sequence."
             )
-        return self._source
+
+    def reserve(self, token: int) -> None:
+        """Makes an added token, such as the image token, one that no message can spell. It is part of the load."""
+        if token in self._tokenizer.added:
+            self._reserved.add(token)
+
+    @property
+    def shield(self) -> Shield:
+        key = frozenset(self._reserved)
+        if key not in self._shields:
+            self._shields.setdefault(key, self._new_shield())  # threads must agree on one
+        return self._shields[key]
 
     def render(self, messages: Messages, options: TemplateOptions = PLAIN, *, parts: bool = False) -> str:
-        """The conversation, up to where the assistant's reply begins. With `parts`, lists of parts stay lists."""
-        template, shielded = self._template, self._shielded(_checked(messages, parts))
-        names = [name for name in self._tokenizer.config if name.endswith("_token")]
-        tokens = {name: spelling for name in names if (spelling := self._tokenizer.named_token(name))}
-        if options.continue_final_message:
-            shielded[-1]["content"] += self._mark
-        try:
-            text: str = template.render(
-                tokens | self._shielded(options.variables),
-                messages=shielded,
-                add_generation_prompt=options.add_generation_prompt and not options.continue_final_message,
-                tools=self._shielded(options.tools),
+        """With `parts`, lists of parts go to the template as they are."""
+        self.require()
+        listed = [self._normalized(message, parts) for message in message_list(messages)]
+        name = TOOL_USE if options.tools is not None and TOOL_USE in self._sources else DEFAULT
+        shield = self.shield
+        inputs = self._inputs(listed, options, shield.text)
+        rendered = self._rendered(name, inputs, options)
+        # A template that joins or edits texts could put a marker together. Breaks at all that may open one prevent it,
+        # but can only be used where they change nothing else about what the template does.
+        wary_inputs = self._inputs(listed, options, shield.every_opener)
+        if wary_inputs != inputs:
+            with contextlib.suppress(GenloopError):
+                wary = self._rendered(name, wary_inputs, options)
+                if shield.plain(wary) == shield.plain(rendered):
+                    return shield.tidied(wary)
+        return rendered
+
+    def encode(self, text: str, *, continuation: bool = False) -> list[int]:
+        """Encodes rendered text, or a tail of it."""
+        return self.shield.encode(text, continuation=continuation)
+
+    def reply_fields(self, text: str) -> Message:
+        """The fields of the assistant's message for a generated text."""
+        if has_channels(self._sources[DEFAULT]) and text.lstrip().startswith(("<|", "to=")) and has_channels(text):
+            return split_channels(text)
+        return {"content": text}
+
+    def _normalized(self, message: Message, parts: bool) -> Message:
+        content = message.get("content")
+        if isinstance(content, list | tuple) and not parts and not holds_data(message):
+            text = joined_text(content)
+            if not self._reads_parts(message["role"]) or not all(
+                isinstance(part, Mapping) and part.get("type") == "text" for part in content
+            ):
+                message["content"] = text
+        if message["role"] == "assistant" and isinstance(message.get("content"), str):
+            message |= self.reply_fields(message["content"])
+        return with_reasoning_aliases(message)
+
+    def _inputs(
+        self, messages: list[Message], options: TemplateOptions, shielded: Callable[[str], str]
+    ) -> dict[str, Any]:
+        """The template's variables, in copies whose texts are shielded."""
+
+        def text(value: str) -> str:
+            self._tokenizer.refuse_oversize(value, self._context_length)
+            return shielded(value)
+
+        copies = plain_data(messages, text)
+        for message, copy in zip(messages, copies, strict=True):
+            for name in ("content", *REASONING_FIELDS):
+                if message["role"] == "assistant" and name in message:
+                    copy[name] = plain_data(message[name], self.shield.reply)
+        variables = {name: plain_data(value, text) for name, value in options.variables.items()}
+        return {**variables, "messages": copies, "tools": plain_data(options.tools, text)}
+
+    def _rendered(self, name: str, inputs: dict[str, Any], options: TemplateOptions) -> str:
+        inputs = inputs | {"add_generation_prompt": options.add_generation_prompt}
+        if not options.continue_final_message:
+            return self._run_with_calls(name, inputs)
+        *earlier, last = inputs["messages"]
+        opened, words = _left_open(last)
+        rendered = self._run_with_calls(name, inputs | {"messages": [*earlier, opened]})
+        head, found, tail = rendered.rpartition(_OPEN_END)
+        if not found or words.strip() not in rendered:
+            raise InputError(
+                "The last message cannot be continued, because the model's chat template leaves it out or changes it. "
+                "Prepare the messages before it, and append its text to the sequence."
             )
+        return head if tail.startswith(" ") else head.rstrip()  # a template that trims would trim this end too
+
+    def _run_with_calls(self, name: str, inputs: dict[str, Any]) -> str:
+        """A message that only calls tools has no content, which some templates need stated as None, and some as ""."""
+        messages = inputs["messages"]
+        try:
+            return self._run(name, inputs)
+        except ModelError as error:
+            if all("content" in message for message in messages):
+                raise
+            for nothing in (None, ""):
+                filled = [{"content": nothing, **each} if each.get("tool_calls") else each for each in messages]
+                with contextlib.suppress(ModelError):
+                    return self._run(name, inputs | {"messages": filled})
+            raise InputError(f"{error} A message has no 'content': give it one, if only \"\".") from error
+
+    def _run(self, name: str, inputs: dict[str, Any]) -> str:
+        if name not in self._compiled:
+            self._compiled[name] = compiled(self._sources[name], self._title)
+        defaults = {"tools": None, "documents": None, "add_generation_prompt": False}
+        try:
+            text: str = self._compiled[name].render(self._tokenizer.config.named | defaults | inputs)
         except GenloopError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise ModelError(f"The chat template of {self._title} failed on these messages: {error}.") from error
-        return text.rpartition(self._mark)[0] if options.continue_final_message else text
+        return text
 
-    def encode(self, text: str, *, continuation: bool = False) -> list[int]:
-        """Encodes rendered text, or a tail of it."""
-        tokenizer, ids = self._tokenizer, list[int]()
-        spelled = tokenizer.control_pattern.findall(text)
-        if self._mark not in text:
-            ids = tokenizer.encode(text, continuation=continuation)
-            if sum(token in tokenizer.control for token in ids) <= len(spelled):  # a normalizer made none of its own
-                return ids
-            ids = []
-        pieces = tokenizer.control_pattern.split(text)
-        for before, piece, after in zip([None, *spelled], pieces, [*spelled, None], strict=True):
-            plain = self._placeholder.sub(lambda match: bytes.fromhex(match[1]).decode(), piece)
-            ids += tokenizer.encode_between(before, plain, after, continuation=continuation)
-            ids += [] if after is None else tokenizer.encode(after)
-        return ids
-
-    def _shielded(self, value: Any) -> Any:
-        if isinstance(value, str):
-            self._tokenizer.refuse_oversize(value, self._context_length)
-            return self._tokenizer.control_pattern.sub(
-                lambda match: f"{self._mark}{match[0].encode().hex()}\ue000", value
-            )
-        if isinstance(value, Mapping):
-            return {self._shielded(key): self._shielded(member) for key, member in value.items()}
-        return [self._shielded(member) for member in value] if isinstance(value, list | tuple) else value
-
-    @functools.cached_property
-    def _template(self) -> Any:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        # The dialect that transformers gives its templates. Its {% generation %} tags only matter in training.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda pattern: datetime.datetime.now().strftime(pattern)
-        source = re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", self.require())
+    def _probe(self, *turns: tuple[str, Any]) -> str:
+        """What the template makes of these roles and contents, or "" if it does not take them."""
+        messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return environment.from_string(source)
-        except TemplateError as error:
-            raise ModelError(f"The chat template of {self._title} is not valid Jinja: {error}.") from error
+            return self._run(DEFAULT, {"messages": messages}) if self.exists else ""
+        except GenloopError:
+            return ""
+
+    def _reads_parts(self, role: str) -> bool:
+        """Whether the template shows a list of text parts as text. The others get them joined."""
+        if role not in self._takes_parts:
+            turns = [("user", "a"), ("assistant", "b"), ("user", "c")]
+            if role == "system":
+                turns.insert(0, (role, "s"))
+            listed = [(who, [{"type": "text", "text": text}] if who == role else text) for who, text in turns]
+            self._takes_parts[role] = listed != turns and self._probe(*listed) == self._probe(*turns) != ""
+        return self._takes_parts[role]
+
+    def _new_shield(self) -> Shield:
+        """The markers are the control tokens, and the other added tokens that the template can write."""
+        tokenizer = self._tokenizer
+        others = {token: text for token, text in tokenizer.added.items() if token not in tokenizer.control}
+        if not others and not tokenizer.markup:
+            return Shield(tokenizer, tokenizer.control, ())
+        reply, question = secret_digits(), secret_digits()
+        dialogue = [("user", "a"), ("assistant", reply), ("user", question)]
+        shown = self._probe(*dialogue)
+        between_turns = shown.partition(reply)[2].partition(question)[0] + "".join(tokenizer.config.ends)
+        # A template may also make a marker of a role's name.
+        writable = [*self._sources.values(), shown, between_turns, self._probe(("system", "s"), *dialogue)]
+        writable += [self._probe(*dialogue[:2], ("tool", "t")), *tokenizer.config.named.values()]
+        written = "\0".join(writable)
+        markers = {*tokenizer.control, *self._reserved}
+        for token, text in others.items():
+            if _MARKER_SHAPE.fullmatch(text) or (text in written and not _is_prose(text)):
+                markers.add(token)
+        in_replies = {token for token, text in (others | tokenizer.markup).items() if text not in between_turns}
+        return Shield(tokenizer, markers, in_replies - self._reserved)
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise InputError(f"The model's chat template refuses these messages: {reason}")
+def _is_prose(spelling: str) -> bool:
+    """Some vocabularies list words, signs and runs of whitespace as added tokens."""
+    return len(spelling.strip()) < 2 or spelling.strip().isalnum()
 
 
-def _find_source(folder: Path, tokenizer: Tokenizer) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
-    source = read_json(folder / "chat_template.json", optional=True).get("chat_template")  # a processor's knows images
-    source = source or tokenizer.config.get("chat_template")
-    if isinstance(source, list):
-        source = next((e.get("template") for e in source if isinstance(e, dict) and e.get("name") == "default"), None)
-    return source if isinstance(source, str) else None
-
-
-def _is_image(part: object) -> bool:
-    return isinstance(part, Mapping) and (str(part.get("type")).startswith("image") or part.get("image") is not None)
-
-
-def _checked(messages: Messages, parts: bool) -> list[Message]:
-    if isinstance(messages, str):
-        return [{"role": "user", "content": messages}]
-    checked = []
-    for message in [messages] if isinstance(messages, Mapping) else arguments.items("messages", messages, "dicts"):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError(f"A message must be a dict with a 'role' and a 'content', not {reprlib.repr(message)}.")
-        content = message.get("content")
-        if parts and isinstance(content, list):
-            checked.append(dict(message))
-            continue
-        if isinstance(content, list) and any(map(_is_image, content)):
-            raise InputError("A message holds an image, but this model has no vision stage. Load a vision model.")
-        if isinstance(content, list) and all(
-            isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content
-        ):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
-            raise InputError(f"A message's content must be a str, not {reprlib.repr(content)}.")
-        checked.append({**message, "content": content})
-    if not checked:
-        raise InputError("There are no messages. Pass a str, or a list of dicts with a 'role' and a 'content'.")
-    return checked
+def _left_open(message: Message) -> tuple[Message, str]:
+    """A copy with a mark and a space after its last text, and that text."""
+    content = message.get("content")
+    if isinstance(content, str):
+        return message | {"content": f"{content}{_OPEN_END} "}, content
+    parts = list(content) if isinstance(content, list | tuple) else []
+    for index in reversed(range(len(parts))):
+        text = parts[index].get("text") if isinstance(parts[index], dict) else None
+        if isinstance(text, str):
+            parts[index] = parts[index] | {"text": f"{text}{_OPEN_END} "}
+            return message | {"content": parts}, text
+    raise InputError("continue_final_message is set, but the last message has no text in its 'content' to continue.")

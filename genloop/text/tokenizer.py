@@ -1,11 +1,10 @@
 """A folder's tokenizer, and the ways in which text is encoded with it."""
 
 import functools
-import hashlib
 import itertools
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,64 +13,94 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop.errors import ContextLengthError, InputError
-from genloop.files import read_json
-from genloop.text.tokenizer_file import parse, read_source
+from genloop.text.markup import markup_of
+from genloop.text.tokenizer_config import TokenizerConfig
+from genloop.text.tokenizer_file import content_digest, parse, read_source
+
+History = Sequence[int] | NDArray[np.int64]
 
 _MIDDLE = "a"  # put before a character to see what it encodes to in the middle of a text
 
 
 class Tokenizer:
+    """A SentencePiece-style tokenizer puts a space before a text, and some kinds do so again after each added token."""
+
     def __init__(self, folder: Path) -> None:
-        self._source = read_source(folder)
+        self.config = TokenizerConfig(folder)
+        self._source = read_source(folder, self.config)
         self.backend = parse(self._source)
-        self.config = {
-            **read_json(folder / "special_tokens_map.json", optional=True),
-            **read_json(folder / "tokenizer_config.json", optional=True),
-        }
-        added = self.backend.get_added_tokens_decoder()
-        self.control: dict[int, str] = {token: entry.content for token, entry in added.items() if entry.special}
-        self._control_entries = {entry.content: entry for entry in added.values() if entry.special}
-        spellings = sorted(self.control.values(), key=len, reverse=True)
-        self.control_pattern = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
-        self._variants = {(True, False): self.backend}
+        entries = self.backend.get_added_tokens_decoder()
+        self._entries = {entry.content: entry for entry in entries.values()}
+        self.added: dict[int, str] = {token: entry.content for token, entry in entries.items()}
+        self.control: dict[int, str] = {token: entry.content for token, entry in entries.items() if entry.special}
+        self.markup = markup_of(self.control)
+        self._variants = {(frozenset[int](), False): self.backend}
+        self._control_ids = frozenset(self.control)
+        self._role_markers = frozenset[int]()
         self._encodable: set[str] = set()
         self.bos = self._leading_tokens()
 
-    def named_token(self, name: str) -> str | None:
-        """The spelling of `bos_token`, `eos_token` and the like."""
-        value = self.config.get(name)
-        value = value.get("content") if isinstance(value, dict) else value
-        return value if isinstance(value, str) else None
-
     @property
     def eos_ids(self) -> tuple[int, ...]:
-        token = self.backend.token_to_id(self.named_token("eos_token") or "")
-        return () if token is None else (token,)
+        """The end tokens that the tokenizer's own configs name."""
+        tokens = map(self.backend.token_to_id, dict.fromkeys(self.config.ends))
+        return tuple(token for token in tokens if token is not None)
 
     def encode(self, text: str, *, special: bool = True, continuation: bool = False) -> list[int]:
         """Adds no BOS. A continuation also gets no leading space from a SentencePiece-style tokenizer."""
         if not isinstance(text, str):
             raise InputError(f"Text must be a str, not {type(text).__name__}.")
         self._refuse_unencodable(text)
-        continuation = continuation and self._adds_space
-        if continuation and special and (control := self.control_pattern.search(text)):
-            cut = control.start()  # from a control token on, the usual rules hold
-            return self.encode(text[:cut], continuation=True) + self.encode(text[cut:])
-        ids = self._run(text, True, continuation)
-        return ids if special or self.control.keys().isdisjoint(ids) else self._run(text, False, continuation)
+        return self._encode(text, frozenset() if special else self._control_ids, continuation)
 
     def encode_after(self, history: NDArray[np.int64], text: str) -> list[int]:
         """The ids that continue `history` with `text`. An empty history gets its BOS."""
-        begun = len(history) > len(self.bos) or history.tolist() not in ([], self.bos)
-        ids = self.encode(text, continuation=begun)
-        return ids if len(history) or ids[: len(self.bos)] == self.bos else self.bos + ids
+        if self._is_start(history):
+            ids = self.encode(text)
+            return ids if len(history) or ids[: len(self.bos)] == self.bos else self.bos + ids
+        self._refuse_unencodable(text)
+        last = int(history[-1])
+        if last in self.added:  # which may swallow whitespace, or have a space put after it
+            ids = self._encode(self.added[last] + text)
+            if ids[:1] == [last]:
+                return ids[1:]
+        return self._encode(text, continuation=True)
 
-    def adds_space_after(self, history: NDArray[np.int64]) -> bool:
-        """Whether text that follows `history` gets a leading space from the tokenizer, which is no part of the text."""
+    def adds_space_after(self, history: History) -> bool:
+        """Whether a leading space after `history` is no part of the text: the tokenizer adds it, or a reply starts."""
         if not self._adds_space:
             return False
-        last = self.control.get(int(history[-1])) if len(history) else ""
-        return last is not None and self.encode(last + _MIDDLE)[bool(last) :] == self.encode(_MIDDLE)
+        if self._is_start(history):
+            return True
+        last = int(history[-1])
+        if last in self._role_markers:
+            return True
+        return last in self.added and self._encode(self.added[last] + _MIDDLE) == [last, *self.letter]
+
+    def note_template(self, source: str) -> None:
+        """A chat model starts its replies with a space as it does any text, whether or not its tokenizer would."""
+        self._role_markers = frozenset(token for token, spelling in self.control.items() if spelling in source)
+
+    def encode_between(
+        self, before: int | None, text: str, after: int | None, *, hidden: frozenset[int], continuation: bool
+    ) -> list[int]:
+        """Text as it is encoded between two added tokens, but with the spellings of the `hidden` ones as plain text.
+
+        None stands for an end of the text.
+        """
+        self._refuse_unencodable(text)
+        if after is not None and self._entries[self.added[after]].lstrip:
+            text = text.rstrip()
+        if before is not None:
+            if self._entries[self.added[before]].rstrip:
+                text = text.lstrip()
+            continuation = self._encode(self.added[before] + _MIDDLE) != [before, *self.letter]
+        return self._encode(text, hidden, continuation)
+
+    @functools.cached_property
+    def letter(self) -> list[int]:
+        """The ids of a text of one letter."""
+        return self._run(_MIDDLE, frozenset(), False)
 
     def encode_source(self, text: str) -> list[int]:
         """For an encoder: with whatever the tokenizer puts around a text, such as T5's end token."""
@@ -85,15 +114,6 @@ class Tokenizer:
         text: str = self.backend.decode(tokens, skip_special_tokens=not special)
         return text
 
-    def encode_between(self, before: str | None, text: str, after: str | None, *, continuation: bool) -> list[int]:
-        """Plain text, encoded as it would be between these control tokens. None stands for an end of the text."""
-        if after is not None and self._control_entries[after].lstrip:
-            text = text.rstrip()
-        if before is not None:
-            text = text.lstrip() if self._control_entries[before].rstrip else text
-            continuation = self.encode(before + _MIDDLE)[1:] != self.encode(_MIDDLE)  # some add a space again here
-        return self.encode(text, special=False, continuation=continuation)
-
     def refuse_oversize(self, text: str, context_length: int) -> None:
         """Refuses text that cannot fit however it is split, without the cost of encoding it."""
         if len(text) > 8 * context_length and len(text) > self._longest_token * context_length:
@@ -103,14 +123,11 @@ class Tokenizer:
 
     def digest(self, eos_ids: Sequence[int]) -> str:
         """Equal for equal content, wherever the files lie and however their JSON is laid out."""
-        spec = json.loads(self._source)
-        for unused in ("version", "truncation", "padding"):
-            spec.pop(unused, None)
-        named = {
-            name: self.named_token(name) for name in self.config if self.named_token(name) and name.endswith("_token")
-        }
-        content = json.dumps([spec, named, self.bos, sorted(eos_ids)], sort_keys=True)
-        return hashlib.sha256(content.encode()).hexdigest()
+        return content_digest(self._source, [self.config.named, self.bos, sorted(eos_ids)])
+
+    def is_silent(self, token: int) -> bool:
+        """Whether `decode` leaves it out: a control token, or an id that only pads the model's vocabulary."""
+        return token in self.control or self.backend.id_to_token(token) is None
 
     @functools.cached_property
     def fingerprint(self) -> int:
@@ -149,20 +166,58 @@ class Tokenizer:
         settings = [json.loads(part.__getstate__()) for part in parts if part is not None]
         return bool(_without_leading_space(settings) != settings)
 
-    def _run(self, text: str, special: bool, continuation: bool) -> list[int]:
-        variant = self._variants.get((special, continuation))
-        if variant is None:  # a copy, because changing the user-visible tokenizer would race with other threads
-            source = self._source
-            if continuation:
-                spec = json.loads(source)
-                for part in ("normalizer", "pre_tokenizer"):
-                    spec[part] = _without_leading_space(spec.get(part))
-                source = json.dumps(spec)
-            variant = parse(source)
-            variant.encode_special_tokens = not special
-            self._variants[special, continuation] = variant
+    @functools.cached_property
+    def _separators(self) -> re.Pattern[str]:
+        """The added tokens at which a text is cut before a space is put before its parts."""
+        return any_of(spelling for spelling, entry in self._entries.items() if entry.special or not entry.normalized)
+
+    def _is_start(self, history: History) -> bool:
+        return len(history) <= len(self.bos) and list(history) in ([], self.bos)
+
+    def _encode(self, text: str, hidden: frozenset[int] = frozenset(), continuation: bool = False) -> list[int]:
+        continuation = continuation and self._adds_space
+        for match in self._separators.finditer(text) if continuation else ():
+            if self.backend.token_to_id(match[0]) not in hidden:  # from an added token on, the usual rules hold
+                head = text[: match.start()]
+                if self._entries[match[0]].lstrip:
+                    head = head.rstrip()
+                return self._run_hiding(head, hidden, True) + self._run_hiding(text[match.start() :], hidden, False)
+        return self._run_hiding(text, hidden, continuation)
+
+    def _run_hiding(self, text: str, hidden: frozenset[int], continuation: bool) -> list[int]:
+        ids = self._run(text, frozenset(), continuation)
+        if hidden.isdisjoint(ids):
+            return ids
+        plain = list[int]()
+        for token in self._run(text, hidden, continuation):
+            if token in hidden and self.added[token] in text:  # it is also an ordinary piece of the vocabulary
+                for character in self.added[token]:
+                    plain += self._run(character, hidden, self._adds_space)
+            else:
+                plain.append(token)
+        return plain
+
+    def _run(self, text: str, hidden: frozenset[int], continuation: bool) -> list[int]:
+        variant = self._variants.get((hidden, continuation))
+        if variant is None:
+            variant = self._variant(hidden, continuation)
+            self._variants[hidden, continuation] = variant
         ids: list[int] = variant.encode(text, add_special_tokens=False).ids
         return ids
+
+    def _variant(self, hidden: frozenset[int], continuation: bool) -> tokenizers.Tokenizer:
+        """A copy, because changing the user-visible tokenizer would race with other threads."""
+        source = self._source
+        if continuation or not hidden <= self._control_ids:
+            spec = json.loads(source)
+            for part in ("normalizer", "pre_tokenizer") if continuation else ():
+                spec[part] = _without_leading_space(spec.get(part))
+            for entry in spec["added_tokens"]:
+                entry["special"] = entry["special"] or self.backend.token_to_id(entry["content"]) in hidden
+            source = json.dumps(spec)
+        variant = parse(source)
+        variant.encode_special_tokens = bool(hidden)
+        return variant
 
     def _refuse_unencodable(self, text: str) -> None:
         """A vocabulary may lack some bytes and have no unknown token, and `tokenizers` then drops them in silence."""
@@ -191,7 +246,8 @@ class Tokenizer:
 
     def _leading_tokens(self) -> list[int]:
         """What starts a text: the config's word on BOS, or else whatever the tokenizer's post-processor puts first."""
-        wanted, spelling = self.config.get("add_bos_token"), self.named_token("bos_token")
+        wanted = self.config.add_bos_token
+        spelling = self.config.named.get("bos_token")
         if wanted is False:
             return []
         if wanted and spelling and (token := self.backend.token_to_id(spelling)) is not None:
@@ -199,6 +255,11 @@ class Tokenizer:
         encoding = self.backend.encode(_MIDDLE)
         mask = encoding.special_tokens_mask
         return list(encoding.ids[: mask.index(0)]) if 0 in mask else []
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of these that starts first, as a tokenizer finds its added tokens."""
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def _without_leading_space(setting: Any) -> Any:

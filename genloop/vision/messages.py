@@ -6,9 +6,8 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from genloop import arguments
 from genloop.errors import InputError
-from genloop.text.template import Message, Messages
+from genloop.text.messages import Message, Messages, fields_of, holds_data, message_list
 from genloop.vision.options import IMAGE_OPTIONS
 
 SOURCE_KEYS = ("image", "path", "url")  # of an image part, as in transformers
@@ -31,14 +30,12 @@ def image_list(images: Any) -> list[Any]:
 
 
 def with_parts(messages: Messages, images: Any = None) -> tuple[list[Message], list[dict[str, Any]]]:
-    """Copies in which all content is a list of text parts and bare image parts, and the image parts in their order.
+    """Copies in which all content but a tool's data is a list of text parts and bare image parts, and the image parts.
 
-    Those have an "image", and perhaps options of their own.
+    Those are in order, and have an "image", and perhaps options of their own.
     """
-    if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
-    given = [messages] if isinstance(messages, Mapping) else arguments.items("messages", messages, "dicts")
-    copies, spare = [_copy(message) for message in given], image_list(images)
+    copies = [_with_parts(message) for message in message_list(messages)]
+    spare = image_list(images)
     bare = [part for part in _image_parts(copies) if part["image"] is None]
     if len(bare) > len(spare):
         raise InputError(
@@ -51,7 +48,7 @@ def with_parts(messages: Messages, images: Any = None) -> tuple[list[Message], l
         asked = [message for message in copies if message["role"] == "user"]
         if not asked:
             raise InputError("There is no user message for the images to go in. Add one.")
-        parts = asked[-1]["content"]
+        parts = asked[-1].setdefault("content", [])
         first_text = next((index for index, part in enumerate(parts) if part["type"] == "text"), len(parts))
         parts[first_text:first_text] = [{"type": "image", "image": image} for image in spare]
     found = [dict(part) for part in _image_parts(copies)]
@@ -61,34 +58,34 @@ def with_parts(messages: Messages, images: Any = None) -> tuple[list[Message], l
     return copies, found
 
 
+def has_parts(message: Message) -> bool:
+    return "content" in message and not holds_data(message)
+
+
 def _image_parts(messages: list[Message]) -> list[dict[str, Any]]:
-    return [part for message in messages for part in message["content"] or () if part["type"] == "image"]
+    parts = (part for message in messages if has_parts(message) for part in message["content"])
+    return [part for part in parts if part["type"] == "image"]
 
 
-def _copy(message: Any) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"A message must be a dict with a 'role' and a 'content', not {reprlib.repr(message)}.")
-    content = message.get("content")
-    if content is None and message.get("tool_calls") and message["role"] != "user":
-        return {**message, "content": None}
-    if not isinstance(content, str | list | tuple):
-        raise InputError(f"A message's content must be a str or a list of parts, not {reprlib.repr(content)}.")
-    if stray := [name for name in ("image", "images") if message.get(name) is not None]:
-        raise InputError(f"A message has no {stray[0]!r}. Put {{'type': 'image', 'image': ...}} in its content.")
-    return {
-        **message,
-        "content": [_part(part) for part in ([content] if isinstance(content, str) else content or [""])],
-    }
+def _with_parts(message: Message) -> Message:
+    for name in ("image", "images"):
+        if name in message:
+            raise InputError(f"A message has no {name!r}. Put {{'type': 'image', 'image': ...}} in its content.")
+    if not has_parts(message):
+        return message
+    content = message["content"]
+    parts = [content] if isinstance(content, str) else content or [""]
+    return message | {"content": [_part(part) for part in parts]}
 
 
 def _part(part: Any) -> dict[str, Any]:
-    fields = {"text": part} if isinstance(part, str) else part if isinstance(part, Mapping) else {}
+    fields = {"text": part} if isinstance(part, str) else fields_of(part) or {}
     is_image, text = fields.get("type") == "image", fields.get("text")
     if isinstance(text, str) and (text if is_image else fields.get("image") is not None):
         raise InputError("A part of a message holds both text and an image. Give each a part of its own.")
     if is_image:
-        source = next((part[key] for key in SOURCE_KEYS if part.get(key) is not None), None)
-        return {"type": "image", "image": source} | {name: part[name] for name in IMAGE_OPTIONS if name in part}
+        source = next((fields[key] for key in SOURCE_KEYS if fields.get(key) is not None), None)
+        return {"type": "image", "image": source} | {name: fields[name] for name in IMAGE_OPTIONS if name in fields}
     if isinstance(text, str):
         return {"type": "text", "text": text}
     raise InputError(

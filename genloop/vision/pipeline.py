@@ -16,7 +16,8 @@ from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
 from genloop.loading.vetting import vetted
 from genloop.runtime.device import Device
-from genloop.text.template import PLAIN, ChatTemplate, Messages, TemplateOptions
+from genloop.text.messages import Messages
+from genloop.text.template import PLAIN, ChatTemplate, TemplateOptions
 from genloop.text.tokenizer import Tokenizer
 from genloop.vision.arrays import as_array
 from genloop.vision.encoder import Encoder, feature_rows
@@ -90,6 +91,10 @@ class Vision:
             self._refuse_oversize(tokens, f"The first {len(images)} image(s) take")
         ids = family.ids(self._prompter.between_slots(text), images, self._prompter.encode, continuation)
         return Inputs(input_ids=ids[None], **(family.tensors(images, ids) if images else {}))
+
+    def count_pictures(self, text: str) -> int:
+        """In rendered text."""
+        return len(self._prompter.between_slots(text)) - 1
 
     def split(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], list[Span]]:
         """Encodes the images. The rest has the ids, and whatever does not belong to the vision stage."""

@@ -6,8 +6,10 @@ import re
 from typing import Any
 
 from genloop.errors import InputError, ModelError
-from genloop.text.template import ChatTemplate, Message, TemplateOptions
+from genloop.text.messages import Message
+from genloop.text.template import ChatTemplate, TemplateOptions
 from genloop.vision.families.base import Family
+from genloop.vision.messages import has_parts
 
 
 class Prompter:
@@ -17,14 +19,13 @@ class Prompter:
         self._template, self._family, self._tokenizer = template, family, family.tokenizer
         self._mark = f"\ue001{os.urandom(8).hex()}"
         self._slot = re.compile(f"{self._mark}:[0-9a-f]+\ue001")
-        self._break = f"{self._mark}|"
+        template.reserve(family.token_id)  # some tokenizers do not count the image token as a control token
 
     def render(self, messages: list[Message], keys: list[str], options: TemplateOptions) -> str:
         """`messages` have lists of parts. A slot holds its image's key, so equal texts mean equal images."""
         self._template.require()
         spelling = self._family.token if self._takes_parts else f"{self._mark}?"
-        contents = [self._content(message["content"], spelling) for message in messages]
-        shown = [message | {"content": content} for message, content in zip(messages, contents, strict=True)]
+        shown = [self._shown(message, spelling) if has_parts(message) else message for message in messages]
         first, *others = self._template.render(shown, options, parts=self._takes_parts).split(spelling)
         if len(others) != len(keys):
             raise InputError(
@@ -38,29 +39,19 @@ class Prompter:
 
     def encode(self, text: str, continuation: bool) -> list[int]:
         """A text that continues none starts with BOS once, as processors leave that to the tokenizer."""
-        first, *others = text.split(self._break)
-        ids, bos = self._template.encode(first, continuation=continuation), self._tokenizer.bos
-        ids = ids if continuation or ids[: len(bos)] == bos else bos + ids
-        return ids + [token for other in others for token in self._template.encode(other, continuation=True)]
+        ids = self._template.encode(text, continuation=continuation)
+        bos = self._tokenizer.bos
+        return ids if continuation or ids[: len(bos)] == bos else bos + ids
 
-    def _content(self, parts: list[dict[str, Any]] | None, spelling: str) -> Any:
-        if parts is None:
-            return None
+    def _shown(self, message: Message, spelling: str) -> Message:
         merged: list[dict[str, Any]] = []
-        for part in parts:  # else a control token could be spelt across two parts
+        for part in message["content"]:  # else a control token could be spelt across two parts
             if merged and "text" in part and "text" in merged[-1]:
                 part = part | {"text": merged.pop()["text"] + part["text"]}
             merged.append(part)
-        merged = [part | {"text": self._plain(part["text"])} if "text" in part else part for part in merged]
         if self._takes_parts:
-            return merged
-        return "".join(part.get("text", spelling + self._family.after_image) for part in merged)
-
-    def _plain(self, text: str) -> str:
-        """The template shields control tokens, but some tokenizers do not count the image token as one."""
-        token = self._family.token
-        is_control = self._family.token_id in self._tokenizer.control
-        return text if is_control else text.replace(token, token[0] + self._break + token[1:])
+            return message | {"content": merged}
+        return message | {"content": "".join(part.get("text", spelling + self._family.after_image) for part in merged)}
 
     @functools.cached_property
     def _takes_parts(self) -> bool:

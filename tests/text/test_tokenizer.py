@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.text.tokenizer_config import TokenizerConfig
 from genloop.text.tokenizer_file import parse, read_source
 from tests.support.helpers import copy_of, edit_json
 from tests.support.tiny import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
@@ -72,4 +73,4 @@ def test_a_character_that_the_vocabulary_lacks_is_an_error(folder, tmp_path):
 def test_the_cached_form_has_the_same_merges(tmp_path, left):
     original = tokenizers.Tokenizer(tokenizers.models.BPE({left: 0, "b": 1, left + "b": 2}, [(left, "b")]))
     original.save(str(tmp_path / "tokenizer.json"))
-    assert parse(read_source(tmp_path)).to_str() == original.to_str()
+    assert parse(read_source(tmp_path, TokenizerConfig(tmp_path))).to_str() == original.to_str()
