@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from genloop import arguments
 from genloop.core.given import array_digest
@@ -23,15 +23,6 @@ from genloop.vision.messages import is_url
 MAX_PIXELS = 120_000_000
 MAX_BYTES = 512 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # some of Pillow's others start programs
-_TURNS = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 _FILTERS = threading.Lock()  # warning filters belong to the whole process
 
 
@@ -124,7 +115,7 @@ def _check_size(name: str, width: int, height: int) -> None:
 def _decoding(name: str) -> Iterator[None]:
     try:
         yield
-    except GenloopError:
+    except (GenloopError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} is past the limit of {MAX_PIXELS:,} pixels. Scale it down.") from error
@@ -147,15 +138,19 @@ def _as_shown(name: str, image: Image.Image) -> Image.Image:
     """Always a new image. Of an animation, it is the current frame."""
     _check_size(name, *image.size)
     image.load()  # first, since this already turns a TIFF
-    turn = None
-    with contextlib.suppress(Exception), _FILTERS, warnings.catch_warnings(action="ignore"):  # broken EXIF says nothing
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     if image.mode.startswith(("I", "F")):
-        image = _of_deep_grey(name, image)
+        shown = _of_deep_grey(name, image)
     elif image.mode == "CMYK":
-        image = _of_inks(image)
-    image = _over_white(image)
-    return image if turn is None else image.transpose(turn)
+        shown = _of_inks(image)
+    else:
+        shown = image
+    shown = _over_white(shown)
+    # Only the orientation is handed on: Pillow writes the other tags back, and fails on some that cameras store.
+    shown.info = {}
+    with contextlib.suppress(Exception), _FILTERS, warnings.catch_warnings(action="ignore"):  # broken EXIF says nothing
+        shown.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
+    ImageOps.exif_transpose(shown, in_place=True)
+    return shown
 
 
 def _of_deep_grey(name: str, image: Image.Image) -> Image.Image:

@@ -129,6 +129,23 @@ def test_a_photo_on_its_side_and_one_with_broken_exif():
     np.testing.assert_array_equal(read(saved(RGB, "JPEG", exif=b"Exif\0\0II*\0\xff\xff\0\0broken")), upright)
 
 
+def test_a_photo_is_turned_although_another_tag_has_the_wrong_type():
+    """Its XResolution is text, which Pillow can read but not write."""
+    entries = struct.pack("<HHIHH", 0x0112, 3, 1, 6, 0) + struct.pack("<HHI4s", 0x011A, 2, 4, b"abc")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    np.testing.assert_array_equal(read(saved(STORED[6].copy(), exif=exif)), RGB)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "I;16"])
+def test_a_photo_is_turned_once_and_its_source_is_left_alone(mode):
+    (exif := Image.Exif())[0x0112] = 6
+    stored = np.rot90(GREY).copy()
+    image = Image.fromarray(stored.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(stored).convert(mode)
+    source = Image.open(io.BytesIO(saved(image, exif=exif)))
+    np.testing.assert_array_equal(read(snapshot(source).rgb()), GREY_RGB)
+    assert (source.size, source.getexif()[0x0112]) == ((6, 9), 6)
+
+
 def test_transparency_is_over_white():
     alpha = np.resize(np.array([0, 64, 255], np.uint8), GREY.shape)
     share = alpha[:, :, None] / 255
