@@ -5,7 +5,6 @@ import json
 
 import numpy as np
 import pytest
-import soundfile
 from PIL import Image
 
 import genloop
@@ -17,6 +16,7 @@ from genloop.vision.images import FORMATS, snapshot
 from stress import mutations
 from stress.fuzzing import fuzz
 from tests.support.parakeet import melody
+from tests.support.recordings import RECORDERS, encoded, recorded
 from tests.support.vision import picture
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a"]}
@@ -106,11 +106,13 @@ def samples_of(data):
         return audio.read(0, 1 << 26)
 
 
-def sounds(form, subtype):
+def sounds(kind):
     """A file that is only cut short gives the start of its sound, if anything."""
     stereo = np.stack([melody([1, 2, 3]), melody([3, 2, 1])], axis=1)
-    soundfile.write(file := io.BytesIO(), stereo, 48000 if subtype == "OPUS" else 16000, subtype, format=form)
-    whole = file.getvalue()
+    if kind in RECORDERS:
+        whole = recorded(stereo[:, 0].copy(), kind)
+    else:
+        whole = encoded(stereo, 48000 if "OPUS" in kind else 16000, *kind.split())
     want = samples_of(whole)
 
     def case(rng, folder, notes):
@@ -137,7 +139,8 @@ def sounds(form, subtype):
         "OGG VORBIS",
         "OGG OPUS",
         "MP3 MPEG_LAYER_III",
+        *RECORDERS,
     ],
 )
 def test_audio(kind, tmp_path):
-    fuzz(400, tmp_path, sounds, *kind.split())
+    fuzz(400, tmp_path, sounds, kind)

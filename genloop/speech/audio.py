@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Any, Self
 
@@ -18,6 +19,7 @@ MIN_RATE, MAX_RATE = 1_000, 1_536_000
 MAX_CHANNELS = 64
 MAX_PEAK = 100  # floats may clip well past 1, but not by as much as integers that were never scaled
 _BLOCK_FRAMES = 1 << 16
+_OPPOSITE = -0.5  # a channel whose correlation with the others is below this would cancel them
 
 Samples = NDArray[np.float32]
 AudioSource = str | os.PathLike[str] | bytes | IO[bytes] | ArrayLike
@@ -57,6 +59,8 @@ class Audio:
         while missing > 0 and (block := next(self._blocks, None)) is not None:
             pieces.append(block)
             missing -= len(block)
+        if missing > 0:
+            self._stated_seconds = 0.0  # it was an estimate, and all has been read
         self._held, self._offset = np.concatenate(pieces), start
         if not start and not len(self._held):
             raise InputError(f"{self._name} is empty: it has no samples.")
@@ -66,6 +70,8 @@ class Audio:
         from genloop.speech.audio_file import AudioFile
 
         with contextlib.ExitStack() as stack:
+            if isinstance(source, str) and re.match(r"[a-zA-Z][\w+.-]+://", source):
+                raise InputError(f"The audio {source[:60]!r} is a URL, and none is fetched. Pass a path or the bytes.")
             if isinstance(source, str | os.PathLike):
                 self._name = str(path := arguments.path("audio", source))
                 try:
@@ -74,11 +80,21 @@ class Audio:
                     cause = getattr(error, "strerror", error)
                     raise InputError(f"{self._name[:200]} cannot be read: {cause}. Pass an audio file.") from error
             file = AudioFile(source if hasattr(source, "read") else io.BytesIO(source), self._name)
+            integer_peak = 0
+            has_low_bits = False
             for block, rate in stack.enter_context(contextlib.closing(file.blocks())):
                 if self._given_rate not in (None, rate):
                     raise InputError(f"{self._name} is at {rate} Hz, not {self._given_rate:g}. Leave out sample_rate.")
                 self._stated_seconds = file.seconds
+                if block.dtype == np.int32:
+                    integer_peak = max(integer_peak, _peak(block))
+                    has_low_bits = has_low_bits or _has_low_bits(block)
                 yield block, _checked_rate(f"The sample rate of {self._name}", rate)
+            if has_low_bits and integer_peak <= 2**15:
+                raise InputError(
+                    f"{self._name} has 32-bit samples, but none is larger than {integer_peak}, which is inaudible. "
+                    "If they are 16-bit values, write the file from int16."
+                )
 
     def _array_blocks(self, source: Any) -> Generator[Block]:
         array = _frames_by_channels(source)
@@ -91,25 +107,25 @@ class Audio:
     def _resampled(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         for rate, run in itertools.groupby(blocks, lambda block: block[1]):  # joined streams may differ in rate
             mono = (self._mono(block) for block, _ in run)
-            if rate == RATE:
-                yield from mono
-                continue
-            import soxr
-
-            resampler = soxr.ResampleStream(rate, RATE, 1, dtype="float32")
-            yield from map(resampler.resample_chunk, mono)
-            yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+            yield from mono if rate == RATE else _resample(mono, round(rate))
 
     def _mono(self, block: NDArray[Any]) -> Samples:
-        with np.errstate(over="ignore", invalid="ignore"):
-            mono: Samples = block[:, 0].astype(np.float32)
-            for channel in range(1, block.shape[1]):
-                mono += block[:, channel].astype(np.float32, copy=False)
+        """The mean of the channels, each turned over first if it is in opposite phase to those before it."""
+        mono = self._floats(block[:, 0])
+        for index in range(1, block.shape[1]):
+            channel = self._floats(block[:, index])
+            mono += -channel if _are_opposite(mono, channel) else channel
         mono /= block.shape[1]
-        if block.dtype.kind in "iu":
-            mono /= 2.0 ** (8 * block.dtype.itemsize - 1)
-            mono -= block.dtype.kind == "u"
-        peak = np.abs(mono).max()
+        return mono
+
+    def _floats(self, channel: NDArray[Any]) -> Samples:
+        """A copy, on a scale from -1 to 1."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            floats: Samples = channel.astype(np.float32)
+        if channel.dtype.kind in "iu":
+            floats /= 2.0 ** (8 * channel.dtype.itemsize - 1)
+            floats -= channel.dtype.kind == "u"
+        peak = np.abs(floats).max()
         if not np.isfinite(peak):
             raise InputError(f"{self._name} holds NaN or infinite samples. Repair them, as with numpy.nan_to_num.")
         if peak > MAX_PEAK:
@@ -117,7 +133,26 @@ class Audio:
                 f"{self._name} has a sample of size {peak:g}, but floats must run from -1 to 1. Scale them: divide "
                 "16-bit values by 32768."
             )
-        return mono
+        return floats
+
+
+def _are_opposite(first: Samples, second: Samples) -> bool:
+    first = first - first.mean()
+    second = second - second.mean()
+    return bool((first * second).mean() < _OPPOSITE * first.std() * second.std())
+
+
+def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[Samples]:
+    import av
+
+    resampler = av.AudioResampler("flt", "mono", RATE)
+    for block in itertools.chain(blocks, [None]):  # None flushes it
+        frame = None
+        if block is not None:
+            frame = av.AudioFrame.from_ndarray(block[None], "flt", "mono")
+            frame.sample_rate = rate
+        for resampled in resampler.resample(frame):
+            yield np.asarray(resampled.to_ndarray()[0], np.float32)
 
 
 def _checked_rate(name: str, value: Any) -> float:
@@ -141,9 +176,32 @@ def _frames_by_channels(source: Any) -> NDArray[Any]:
             f"Audio of shape {shape} is not one recording. Pass [samples], [samples, channels] or [channels, samples], "
             f"with at most {MAX_CHANNELS} channels."
         )
-    if array.dtype.kind in "iu" and array.dtype.itemsize == 8 and 0 < max(int(array.max()), -int(array.min())) <= 2**32:
+    if array.dtype.kind in "iu" and _is_widened(array):
         raise InputError(
-            "These 64-bit integers do not say what full scale is. Cast them to the type that they were recorded in, "
-            "such as int16."
+            f"These {array.dtype} samples reach only {_peak(array):,}, so they seem to be of fewer bits than their "
+            "type, which sets full scale. Cast them to the type that they were recorded in, such as int16, or divide "
+            "them into floats from -1 to 1."
         )
     return array.T if array.shape[0] < array.shape[1] else array
+
+
+def _is_widened(array: NDArray[Any]) -> bool:
+    """Whether these look like narrower integers that were cast without being scaled."""
+    bits = 8 * array.dtype.itemsize
+    peak = _peak(array)
+    if not peak or bits == 8:
+        return False
+    if bits == 64:
+        return peak <= 2**32
+    if array.dtype.kind == "u":  # silence lies in the middle of the range
+        return bool(peak < 2 ** (bits - 8))
+    # A quiet recording that was scaled up from 16 or 24 bits has zeros in its lowest byte.
+    return bits == 32 and (peak <= 2**15 or (peak <= 2**23 and _has_low_bits(array)))
+
+
+def _peak(integers: NDArray[Any]) -> int:
+    return max(int(integers.max()), -int(integers.min()))
+
+
+def _has_low_bits(integers: NDArray[Any]) -> bool:
+    return bool(np.bitwise_or.reduce(integers, axis=None) & 0xFF)

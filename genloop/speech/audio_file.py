@@ -1,63 +1,96 @@
-"""Decodes an audio file a block at a time."""
+"""Decodes an audio file, or the sound of a video, a block at a time."""
 
 import contextlib
+import itertools
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
+import av
 import numpy as np
-import soundfile
+from av.audio.stream import AudioStream
+from av.container import InputContainer
 from numpy.typing import NDArray
 
 from genloop.errors import InputError
-from genloop.speech.containers import DamageError, Span, View, spans
+from genloop.speech.damage import DamageCheck, DamageError, length_of
 
-BLOCK_VALUES = 1 << 18
-_UNKNOWN_LENGTH = 2**63 - 1
-_KNOWN_STARTS = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"ID3", b"FORM", b"\xff\xfb", b"\xff\xf3", b"\xff\xe3")
-_UNSUPPORTED = (1, 4, 18)  # libsndfile's codes for an unknown format, and for an encoding that it lacks
-# What libsndfile only logs: a hole in an Ogg stream, and a truncated AIFF, W64 or RF64.
-_LOGGED_DAMAGE = re.compile(r"reports a hole|Corrupted bitstream|(SSND|riff) : [1-9]\d* \(should be|Calculated frame")
+BLOCK_FRAMES = 1 << 16
+MAX_GAP_SECONDS = 3600
+_LEAST_GAP_SECONDS = 0.5  # timestamps jitter by less
+# FFmpeg's demuxers for recordings. Its others include playlists and scripts, which name further files and URLs.
+_DEMUXERS = "wav,w64,aiff,au,caf,nistsphere,flac,mp3,aac,ac3,amr,ogg,mov,matroska,asf,avi,flv,mpeg,mpegts"
+_REMEDY = "Fetch it again, or convert it with `ffmpeg -i FILE audio.wav`."
+
+Block = tuple[NDArray[Any], int]  # [frames, channels], and their rate
 
 
-class _Forward(soundfile.SoundFile):  # type: ignore[misc]
-    def seekable(self) -> bool:
-        return False  # or soundfile seeks after every read, which upsets the MP3 decoder
+class _View:
+    """A file from `start` on, for FFmpeg's callbacks. It has no name, so the content alone tells the format.
+
+    A callback cannot raise, so a failure is kept for later.
+    """
+
+    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
+        self._file = file
+        self._start = start
+        self._position = 0
+        self.size = size
+        self.failure: Exception | None = None
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.size)[whence]
+        if not 0 <= position < 2**43:  # some file systems refuse to seek as far as a damaged header may point
+            return -1
+        self._position = position
+        return position
+
+    def read(self, count: int) -> bytes:
+        try:
+            self._file.seek(self._start + self._position)
+            data = self._file.read(count)
+        except Exception as error:
+            self.failure = error
+            return b""
+        self._position += len(data)
+        return data
+
+    def open(self) -> InputContainer:
+        options = {"format_whitelist": _DEMUXERS, "protocol_whitelist": "none"}
+        return av.open(self, "r", container_options=options, metadata_errors="replace")
 
 
 class AudioFile:
-    """`seconds` is the length as far as the headers tell, and 0 if they do not."""
+    """`seconds` is an estimate of the length, and 0 if there is none."""
 
     def __init__(self, file: IO[bytes], name: str) -> None:
-        self._file, self._name, self.seconds = file, name, 0.0
+        self._file = file
+        self._name = name
+        self.seconds = 0.0
 
-    def blocks(self) -> Generator[tuple[NDArray[np.float32], int]]:
-        """`[frames, channels]`, and their rate."""
-        # On another thread, since a Ctrl-C inside one of libsndfile's callbacks would pass for the end of the file.
-        with contextlib.closing(self._decoded()) as blocks, ThreadPoolExecutor(1) as worker:
+    def blocks(self) -> Generator[Block]:
+        # On another thread, since a Ctrl-C inside one of PyAV's callbacks would pass for the end of the file.
+        with contextlib.closing(self._blocks()) as blocks, ThreadPoolExecutor(1) as worker:
             while block := worker.submit(next, blocks, None).result():
                 yield block
 
-    def _decoded(self) -> Generator[tuple[NDArray[np.float32], int]]:
+    def _blocks(self) -> Generator[Block]:
         try:
-            with self._seekable() as file:
-                start, head = file.tell(), file.read(12)
-                if not isinstance(head, bytes):
-                    raise InputError(f"{self._name} is open as text. Open it with mode 'rb'.")
-                if not head:
-                    raise InputError(f"{self._name} is empty. Pass a file that holds audio.")
-                file.seek(0, os.SEEK_END)
-                for span in spans(file, start, file.tell()):
-                    yield from self._stream(file, span, head)
-        except DamageError as error:
+            with self._seekable() as file, contextlib.closing(self._pieces(file)) as pieces:
+                yield from _gathered(pieces)
+        except av.error.PatchWelcomeError as error:
             raise InputError(
-                f"{self._name} is damaged: {error}. Fetch it again, or save what is left with "
-                "`ffmpeg -i FILE audio.wav`."
+                f"{self._name} joins recordings that differ in rate or channels, or is damaged. Pass them one by one."
             ) from error
+        except (DamageError, av.FFmpegError) as error:
+            cause = error if isinstance(error, DamageError) else "it is truncated or corrupt"
+            raise InputError(f"{self._name} is damaged: {cause}. {_REMEDY}") from error
         except UnicodeDecodeError as error:
             raise InputError(f"{self._name} is open as text. Open it with mode 'rb'.") from error
         except OSError as error:
@@ -75,29 +108,74 @@ class AudioFile:
             copy.seek(0)
             yield copy
 
-    def _stream(self, file: IO[bytes], span: Span, head: bytes) -> Iterator[tuple[NDArray[np.float32], int]]:
-        view, count = View(file, span), 0
-        sound: Any = None
+    def _pieces(self, file: IO[bytes]) -> Generator[Block]:
+        start = file.tell()
+        head = file.read(1)
+        if not isinstance(head, bytes):
+            raise InputError(f"{self._name} is open as text. Open it with mode 'rb'.")
+        if not head:
+            raise InputError(f"{self._name} is empty. Pass a file that holds audio.")
+        file.seek(0, os.SEEK_END)
+        view = _View(file, start, file.tell() - start)
         try:
-            with _Forward(view) as sound:
-                stated = sound.frames if span.states_length and sound.frames != _UNKNOWN_LENGTH else 0
-                self.seconds += stated / sound.samplerate
-                while len(block := sound.read(BLOCK_VALUES // sound.channels, "float32", always_2d=True)):
-                    count += len(block)
-                    if view.failure or _LOGGED_DAMAGE.search(sound.extra_info):
-                        raise DamageError("parts of it are missing")
-                    yield block, sound.samplerate
-        except soundfile.LibsndfileError as error:
-            if sound is None and (not head.startswith(_KNOWN_STARTS) or error.code in _UNSUPPORTED):
-                raise InputError(
-                    f"{self._name} is not WAV, FLAC, MP3 or Ogg audio, or its header is damaged. Convert it with "
-                    "`ffmpeg -i FILE audio.wav`."
-                ) from error
-            where = "its header is cut off or corrupt" if sound is None else "it is truncated or corrupt"
-            raise DamageError(where) from error
+            with self._open(view) as container:
+                stream = self._audio_stream(container)
+                self.seconds = length_of(container, stream.index)
+                check = DamageCheck(container, stream, view.size, lambda size: _View(file, start, size).open())
+                yield from _timed(check.frames(), (container.start_time or 0) / av.time_base)
+                file.seek(max(start + view.size - check.TAIL_BYTES, start))
+                check.finish(file.read(check.TAIL_BYTES))
         finally:
             if view.failure:
                 raise view.failure
-        if stated - count > sound.samplerate // 10:  # encoders differ by a frame in what they count
-            rate = sound.samplerate
-            raise DamageError(f"it is truncated: {count / rate:.1f} of its {stated / rate:.1f} seconds are there")
+
+    def _open(self, view: _View) -> InputContainer:
+        try:
+            return view.open()
+        except av.FFmpegError as error:
+            raise InputError(
+                f"{self._name} is not audio in a format such as WAV, FLAC, MP3, Ogg, M4A, MP4 or WebM, or it is "
+                f"damaged or unfinished. Playlists are not followed. {_REMEDY}"
+            ) from error
+
+    def _audio_stream(self, container: InputContainer) -> AudioStream:
+        """The default track, or else the first."""
+        if not container.streams.audio:
+            raise InputError(f"{self._name} has no audio track. Pass a recording with sound.")
+        streams = [stream for stream in container.streams.audio if stream.codec_context is not None]
+        if not streams:
+            raise InputError(f"{self._name} is damaged, or its codec is unknown to FFmpeg. Export it as WAV or FLAC.")
+        return max(streams, key=lambda stream: av.stream.Disposition.default in stream.disposition)
+
+
+def _timed(frames: Iterable[av.AudioFrame], origin: float) -> Iterator[Block]:
+    """Where timestamps leave a gap there is silence, so that a transcript's times are those of a player."""
+    now = origin
+    for frame in frames:
+        gap = 0.0 if frame.time is None else frame.time - now
+        if gap > MAX_GAP_SECONDS:
+            raise DamageError(f"its time jumps by {gap:,.0f} seconds, past the limit of {MAX_GAP_SECONDS:,}")
+        if gap > _LEAST_GAP_SECONDS:
+            missing = round(gap * frame.sample_rate)
+            for start in range(0, missing, BLOCK_FRAMES):
+                yield np.zeros((min(missing - start, BLOCK_FRAMES), 1), np.float32), frame.sample_rate
+            now += gap
+        now += frame.samples / frame.sample_rate
+        array = frame.to_ndarray()
+        yield array.T if frame.format.is_planar else array.reshape(frame.samples, -1), frame.sample_rate
+
+
+def _gathered(pieces: Iterable[Block]) -> Iterator[Block]:
+    """Joins neighbours of one kind into blocks of at least BLOCK_FRAMES."""
+    for (rate, _, _), run in itertools.groupby(pieces, lambda piece: (piece[1], piece[0].shape[1], piece[0].dtype)):
+        held = []
+        frames = 0
+        for samples, _ in run:
+            held.append(samples)
+            frames += len(samples)
+            if frames >= BLOCK_FRAMES:
+                yield np.concatenate(held), rate
+                held = []
+                frames = 0
+        if frames:
+            yield np.concatenate(held), rate

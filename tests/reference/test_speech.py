@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.core.given import array_digest
 from genloop.speech.features import ParakeetFeatures, whisper_features
 from genloop.speech.whisper.vocabulary import Vocabulary
 from scripts import exports
@@ -49,7 +50,8 @@ def made(task, clips, *more):
         done = subprocess.run([reference(), SCRIPT, task, folder, *more], capture_output=True, encoding="utf-8")
         assert done.returncode == 0, done.stderr[-3000:]
 
-    folder = exports.made_once(task, SCRIPT, make)
+    heard = array_digest({name: samples for name, (_, samples, _) in clips.items()})  # decoders differ in the last bits
+    folder = exports.made_once(f"{task}-{heard[:8]}", SCRIPT, make)
     assert task != "whisper" or json.loads((folder / "cases.json").read_text()) == CASES, f"Delete {folder}."
     return folder, json.loads((folder / "results.json").read_text())
 

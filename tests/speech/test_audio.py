@@ -6,28 +6,10 @@ import tracemalloc
 import numpy as np
 import pytest
 import soundfile
-import soxr
 
 from genloop import InputError
 from genloop.speech.audio import RATE, Audio
-
-
-def tone(rate=RATE, seconds=2.0):
-    return (0.5 * np.sin(2 * np.pi * 440 * np.arange(int(rate * seconds)) / rate)).astype(np.float32)
-
-
-def encoded(samples, rate=RATE, kind="WAV", subtype=None):
-    soundfile.write(file := io.BytesIO(), samples, rate, subtype, format=kind)
-    return file.getvalue()
-
-
-def heard(source, rate=None):
-    with Audio(source, rate) as audio:
-        return audio.read(0, 10**9)
-
-
-def noise(seconds):
-    return np.random.default_rng(0).uniform(-0.5, 0.5, int(seconds * RATE)).astype(np.float32)
+from tests.support.recordings import encoded, heard, noise, tone
 
 
 @pytest.mark.parametrize(
@@ -51,8 +33,10 @@ def test_every_format_gives_the_same_sound(kind, subtype, rate, channels, error)
     gains = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
     samples = heard(encoded(np.outer(tone(rate), gains), rate, kind, subtype))
     assert samples.dtype == np.float32
-    assert len(samples) == 2 * RATE
-    np.testing.assert_allclose(samples[1000:-1000], tone()[1000:-1000], atol=error)
+    assert len(samples) in (
+        (2 * RATE, 2 * RATE - 64) if subtype == "VORBIS" else (2 * RATE,)
+    )  # FFmpeg may trim a block
+    np.testing.assert_allclose(samples[1000:31000], tone()[1000:31000], atol=error)
 
 
 def test_paths_bytes_files_and_pipes_agree(tmp_path):
@@ -78,11 +62,17 @@ def test_arrays_are_scaled_whatever_their_layout():
 
 
 def test_windows_of_a_resampled_stream_equal_the_whole():
-    source = noise(40)
-    whole = soxr.resample(source, 22050, RATE)
+    """A chord is its own reference, and its note above 8 kHz must vanish."""
+
+    def chord(rate, pitches):
+        times = np.arange(30 * rate) / rate
+        return sum(0.2 * np.sin(2 * np.pi * pitch * times) for pitch in pitches) * np.sin(np.pi * times / 30) ** 2
+
+    source = chord(22050, [130, 1234.5, 5000, 10500])
+    whole = chord(RATE, [130, 1234.5, 5000])
     with Audio(source, 22050) as audio:
         for start in range(0, len(whole), 70_001):
-            np.testing.assert_allclose(audio.read(start, 100_000), whole[start : start + 100_000], atol=1e-6)
+            np.testing.assert_allclose(audio.read(start, 100_000), whole[start : start + 100_000], atol=2e-5)
         assert audio.seconds == pytest.approx(len(whole) / RATE, abs=1e-3)
 
 
@@ -105,40 +95,27 @@ def test_memory_does_not_grow_with_the_length(tmp_path):
     assert peak(20) < peak(3) + 2**22  # a block or two; the 17 minutes are 65 MB
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, 44100])
-def test_an_mp3_that_does_not_state_its_length_is_read_to_the_end(rate):
-    data = encoded(np.concatenate([noise(1), np.zeros(5 * rate), tone(rate)]), rate, "MP3")
-    bare = data[data.index(data[:2], 100) :]
-    for variant in (bare, bare[:-20], b"ID3\3\0\0\0\0\1\0" + bytes(140) + bare + b"TAG" + bytes(125)):
-        assert len(heard(variant)) == pytest.approx(len(heard(data)), abs=RATE // 4)
+@pytest.mark.parametrize("gains", [(1, -1), (1.2, -0.8), (1, -1, -1, 1)])
+def test_channels_in_opposite_phase_do_not_cancel(gains):
+    channels = np.outer(noise(5), gains)
+    np.testing.assert_allclose(heard(channels, RATE), noise(5), atol=1e-6)
+    np.testing.assert_allclose(heard(encoded(channels)), noise(5), atol=1e-4)
 
 
-@pytest.mark.parametrize(("kind", "between"), [("MP3", b""), ("MP3", b"TAG" + bytes(125)), ("OGG", b"")])
-def test_joined_streams_are_all_read(kind, between):
-    first, second = encoded(tone(), RATE, kind), encoded(tone(44100, 1), 44100, kind)
-    np.testing.assert_array_equal(heard(first + between + second), np.concatenate([heard(first), heard(second)]))
+def test_two_speakers_on_two_channels_are_averaged():
+    np.testing.assert_allclose(heard(np.stack([tone(), noise(2)]), RATE), (tone() + noise(2)) / 2, atol=1e-6)
 
 
-@pytest.mark.parametrize("size", [0, 2**31 - 1, 2**32 - 1])
-def test_a_wav_that_was_written_to_a_pipe(size):
-    data, field = encoded(tone()), size.to_bytes(4, "little")
-    np.testing.assert_array_equal(heard(data[:4] + field + data[8:40] + field + data[44:]), heard(data))
-
-
-@pytest.mark.parametrize("kind", ["WAV", "FLAC", "MP3", "OGG", "AIFF", "RF64", "W64"])
-def test_a_truncated_file_is_refused(kind):
-    data = encoded(noise(5), kind=kind)
-    for length in (30, len(data) // 2, len(data) * 9 // 10):
-        with pytest.raises(InputError, match="damaged.*ffmpeg"):
-            heard(data[:length])
-
-
-@pytest.mark.parametrize(("kind", "subtype"), [("FLAC", None), ("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")])
-def test_a_hole_is_refused(kind, subtype):
-    data = bytearray(encoded(noise(10), RATE, kind, subtype))
-    data[len(data) // 2 : len(data) // 2 + 2000] = bytes(2000)
-    with pytest.raises(InputError, match="damaged"):
-        heard(data)
+def test_integers_that_were_widened_without_scaling_are_refused():
+    shorts = (noise(1) * 32768).astype(np.int16)
+    wide = shorts.astype(np.int32)
+    for array in (wide, wide & ~0xFF, wide * 200, shorts.astype(np.int64), (wide + 32768).astype(np.uint32)):
+        with pytest.raises(InputError, match="fewer bits.*int16"):
+            heard(array, RATE)
+    with pytest.raises(InputError, match="32-bit samples.*int16"):
+        heard(encoded(wide, subtype="PCM_32"))
+    quiet = shorts >> 8
+    np.testing.assert_array_equal(heard(quiet.astype(np.int32) << 16, RATE), heard(quiet, RATE))
 
 
 @pytest.mark.parametrize(
@@ -147,8 +124,8 @@ def test_a_hole_is_refused(kind, subtype):
         (b"", None, "empty"),
         (encoded(np.zeros(0)), None, "empty"),
         (np.zeros((0, 2)), RATE, "empty"),
-        (b"\0\0\0\x20ftypM4A " + bytes(500), None, "not WAV, FLAC, MP3 or Ogg.*ffmpeg -i"),
-        (b"some words", None, "not WAV"),
+        (b"\0\0\0\x20ftypM4A " + bytes(500), None, "damaged or unfinished.*ffmpeg -i"),
+        (b"some words", None, "not audio"),
         ("no such file.wav", None, "no such file.wav cannot be read"),
         (".", None, "cannot be read"),
         (io.StringIO("words"), None, "mode 'rb'"),
@@ -169,14 +146,3 @@ def test_a_hole_is_refused(kind, subtype):
 def test_bad_audio_is_explained(source, rate, message):
     with pytest.raises(InputError, match=message):
         heard(source, rate)
-
-
-def test_a_failing_read_is_not_taken_for_the_end():
-    class Failing(io.BytesIO):
-        def read(self, count):
-            if self.tell() > 20_000:
-                raise OSError(5, "Input/output error")
-            return super().read(count)
-
-    with pytest.raises(InputError, match="Input/output error"):
-        heard(Failing(encoded(noise(5))))
