@@ -25,7 +25,7 @@ from genloop.speech.parakeet.loops import Loop
 from genloop.speech.parakeet.pieces import Pieces
 from genloop.speech.parakeet.segments import segments
 from genloop.speech.parakeet.walks import Heard
-from genloop.speech.transcript import OnProgress, Transcript, checked_progress
+from genloop.speech.transcript import OnProgress, SkippedSpans, Transcript, checked_progress
 
 
 class Recognizer(Model):
@@ -73,14 +73,15 @@ class Recognizer(Model):
         chain = checked_processors(processors)
         heard = Heard(processed(chain, sampler or greedy) if chain else sampler)
         walk, frame_seconds, done = self._loop.start(heard), self._encoder.settings.frame_samples / RATE, 0.0
+        skipped = SkippedSpans()
         with Audio(audio, sample_rate) as stream:
-            for first, frames in runs(stream, self._encoder, chunk, self._loop.scout):
+            for first, frames in runs(stream, self._encoder, chunk, self._loop.scout, skipped):
                 walk.walk(first, frames)
                 done = max(done, min((first + len(frames)) * frame_seconds, stream.seconds))
                 report(done, stream.seconds)
             report(stream.seconds, stream.seconds)
         found = tuple(segments(heard, self._pieces, frame_seconds, stream.seconds))
-        return Transcript(self._pieces.decode(heard.tokens), found, None, stream.seconds)
+        return Transcript(self._pieces.decode(heard.tokens), found, None, stream.seconds, skipped=skipped.spans)
 
     @arguments.explains_options
     def decode(self, tokens: Iterable[int] | int, special: bool = False) -> str:

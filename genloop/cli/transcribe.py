@@ -1,32 +1,39 @@
 """`genloop transcribe`"""
 
 import argparse
+import codecs
 import contextlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from genloop.atomic import replacing
 from genloop.cli.generating import load_model
+from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES
 from genloop.errors import InputError
 from genloop.progress import is_visible
 from genloop.speech.audio import Audio
-from genloop.speech.transcript import FORMATS, OnProgress
+from genloop.speech.transcript import FORMATS, OnProgress, without_controls
+
+_HEAD_BYTES = 1 << 16
+_MODEL_TEXTS = (*TEXT_FILES, *PIPELINE_FILES, FORMAT_FILE, "genai_config.json", "tokens.txt", "vocab.txt")
 
 
 def execute(args: argparse.Namespace) -> None:
-    target = None if args.output in (None, "-") else Path(args.output)
+    target = None if args.output in (None, "-", "/dev/stdout") else Path(args.output)
     extension = target.suffix.lower().removeprefix(".") if target else ""
     kind = args.format or (extension if extension in FORMATS else "text")
     if not args.format and extension not in ("", "txt", *FORMATS):
         print(f"[.{extension} names no format, so this is plain text; see --format]", file=sys.stderr)
+    if args.audio == "-" and sys.stdin is None:
+        raise InputError("stdin is closed, so there is no audio to read. Pipe it in, or name a file.")
     source: Any = sys.stdin.buffer if args.audio == "-" else args.audio
-    if args.audio != "-" and not Path(source).is_fifo() and not Path(source).is_char_device():
+    if args.audio != "-" and not _is_stream(Path(source)):
         with Audio(source) as audio:
             audio.read(0, 1)  # so that a wrong file is reported before a model is downloaded
-        if target and target.exists() and target.samefile(source):
-            raise InputError(f"The output {target} is the audio. Choose another name.")
+    if target and target.is_file():
+        _require_replaceable(target, args)
     options: dict[str, Any] = {
         name: value for name in ("prompt", "beams") if (value := getattr(args, name)) is not None
     }
@@ -40,23 +47,49 @@ def execute(args: argparse.Namespace) -> None:
         print(f"[no speech in {transcript.duration:.1f} s of audio]", file=sys.stderr)
 
 
+def _is_stream(path: Path) -> bool:
+    return path.is_fifo() or path.is_char_device()
+
+
+def _require_replaceable(target: Path, args: argparse.Namespace) -> None:
+    """A transcript takes the place only of text: never of a recording, or of a part of the model."""
+    if args.audio != "-" and target.samefile(args.audio):
+        raise InputError(f"The output {target} is the audio. Choose another name.")
+    if target.name in _MODEL_TEXTS and Path(args.model).exists():
+        model = Path(args.model).resolve()
+        folder = model if model.is_dir() else model.parent
+        if target.parent.resolve().is_relative_to(folder):
+            raise InputError(f"The output {target} is a part of the model. Choose another name.")
+    with target.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    is_utf_16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if "\0" in head.decode("utf-16" if is_utf_16 else "utf-8", "replace"):
+        raise InputError(
+            f"The output {target} exists and is not text: it may be a recording. Choose another name, or remove it."
+        )
+
+
 @contextlib.contextmanager
 def _writing(target: Path | None) -> Iterator[list[str]]:
     """Writes what the block puts in the list. A file appears whole or not at all, and is known to be writable first."""
     content: list[str] = []
     if target is None:
         yield content
-        sys.stdout.writelines(content)
+        _write(sys.stdout, content)
         return
-    is_special = target.exists() and not target.is_file()  # a pipe or a device must not be replaced
     with contextlib.ExitStack() as stack:
         try:
-            path = target if is_special else stack.enter_context(replacing(target))
+            path = target if _is_stream(target) else stack.enter_context(replacing(target))
             file = stack.enter_context(path.open("w", encoding="utf-8", newline=""))
         except OSError as error:
             raise InputError(f"Cannot write {target}: {error.strerror}. Choose another output.") from error
         yield content
-        file.writelines(content)
+        _write(file, content)
+
+
+def _write(file: TextIO, content: list[str]) -> None:
+    for text in content:
+        file.write(without_controls(text) if file.isatty() else text)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,11 @@ from genloop.errors import InputError
 
 FORMATS = ("text", "srt", "vtt", "json")
 OnProgress = Callable[[float, float], object]  # seconds done, and seconds in all as far as that is known
+# A terminal's escape sequences, each as a whole, and any other control character that is not white space.
+_CONTROLS = re.compile(
+    r"(\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|(\x1b[]PX^_]|[\x90\x98\x9d-\x9f])[^\a\x1b\x90-\x9f]*(\a|\x1b\\|\x9c)"
+    r"|[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f]"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +38,7 @@ class Transcript:
     language: str | None = None  # the spoken one, if the model tells
     duration: float = 0.0  # of the audio, in seconds
     parsed: Any = None  # under a constraint, the whole value
+    skipped: tuple[tuple[float, float], ...] = ()  # the start and end of each span that was taken for silence or noise
 
     @property
     def tokens(self) -> tuple[int, ...]:
@@ -44,16 +51,38 @@ class Transcript:
         if kind == "json":
             segments = list(map(dataclasses.asdict, self.segments))
             content = {"text": self.text, "language": self.language, "duration": self.duration, "segments": segments}
-            return json.dumps(content, ensure_ascii=False) + "\n"
+            return json.dumps(content | {"skipped": self.skipped}, ensure_ascii=False) + "\n"
         mark, escape = (",", _srt_text) if kind == "srt" else (".", _vtt_text)
         cues = [
             f"{_clock(segment.start, mark)} --> {_clock(max(segment.end, segment.start + 0.001), mark)}\n{text}\n\n"
             for segment in self.segments
-            if (text := escape(" ".join(segment.text.replace("\0", "").split())))  # an empty line would end the cue
+            if (text := escape(" ".join(without_controls(segment.text).split())))  # an empty line would end the cue
         ]
         if kind == "vtt":
             return "WEBVTT\n\n" + "".join(cues)
         return "".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1))
+
+
+class SkippedSpans:
+    """Collects `Transcript.skipped`. Spans come in order, and those that touch are joined."""
+
+    def __init__(self) -> None:
+        self._spans: list[tuple[float, float]] = []
+
+    @property
+    def spans(self) -> tuple[tuple[float, float], ...]:
+        return tuple((round(start, 3), round(end, 3)) for start, end in self._spans)
+
+    def add(self, start: float, end: float) -> None:
+        if end <= start:
+            return
+        if self._spans and start <= self._spans[-1][1]:
+            start = self._spans.pop()[0]
+        self._spans.append((start, end))
+
+
+def without_controls(text: str) -> str:
+    return _CONTROLS.sub("", text)
 
 
 def checked_progress(progress: OnProgress | None) -> OnProgress:

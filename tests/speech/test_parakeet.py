@@ -118,6 +118,7 @@ def test_silence_yields_nothing_and_keeps_the_clock(tuned):
     assert tuned.transcribe(np.zeros(50_000), 16000).segments == tuned.transcribe(AUDIO[:200], 16000).segments == ()
     late = tuned.transcribe(np.concatenate([np.zeros(16000 * 16), AUDIO]), 16000, chunk_seconds=10)
     assert timed(late)[-16:] == [(token, pytest.approx(16 + at * 0.43, abs=0.1)) for at, token in enumerate(TUNE[:16])]
+    assert late.skipped == ((0, 10),)
 
 
 def test_threads_may_share_a_model(tuned):
@@ -140,7 +141,8 @@ def test_what_a_recognizer_cannot_do_is_explained(tuned):
     ]:
         with pytest.raises(ModelError, match="transcribe"):
             call()
-    for options in ({"task": "translate"}, {"language": "de"}, {"prompt": "a"}, {"chunk_seconds": 0}, {"sampler": 1}):
+    wrong = [{"task": "translate"}, {"language": "de"}, {"prompt": "a"}, {"chunk_seconds": 0}, {"sampler": 1}]
+    for options in (*wrong, {"stop": 1}, {"stop": bool}):
         with pytest.raises(InputError, match=next(iter(options))):
             tuned.transcribe(AUDIO, 16000, **options)
 

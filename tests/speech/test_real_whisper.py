@@ -5,6 +5,7 @@ import pytest
 
 import genloop
 from tests.support.helpers import python
+from tests.support.recordings import recorded
 from tests.support.speech import read_clips, word_errors
 
 pytestmark = pytest.mark.real
@@ -49,6 +50,19 @@ def test_no_word_is_lost_at_a_border(whisper, clips):
     (_, first, _), (_, second, words) = clips["1272-141231-0002"], clips["jfk"]
     text = whisper.transcribe(np.concatenate([second[:35000], first, hiss(9, 1e-3), second]), 16000).text
     assert word_errors(text.split("thinking about")[1], words) == 0
+
+
+def test_a_phones_recording_and_opposite_phase_give_the_words(whisper, clips):
+    _, samples, words = clips["jfk"]
+    assert word_errors(whisper.transcribe(recorded(samples, "m4a", video=True)).text, words) == 0
+    assert word_errors(whisper.transcribe(np.stack([samples, -samples]), 16000).text, words) == 0
+
+
+def test_no_sentence_is_lost_where_speech_recurs(whisper, clips):
+    both = np.concatenate([clips["jfk"][1], clips["1272-141231-0002"][1]])
+    result = whisper.transcribe(np.tile(both, 40), 16000)
+    phrases = ("fellow", "what your country", "what you can", "chest", "arena", "thinking about")
+    assert {phrase: result.text.lower().count(phrase) for phrase in phrases} == dict.fromkeys(phrases, 40)
 
 
 def test_noise_yields_no_text(whisper):

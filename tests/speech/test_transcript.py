@@ -38,3 +38,13 @@ def test_text_and_json():
     assert [Transcript("", ()).format(kind) for kind in ("text", "srt", "vtt")] == ["", "", "WEBVTT\n\n"]
     with pytest.raises(InputError, match="text, srt, vtt, json"):
         TRANSCRIPT.format("doc")
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+@pytest.mark.parametrize(
+    "escape", ["\x1b[31m", "\x1b]52;c;aGk=\a", "\x1bP1$q\x1b\\", "\x9b2J", "\b\0\x7f", "\x1b\x1b[m"]
+)
+def test_subtitles_hold_no_terminal_escapes(kind, escape):
+    transcript = Transcript(f"a{escape}é", (Segment(0, 1, f"a{escape}é"), Segment(1, 2, escape)))
+    assert transcript.format(kind) == Transcript("aé", (Segment(0, 1, "aé"),)).format(kind)
+    assert transcript.format() == f"a{escape}é\n"

@@ -1,6 +1,7 @@
 """On tiny random weights. Where the text matters, a sampler plays the model's part."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -114,6 +115,27 @@ def test_language_task_and_prompt_open_the_sequence(whisper):
     assert lengths == [1 + len(" <|0.00|>") + 4]
 
 
+@pytest.mark.parametrize("stated", ["de", "<|de|>", "German", "forced"])
+def test_the_language_in_the_generation_config_holds_unless_one_is_named(whisper, source, tmp_path, stated):
+    forced = [[1, *whisper.encode("<|de|>")], [2, *whisper.encode("<|transcribe|>")]]
+    setting = {"forced_decoder_ids": forced} if stated == "forced" else {"language": stated}
+    folder = copy_of(source, tmp_path)
+    edit_json(folder / "generation_config.json", lambda config: config.update(setting))
+    model = genloop.load(folder, device="cpu", threads=1, precision="fp32")
+    assert whisper.transcribe(CLIP, 16000, sampler=Script(whisper, "a")).language != "de"
+    for named, want in ((None, "de"), ("es", "es")):
+        script = Script(model, "a")
+        assert model.transcribe(CLIP, 16000, named, sampler=script).language == want
+        assert script.openings == [f"<|startoftranscript|><|{want}|><|transcribe|><|notimestamps|>"]
+
+
+def test_a_stated_language_that_the_model_lacks_is_refused(source, tmp_path):
+    folder = copy_of(source, tmp_path)
+    edit_json(folder / "generation_config.json", lambda config: config.update(language="klingon"))
+    with pytest.raises(ModelError, match="generation_config.json.*klingon"):
+        genloop.load(folder, device="cpu", threads=1, precision="fp32").transcribe(CLIP, 16000)
+
+
 def test_an_english_only_model(source, tmp_path):
     edit_json(
         (folder := copy_of(source, tmp_path)) / "generation_config.json", lambda c: c.update(is_multilingual=False)
@@ -181,6 +203,16 @@ def test_speech_that_the_model_passes_over_is_heard_again(whisper, encodings, tr
     assert script.openings == [OPENING] * 3
 
 
+def test_an_end_that_is_dated_past_lost_words_is_not_resumed_from(whisper, trusting):
+    first = "<|0.00|> so many words<|2.00|><|2.00|> b<|3.50|><|3.50|>"
+    script = Script(whisper, first, "<|0.00|> b and all of the rest of it too<|8.00|>")
+    result = whisper.transcribe(melody([0, 1, 2] * 7), 16000, "en", timestamps=True, sampler=script)
+    assert [(start, text) for start, _, text in cues(result)] == [
+        (0, "so many words"),
+        (2, "b and all of the rest of it too"),
+    ]
+
+
 @pytest.mark.parametrize("timed", [False, True])
 def test_speech_with_more_tokens_than_the_context_holds_is_heard_in_halves(whisper, encodings, trusting, timed):
     begin, end = ("<|0.00|>", "<|9.00|>") if timed else ("", "")
@@ -211,11 +243,20 @@ def test_a_window_that_fails_is_tried_without_the_earlier_text(whisper, encoding
 
 
 def test_silence_is_not_even_encoded(whisper, encodings):
-    assert whisper.transcribe(np.zeros(500_000, np.int16), 16000) == genloop.Transcript("", (), None, 31.25)
+    nothing = genloop.Transcript("", (), None, 31.25, skipped=((0, 31.25),))
+    assert whisper.transcribe(np.zeros(500_000, np.int16), 16000) == nothing
     assert encodings == []
     audio = np.concatenate([np.zeros(16000 * 35), CLIP])
     result = whisper.transcribe(audio, 16000, sampler=Script(whisper, "<|0.50|> a<|3.50|>"))
     assert cues(result) == [(pytest.approx(35, abs=0.03), pytest.approx(38, abs=0.03), "a")]
+    assert result.skipped == ((0, pytest.approx(34.5, abs=0.03)),)
+    assert json.loads(result.format("json"))["skipped"] == [list(result.skipped[0])]
+
+
+def test_a_window_without_words_is_listed_as_skipped(whisper, trusting):
+    result = whisper.transcribe(hiss(15), 16000, sampler=Script(whisper, "<|0.00|> a<|9.90|>", "<|0.00|> <|9.90|>"))
+    assert result.text == "a"
+    assert result.skipped == ((result.segments[0].end, 15),)
 
 
 def test_fallback_is_seeded_and_shares_the_encoding(whisper, encodings, monkeypatch):
@@ -250,6 +291,15 @@ def test_the_options_of_generate(whisper):
     assert run(sampler=Script(whisper, " one two"), stop="tw").text == "one"
     script = Script(whisper, "<|0.00|> a<|1.00|><|1.00|> b. c<|2.00|>")
     assert whisper.transcribe(hiss(30), 16000, sampler=script, stop=".").text == "a b"
+    script = Script(whisper, "<|0.00|> a b<|9.90|>", "<|0.00|> c d<|9.90|>")
+    assert whisper.transcribe(hiss(30), 16000, sampler=script, stop=iter(["x", "b c"])).text == "a"
+
+
+def test_a_sequence_with_a_source_stops_at_an_id_or_a_callable(whisper):
+    for stop in (whisper.encode("b")[0], lambda tokens: tokens[-1] == whisper.encode("b")[0]):
+        sequence = whisper.sequence(OPENING, source=CLIP, sample_rate=16000)
+        result = sequence.generate(sampler=Script(whisper, "abc"), stop=stop)
+        assert (list(result.tokens), result.finish_reason) == (whisper.encode("ab"), "stop")
 
 
 def test_a_draft_model_hears_the_same_source(whisper, source):
@@ -275,6 +325,9 @@ def test_a_draft_model_hears_the_same_source(whisper, source):
         ({"fallback": 0.5}, "list of temperatures"),
         ({"fallback": [-1]}, "temperature"),
         ({"max_tokens": -1}, "max_tokens"),
+        ({"stop": 5}, "only at strings"),
+        ({"stop": ["a", lambda tokens: True], "beams": 2}, "only at strings"),
+        ({"stop": "<|1.00|>"}, "only at strings"),
         ({"progress": True}, "progress must be"),
         ({"constraint": genloop.Regex("a"), "timestamps": True}, "does not go with timestamps"),
     ],

@@ -14,6 +14,7 @@ from genloop.speech.audio import RATE, Audio
 from genloop.speech.loudness import is_silent
 from genloop.speech.parakeet.encoding import Encoder, Frames
 from genloop.speech.parakeet.walks import Heard
+from genloop.speech.transcript import SkippedSpans
 
 _LEAST_OVERLAP = 2.4  # seconds
 _MOST_DRIFT = 0.8  # seconds, between the times that two chunks give one token
@@ -21,9 +22,9 @@ _NEIGHBOURS = 3  # on each side of a token, that are compared
 
 
 def runs(
-    audio: Audio, encoder: Encoder, chunk_seconds: float, scout: Callable[[Frames], Heard]
+    audio: Audio, encoder: Encoder, chunk_seconds: float, scout: Callable[[Frames], Heard], skipped: SkippedSpans
 ) -> Iterator[tuple[int, Frames]]:
-    """Each run with the index of its first frame. `scout` decodes some frames by themselves."""
+    """Each run with the index of its first frame. `scout` decodes some frames by themselves. Silence is not encoded."""
     step = encoder.settings.frame_samples
     length = max(round(chunk_seconds * RATE / step), 2)
     stride = length - min(max(length // 5, round(_LEAST_OVERLAP * RATE / step)), length // 2)
@@ -33,6 +34,8 @@ def runs(
         is_last, samples, resume = len(samples) <= length * step, samples[: length * step], 0
         is_heard = len(samples) >= 2 * encoder.settings.features.hop and not is_silent(samples)
         frames = encoder.encode(samples) if is_heard else None
+        if frames is None:
+            skipped.add(first * step / RATE, (first * step + len(samples)) / RATE)
         if held is not None:
             leave = len(held)
             if frames is not None:

@@ -1,5 +1,6 @@
 """Decodes one window, and again at rising temperatures while the result looks like a failure."""
 
+import re
 import zlib
 from collections.abc import Iterable
 from typing import Any, Protocol
@@ -19,6 +20,7 @@ GENERATE_OPTIONS = ("max_tokens", "min_tokens", "sampler", "stop", "constraint",
 # The thresholds of the Whisper paper.
 REPETITIVE = 2.4  # how well the text compresses
 UNSURE = -1.0  # the mean log-probability
+_CONTROL_TOKEN = re.compile(r"<\|[\w.]+\|>")
 
 
 class SpeechModel(Protocol):
@@ -54,7 +56,13 @@ class Attempts:
     ) -> None:
         self._options: dict[str, Any] = {"max_tokens": 2**31} | options  # the context ends it first
         checked = Options(**self._options)
-        self.stop, self._options["stop"] = checked.stop, ()  # `generate` would find one in the spelling of a timestamp
+        self.stops = checked.stops
+        if self.stops.ids or self.stops.callables or any(map(_CONTROL_TOKEN.search, self.stops.strings)):
+            raise InputError(
+                "transcribe stops only at strings of the transcript's text, not at token ids, control tokens or "
+                "callables. Pass strings, or use model.sequence(source=...).generate."
+            )
+        self._options["stop"] = ()  # `generate` would find one in the spelling of a timestamp
         self._sampler: Chooser | None = self._options.pop("sampler", None)
         self._processors = checked_processors(processors)
         self._beams = None if beams is None else arguments.integer("beams", beams, least=1)

@@ -36,6 +36,10 @@ class Listener:
         self._earlier: list[int] = []
         self._is_trusted = True
 
+    @property
+    def has_earlier_text(self) -> bool:
+        return bool(self._earlier)
+
     def text(self, tokens: tuple[int, ...] | list[int]) -> str:
         words = [token for token in tokens if token < self.vocabulary.end]
         return str(self._model.tokenizer.decode(words))

@@ -14,7 +14,7 @@ TICK = RATE // 50  # between one timestamp and the next
 _LATEST_START = RATE  # the model cannot say that a window's speech starts later
 _LEAD_IN = RATE // 2
 _LEAST = RATE // 2  # by which a window moves on, and that is worth another window at the end
-_TOKEN_SECONDS = 0.4  # of voice that one token accounts for, in very slow speech
+_TOKEN_SECONDS = 0.28  # of voice that one token accounts for, in slow speech
 _MISSED_SECONDS = 1.5
 
 
@@ -51,20 +51,30 @@ def settled(result: Generation, samples: Samples, zero: int, *, may_retry: bool)
         return nothing  # some scripts take more tokens than the context holds
     if not tokens or tokens[0] < zero:
         return whole
-    voicing, done = Voicing(samples), Settled(0, 0)
+    voicing = Voicing(samples)
+    done = Settled(0, 0)
+    trusted = done  # up to the last segment whose words account for all its voice. A later end may lie past lost words
     for index in range(1, len(tokens)):
         if tokens[index] >= zero > tokens[index - 1]:
             end = min(max((tokens[index] - zero) * TICK, _LEAST), len(samples))
             missed = voicing.seconds(done.samples, end) - _TOKEN_SECONDS * (index - done.tokens)
             if missed > _MISSED_SECONDS and (done.samples or may_retry):
-                return Settled(done.tokens, done.samples, missed_speech=True)
+                return _resumed(done, trusted, missed_speech=True)
             done = Settled(index + 1, end)
+            if missed <= 0:
+                trusted = done
     if not done.samples and may_retry and result.finish_reason == "eos":  # it gave up inside its first segment
         missed = voicing.seconds(0, len(samples)) - _TOKEN_SECONDS * len(tokens)
         return nothing if missed > _MISSED_SECONDS else whole
     if not done.samples or done.samples >= len(samples) - _LEAST or is_silent(samples[done.samples :]):
         return whole
     if done.tokens < len(tokens) or result.finish_reason != "eos":
-        return done
+        return _resumed(done, trusted, missed_speech=False)
     missed = voicing.seconds(done.samples, len(samples))
-    return Settled(done.tokens, done.samples, missed_speech=True) if missed > _MISSED_SECONDS else whole
+    return _resumed(done, trusted, missed_speech=True) if missed > _MISSED_SECONDS else whole
+
+
+def _resumed(done: Settled, trusted: Settled, *, missed_speech: bool) -> Settled:
+    """For a window that the next one takes up in the middle."""
+    part = trusted if trusted.samples else done
+    return Settled(part.tokens, part.samples, missed_speech)

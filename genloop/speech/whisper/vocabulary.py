@@ -6,6 +6,7 @@ from typing import Any
 from genloop.errors import InputError, ModelError
 from genloop.files import damaged, read_json
 from genloop.loading.manifest import Manifest
+from genloop.speech.whisper.languages import language_code
 
 TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_END = 50256  # GPT-2's. Those models have the language tokens too, but were never taught them
@@ -21,12 +22,10 @@ _ANNOTATIONS = (
 class Vocabulary:
     def __init__(self, manifest: Manifest, tokenizer: Any) -> None:
         self._folder, self._tokenizer, self._size = manifest.folder, tokenizer, manifest.vocab_size
-        self._config = read_json(manifest.folder / "config.json", optional=True)
-        self._config |= {
-            key: value
-            for key, value in read_json(manifest.folder / "generation_config.json", optional=True).items()
-            if value is not None
-        }
+        self._model_config = read_json(manifest.folder / "config.json", optional=True)
+        generation = read_json(manifest.folder / "generation_config.json", optional=True)
+        self._generation_config = {key: value for key, value in generation.items() if value is not None}
+        self._config = self._model_config | self._generation_config
         self.end, self.start = self._id("endoftext"), self._id("startoftranscript")  # text tokens lie below `end`
         self.previous, self.no_timestamps = self._id("startofprev"), self._id("notimestamps")
         self.no_speech = self._id("nospeech", "nocaptions")
@@ -42,15 +41,37 @@ class Vocabulary:
         self.suppressed_first = [*self._encode(" "), self.end] if first is None else first
 
     def checked_language(self, language: str | None, task: str) -> str | None:
-        """A code of this model's, or None if it has to be detected."""
-        code = re.split("[-_]", language.strip("<|>").lower())[0] if isinstance(language, str) else language
+        """A code of this model's: the caller's, or else the one in its config. None if it has to be detected."""
+        code = language_code(language) if isinstance(language, str) else language
         if not self.languages and (code not in (None, "en") or task != "transcribe"):
             raise InputError("This model only transcribes English. Leave out language and task, or use another model.")
         if self.languages and code is not None and code not in list(self.languages):
             raise InputError(
                 f"language must be a code, not {language!r}. There are {', '.join(sorted(self.languages))}."
             )
-        return code if self.languages else "en"
+        if not self.languages:
+            return "en"
+        return code or self._stated_language()
+
+    def _stated_language(self) -> str | None:
+        stated = self._generation_config.get("language")
+        if stated is not None:
+            if not isinstance(stated, str) or language_code(stated) not in self.languages:
+                raise ModelError(
+                    f"The generation_config.json in {self._folder} sets the language {stated!r}, which this model "
+                    "does not have. Correct it, or name a language."
+                )
+            return language_code(stated)
+        if "forced_decoder_ids" in self._generation_config:
+            return self._forced_language(self._generation_config["forced_decoder_ids"])
+        # The config.json of OpenAI's multilingual models forces English, and their fine-tunes inherit that.
+        code = self._forced_language(self._model_config.get("forced_decoder_ids") or [])
+        return None if code == "en" else code
+
+    def _forced_language(self, pairs: Any) -> str | None:
+        if not isinstance(pairs, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in pairs):
+            raise damaged(self._folder, "forced_decoder_ids must be a list of [position, token id] pairs")
+        return next((code for code, token in self.languages.items() if [1, token] in pairs), None)
 
     def task_tokens(self, language: str, task: str, *, timed: bool) -> list[int]:
         """What follows `start`."""

@@ -11,7 +11,7 @@ from genloop.decoding.results import Generation
 from genloop.errors import InputError
 from genloop.sampling.sampler import Processor
 from genloop.speech.audio import RATE, Audio, AudioSource
-from genloop.speech.transcript import OnProgress, Segment, Transcript, checked_progress
+from genloop.speech.transcript import OnProgress, Segment, SkippedSpans, Transcript, checked_progress
 from genloop.speech.whisper.attempts import GENERATE_OPTIONS, Attempts, SpeechModel, is_unsure
 from genloop.speech.whisper.listener import Listener
 from genloop.speech.whisper.seeking import TICK, settled, to_skip, up_to_pause
@@ -40,6 +40,8 @@ def transcribe(
     listener = Listener(model, attempts, language, arguments.choice("task", task, TASKS), prompt)
     size, start, segments, parsed = listener.window.samples, 0, list[Segment](), None
     limit = size  # halved, up to twice, while the model passes over speech at once
+    skipped = SkippedSpans()
+    stop_finder = attempts.stops.finder({})
     is_constrained = options.get("constraint") is not None  # then there is one window, since its result is one value
     with Audio(audio, sample_rate) as stream:
         timed = timestamps or len(stream.read(0, size + 1)) > size
@@ -50,20 +52,30 @@ def transcribe(
             )
         while len(samples := stream.read(start, size + 1)):
             report(start / RATE, stream.seconds)
-            if skipped := to_skip(samples, timed=timed):
-                start += skipped
+            if silence := to_skip(samples, timed=timed):
+                skipped.add(start / RATE, (start + silence) / RATE)
+                start += silence
                 continue
             samples = up_to_pause(samples, limit)
             result = listener.hear(samples, timed=timed)
             if result is None:
+                skipped.add(start / RATE, (start + len(samples)) / RATE)
                 start, limit = start + len(samples), size
                 continue
             may_retry = len(samples) > size // 3 and not is_unsure(result) and not is_constrained
             part = settled(result, samples, listener.vocabulary.first_time, may_retry=may_retry)
-            segments += _segments(result, part.tokens, listener, start, part.samples)
+            if part.missed_speech and part.samples and listener.has_earlier_text:
+                # The model leaves out what the earlier text already says, and dates the next sentence back over it.
+                listener.forget()
+                continue
+            heard = _segments(result, part.tokens, listener, start, part.samples)
+            if not any(segment.text.strip() for segment in heard):
+                skipped.add(start / RATE, (start + part.samples) / RATE)
+            segments += heard
             start, limit, parsed = start + part.samples, size if part.samples else len(samples) // 2, result.parsed
-            if attempts.stop and (shorter := _stopped(segments, attempts.stop, listener)) is not None:
-                segments = shorter
+            stop_finder.push("".join(segment.text for segment in heard))
+            if stop_finder.found:
+                segments = _stopped(segments, attempts.stops.strings, listener)
                 break
             if part.missed_speech:
                 listener.forget()
@@ -72,7 +84,7 @@ def transcribe(
         report(stream.seconds, stream.seconds)
     text = "".join(segment.text for segment in segments).strip()
     trimmed = tuple(dataclasses.replace(each, text=each.text.strip()) for each in segments if each.text.strip())
-    return Transcript(text, trimmed, listener.language, stream.seconds, parsed)
+    return Transcript(text, trimmed, listener.language, stream.seconds, parsed, skipped.spans)
 
 
 _NAMED = [name for name in inspect.signature(transcribe).parameters if name not in ("model", "audio", "options")]
@@ -95,11 +107,10 @@ def _segments(result: Generation, kept: int, listener: Listener, start: int, use
     return segments
 
 
-def _stopped(segments: list[Segment], stops: tuple[str, ...], listener: Listener) -> list[Segment] | None:
-    """The part before the first stop string, if there is one."""
+def _stopped(segments: list[Segment], stops: tuple[str, ...], listener: Listener) -> list[Segment]:
+    """The part before the first stop string."""
     text = "".join(segment.text for segment in segments)
-    if (left := min((text.index(stop) for stop in stops if stop in text), default=None)) is None:
-        return None
+    left = min(text.index(stop) for stop in stops if stop in text)
     index = 0
     while left >= len(segments[index].text):
         left, index = left - len(segments[index].text), index + 1
