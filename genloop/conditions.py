@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop import arguments, store
+from genloop import store
 from genloop.core.content import token_ids
 from genloop.core.given import NOTHING, Encoded, Given, array_digest
 from genloop.core.ports import Ports
 from genloop.errors import ContextLengthError, InputError, NumericsError
-from genloop.loading.adapters import Adapter, adapter_files, read_adapter
+from genloop.loading.adapters import Adapter, adapter_stamps, find_adapter, read_adapter
 from genloop.loading.decoder import Decoder
+from genloop.loading.hub import fetch_adapter
 from genloop.runtime.dtypes import is_float
 from genloop.runtime.stage import Stage
 from genloop.text.tokenizer import Tokenizer
@@ -30,14 +31,15 @@ class Conditions:
         self._manifest, self._encoder, self._tokenizer, self._ports = decoder.manifest, encoder, tokenizer, ports
         self._device = decoder.stage.device
         self._encoded: weakref.WeakValueDictionary[str, Encoded] = weakref.WeakValueDictionary()
-        self._adapters = functools.lru_cache(_KEPT_ADAPTERS)(lambda path, stamps: read_adapter(path, decoder))
+        self._fetch = functools.cache(fetch_adapter)  # so a hub id means one commit for as long as the model lives
+        self._adapters = functools.lru_cache(_KEPT_ADAPTERS)(functools.partial(read_adapter, base=decoder))
 
     def given(self, adapter: Any = None, inputs: Any = None, source: Any = None, sample_rate: Any = None) -> Given:
         if self._encoder is None and (source is not None or sample_rate is not None):
             raise InputError("This model has no encoder, so it takes no source. Pass the prompt as the content.")
         if adapter is None and inputs is None and not self._ports.inputs:
             return NOTHING
-        lora = None if adapter is None else self._adapter(arguments.path("adapter", adapter))
+        lora = None if adapter is None else self._adapter(find_adapter(adapter, self._fetch))
         encoded = self._encode(self._encoder, source, sample_rate) if self._encoder else None
         checked = self._ports.checked_inputs({} if inputs is None else inputs, encoded.outputs if encoded else {})
         arrays = {name: value for name, value in checked.items() if not callable(value)}
@@ -47,7 +49,7 @@ class Conditions:
         return Given(lora, encoded, checked, key)
 
     def _adapter(self, path: Path) -> Adapter:
-        return self._adapters(path.resolve(), repr(store.stamps(adapter_files(path))))
+        return self._adapters(path, adapter_stamps(path))
 
     def _encode(self, encoder: Stage, source: Any, sample_rate: Any) -> Encoded:
         arrays = self._source_inputs(encoder, source, sample_rate)

@@ -32,8 +32,11 @@ def load(
     provider_options: Mapping[str, Any] | None = None,
     prefix_reuse: bool | Literal["auto"] = "auto",
 ) -> Model:
-    """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached."""
-    origin = Origin.of(source, revision, subfolder)
+    """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached.
+
+    `revision` is a branch, tag or commit on the hub. `subfolder` names one model of several, there or on disk.
+    """
+    origin = Origin(source, revision, subfolder)
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
@@ -58,9 +61,9 @@ def load(
 def _load(origin: Origin, device: Device, settings: Settings) -> Model:
     if settings.kernels == "native" and not device.is_cpu:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
-    manifest = origin.manifest(device.kind, settings.precision)
-    if manifest.walks_frames:
-        from genloop.recognizer import Recognizer
+    with origin.opened(device.kind, settings.precision) as manifest:
+        if manifest.walks_frames:
+            from genloop.recognizer import Recognizer
 
-        return Recognizer(manifest, device, settings)
-    return Model(manifest, device, settings)
+            return Recognizer(manifest, device, settings)
+        return Model(manifest, device, settings)

@@ -14,10 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from genloop.converter.format import WEIGHTS, WEIGHTS_INDEX, shard_names
 from genloop.errors import ModelError
-from genloop.files import damaged, read_json, require_file
+from genloop.files import damaged, require_file
 
-WEIGHTS, WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _SLAB = 1 << 20  # numbers checked at a time
 
@@ -29,6 +29,14 @@ class _Stored:
     dtype: str
     shape: tuple[int, ...]
     offset: int
+    size: int  # in bytes
+
+    def equals(self, other: "_Stored") -> bool:
+        if (self.dtype, self.shape) != (other.dtype, other.shape):
+            return False
+        ours = np.fromfile(self.path, np.uint8, self.size, offset=self.offset)
+        theirs = np.fromfile(other.path, np.uint8, other.size, offset=other.offset)
+        return np.array_equal(ours, theirs)
 
 
 class Checkpoint:
@@ -41,6 +49,8 @@ class Checkpoint:
             name = next((prefix + stored.name[match.end() :] for match, prefix in matches if match), stored.name)
             if name in self._tensors and self._tensors[name].name != stored.name:
                 raise damaged(stored.path, f"{stored.name} and {self._tensors[name].name} name the same tensor")
+            if name in self._tensors and not self._tensors[name].equals(stored):
+                raise damaged(stored.path, f"{self._tensors[name].path.name} holds another {stored.name}")
             self._tensors[name] = stored
         self._digests: dict[str, str] = {}
 
@@ -53,6 +63,11 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def tie(self, embedding: str, head: str) -> None:
+        """Of two modules that share a weight, safetensors keeps either name. Here it becomes the embedding's."""
+        if f"{embedding}.weight" not in self and f"{head}.weight" in self:
+            self._tensors[f"{embedding}.weight"] = self._tensors.pop(f"{head}.weight")
 
     def unread(self, ignored: str) -> list[str]:
         """The stored names of the tensors that have not been read, and in which the pattern `ignored` is not found."""
@@ -84,10 +99,7 @@ class Checkpoint:
         single, index = self.folder / WEIGHTS, self.folder / WEIGHTS_INDEX
         if single.exists() or not index.exists():
             return [single]
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
-            raise damaged(index, "its weight_map must name files in the same folder")
-        return [self.folder / name for name in sorted(set(names.values()))]
+        return [self.folder / name for name in shard_names(index)]
 
 
 def _contents(path: Path) -> list[_Stored]:
@@ -100,9 +112,9 @@ def _contents(path: Path) -> list[_Stored]:
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
-    return [
-        _Stored(
-            path, name, header[name]["dtype"], tuple(header[name]["shape"]), start + header[name]["data_offsets"][0]
-        )
-        for name in names
-    ]
+    tensors = []
+    for name in names:
+        entry = header[name]
+        first, last = entry["data_offsets"]
+        tensors.append(_Stored(path, name, entry["dtype"], tuple(entry["shape"]), start + first, last - first))
+    return tensors

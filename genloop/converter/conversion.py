@@ -21,14 +21,15 @@ class Conversion:
         self.form = form
         self.sections: dict[str, dict[str, Any]] = {}  # of genai_config.json, by role
         self.kept: dict[str, dict[str, str]] = {}  # by role, the matrices that are not in its precision
-        self._checkpoint, self._output = checkpoint, output
+        self.checkpoint = checkpoint
+        self._output = output
 
     @contextlib.contextmanager
     def stage(self, role: str) -> Iterator[Layers]:
         """The graph that is built within the block is written at its end."""
         name, form = "model.onnx" if role == "decoder" else f"{role}.onnx", self.form.of(role)
         with (self._output / f"{name}.data").open("wb") as file:
-            layers = Layers(role, WeightFile(file), form, self._checkpoint)
+            layers = Layers(role, WeightFile(file), form, self.checkpoint)
             yield layers
         model = layers.model()
         (self._output / name).write_bytes(ir.to_proto(model).SerializeToString())

@@ -3,15 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from genloop.converter.architectures import architecture_of
 from genloop.converter.architectures.base import Architecture
 from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
-from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, PIPELINE_FILES, TEXT_FILES, end_tokens
+from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, PIPELINE_FILES, TEXT_FILES, end_tokens, no_tokenizer
 from genloop.converter.forms import Form
-from genloop.errors import ModelError
-from genloop.files import read_json, read_text, write_json
+from genloop.files import damaged, read_json, read_text, write_json
 
 
 def check_convertible(config: dict[str, Any], source: Path | str) -> None:
@@ -24,8 +25,7 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
     architecture = architecture_of(Config(read_json(source / "config.json"), source))
     form.check_roles(architecture.ROLES)
     pipeline = len(architecture.ROLES) > 1
-    if not (source / "tokenizer.json").exists():
-        raise ModelError(f"{source} has no tokenizer.json. Save the model's fast tokenizer there.")
+    _check_tokenizer(source)
     for name in (*TEXT_FILES, *(PIPELINE_FILES if pipeline else ())):
         if (source / name).exists():
             if name.endswith(".json"):
@@ -45,6 +45,18 @@ def write_folder(source: Path, output: Path, form: Form) -> None:
             role: {"precision": form.of(role).precision, "kept": kept} for role, kept in conversion.kept.items()
         }
     write_json(output / FORMAT_FILE, facts)
+
+
+def _check_tokenizer(source: Path) -> None:
+    """Before the weights, which take long, and which are of no use without it."""
+    path = source / "tokenizer.json"
+    if not path.exists():
+        raise no_tokenizer(source)
+    text = read_text(path)
+    try:
+        tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # tokenizers raises plain Exception
+        raise damaged(path, error) from error
 
 
 def _special_tokens(source: Path, architecture: Architecture) -> dict[str, Any]:

@@ -11,6 +11,8 @@ from genloop.files import damaged, read_json
 FORMAT_FILE = "genloop.json"
 FORMAT_VERSION = 1
 MAX_LAYERS = 1024
+WEIGHTS = "model.safetensors"
+WEIGHTS_INDEX = "model.safetensors.index.json"
 TEXT_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -28,6 +30,21 @@ def check_format(folder: Path) -> None:
         raise ModelError(
             f"{folder} is in format {version!r}, and this release reads {FORMAT_VERSION}. Upgrade genloop."
         )
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files that a sharded checkpoint's index names."""
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise damaged(index, "its weight_map must name files in the same folder")
+    return sorted(set(names.values()))
+
+
+def no_tokenizer(source: object) -> ModelError:
+    return ModelError(
+        f"{source} has no tokenizer.json. transformers makes one from a tokenizer.model or a vocab.json: call "
+        "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER) on a local copy of the model, and load FOLDER."
+    )
 
 
 def log_kept(folder: Path) -> None:

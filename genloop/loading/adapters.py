@@ -1,9 +1,9 @@
 """Reads a PEFT LoRA adapter, and lays it out for a decoder."""
 
 import hashlib
-import math
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop import arguments, store
 from genloop.errors import InputError, ModelError
-from genloop.files import damaged, read_json, require_file
+from genloop.files import damaged, require_file
+from genloop.loading.adapter_config import AdapterConfig, unsupported
+from genloop.loading.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, no_adapter
 from genloop.loading.decoder import Decoder
+from genloop.loading.failures import explaining_memory
 from genloop.loading.manifest import LORA_DOWN, LORA_UP
 from genloop.loading.projections import projections
+from genloop.loading.snapshots import checked_revision, is_hub_id
 from genloop.runtime.device import Buffer
 
-WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
-# Each of these changes what the stored matrices mean.
-_VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "layer_replication", "alora_invocation_tokens", "arrow_config")
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 Factors = tuple[NDArray[np.float32], NDArray[np.float32]]  # [inputs, rank] and [rank, columns], with the scale
 
@@ -34,20 +37,45 @@ class Adapter:
     inputs: dict[str, Buffer]
 
 
-def adapter_files(path: Path) -> tuple[Path, Path]:
+def find_adapter(adapter: Any, fetch: Callable[[str, str], Path]) -> Path:
+    """The folder or file for a path, or for a hub id, which may end in `@revision`. `fetch` takes those two."""
+    path = arguments.path("adapter", adapter)
+    if os.path.lexists(path):  # Path's own tests raise on a name that is too long
+        if path.is_file() and path.with_name(ADAPTER_CONFIG).exists():
+            return path.parent.resolve() / path.name  # in the hub's cache, the file is a link that leads away from it
+        return path.resolve()
+    if isinstance(adapter, str):
+        name, at, revision = adapter.partition("@")
+        if is_hub_id(name):
+            return fetch(name, checked_revision(revision if at else None))
+    raise ModelError(f"{path} does not exist. Pass the folder that PEFT's save_pretrained wrote, or a hub id.")
+
+
+def adapter_stamps(path: Path) -> str:
+    """Changes whenever the adapter's files do."""
+    return repr(store.stamps(_files(path)))
+
+
+def _files(path: Path) -> tuple[Path, Path]:
     """The weights and the config, for a folder or for the weights' file."""
-    if not os.path.lexists(path):  # Path's own tests raise on a name that is too long
-        raise ModelError(f"{path} does not exist. Pass the folder that PEFT's save_pretrained wrote.")
-    weights = path / WEIGHTS if path.is_dir() else path
-    if not weights.exists() and (path / "adapter_model.bin").exists():
-        raise ModelError(f"{path} holds a pickled adapter, which genloop never opens. Save it as safetensors.")
+    weights = path / ADAPTER_WEIGHTS if path.is_dir() else path
     if not weights.exists():
-        raise ModelError(f"{weights} does not exist. Pass the folder that PEFT's save_pretrained wrote.")
-    return weights, weights.with_name(CONFIG)
+        raise no_adapter(path, [each.name for each in path.glob("adapter_*")])
+    return weights, weights.with_name(ADAPTER_CONFIG)
 
 
-def read_adapter(path: Path, base: Decoder) -> Adapter:
-    factors = _factors(*adapter_files(path), base.manifest.kv_heads * base.manifest.head_dim)
+def read_adapter(path: Path, stamps: str, base: Decoder) -> Adapter:
+    """`stamps` were taken before. A training run may be saving to that folder, and two saves must not be mixed."""
+    with explaining_memory(f"loading the adapter {path}"):
+        try:
+            factors = _factors(*_files(path), base.manifest.kv_heads * base.manifest.head_dim)
+        finally:  # a file that is being replaced can also look damaged
+            if adapter_stamps(path) != stamps:
+                raise ModelError(f"{path} changed while it was being read. Try again once nothing is writing to it.")
+        return _laid_out(path, factors, base)
+
+
+def _laid_out(path: Path, factors: dict[str, Factors], base: Decoder) -> Adapter:
     decoder = base.adapted(tuple(sorted(factors)))
     stage, inputs, digest = decoder.stage, {}, hashlib.sha256()
     for name, (down, up) in sorted(factors.items()):
@@ -72,18 +100,11 @@ def read_adapter(path: Path, base: Decoder) -> Adapter:
 
 
 def _factors(weights: Path, config_path: Path, key_width: int) -> dict[str, Factors]:
-    config = read_json(config_path)
-    if config.get("peft_type", "LORA") != "LORA":
-        raise _unsupported(config_path, f"the method {config['peft_type']}")
-    for option in filter(config.get, _VARIANTS):
-        raise _unsupported(config_path, option)
-    # These take the adapter's first value out of the base weights.
-    if re.match("pissa|olora|corda|loftq|lora_ga", str(config.get("init_lora_weights"))):
-        raise _unsupported(config_path, f"init_lora_weights={config['init_lora_weights']!r}")
+    config = AdapterConfig(config_path)
     modules: dict[str, dict[str, NDArray[np.float32]]] = {}
     for name, tensor in _tensors(weights).items():
         if not (match := _TENSOR.fullmatch(name)):
-            raise _unsupported(weights, f"the tensor {name}")
+            raise unsupported(weights, f"the tensor {name}")
         modules.setdefault(match[1], {})[match[2]] = tensor
     if not modules:
         raise damaged(weights, "it holds no tensors")
@@ -91,45 +112,32 @@ def _factors(weights: Path, config_path: Path, key_width: int) -> dict[str, Fact
     for module, pair in modules.items():
         if len(pair) != 2 or (pair["A"].ndim, pair["B"].ndim) != (2, 2) or not 0 < len(pair["A"]) == pair["B"].shape[1]:
             raise damaged(weights, f"the matrices of {module} do not fit each other")
-        up, start = pair["B"].T * np.float32(_scale(config, config_path, module, len(pair["A"]))), 0
+        up, start = pair["B"].T * np.float32(config.scale(module, len(pair["A"]))), 0
         if not (parts := projections(module, up.shape[1], key_width)):
-            raise _unsupported(weights, f"the module {module}")
+            raise unsupported(weights, f"the module {module}")
         for part, width in parts:
             if part in factors:  # as in a mixture of experts
-                raise _unsupported(weights, f"a second module for the projection {part}, {module}")
+                raise unsupported(weights, f"a second module for the projection {part}, {module}")
             factors[part], start = (pair["A"].T, up[:, start : start + width]), start + width
     return factors
 
 
-def _scale(config: dict[str, Any], path: Path, module: str, rank: int) -> float:
-    try:
-        patterns = (config.get("alpha_pattern") or {}).items()
-        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        scale = float(next(own, config.get("lora_alpha", 8))) / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    except (AttributeError, TypeError, ValueError, re.error) as error:
-        raise damaged(path, f"lora_alpha or alpha_pattern is malformed ({error})") from error
-    if not math.isfinite(scale):
-        raise damaged(path, f"lora_alpha is {scale}")
-    return scale
-
-
 def _tensors(path: Path) -> dict[str, NDArray[np.float32]]:
     import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
+    from safetensors import SafetensorError, deserialize
 
     require_file(path)
     try:
-        tensors = {name: tensor.astype(np.float32) for name, tensor in load_file(path).items()}
-    except (SafetensorError, TypeError) as error:
+        # Not mapped: a mapping kills the process if its file is cut short.
+        stored = deserialize(path.read_bytes())  # type: ignore[no-untyped-call]
+    except SafetensorError as error:
         raise damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
-    for name in (name for name, tensor in tensors.items() if not np.isfinite(tensor).all()):
-        raise damaged(path, f"{name} holds NaN or infinity")
+    tensors = {}
+    for name, entry in sorted(stored):
+        if entry["dtype"] not in _FLOATS:
+            raise unsupported(path, f"the type {entry['dtype']} for {name}")
+        tensor = np.frombuffer(entry["data"], _FLOATS[entry["dtype"]]).reshape(entry["shape"]).astype(np.float32)
+        if not np.isfinite(tensor).all():
+            raise damaged(path, f"{name} holds NaN or infinity")
+        tensors[name] = tensor
     return tensors
-
-
-def _unsupported(path: Path, feature: str) -> ModelError:
-    return ModelError(
-        f"{path} uses {feature}. genloop applies plain LoRA to the decoder's attention and feed-forward projections. "
-        "Merge this adapter with PEFT's merge_and_unload, and load the result."
-    )

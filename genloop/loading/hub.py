@@ -1,53 +1,142 @@
-"""Downloads from the Hugging Face hub: only the files that one device and precision need."""
+"""Picks the files of a hub repository that one device and precision need, or an adapter's, and downloads them."""
 
-import contextlib
 import re
-from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from genloop.converter.format import FORMAT_FILE, TEXT_FILES
+from genloop.converter.format import FORMAT_FILE, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX, no_tokenizer, shard_names
 from genloop.converter.forms import form_for
-from genloop.errors import GenloopError, ModelError
+from genloop.errors import ModelError
 from genloop.files import read_json
-from genloop.loading.layouts import Export, choose, genai
+from genloop.loading import contents
+from genloop.loading.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from genloop.loading.layouts import Export, choose, genai, transformers_js
+from genloop.loading.layouts.variants import model_name
 from genloop.loading.layouts.wanted import Files, Wanted
-from genloop.progress import is_visible
-
-_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+from genloop.loading.snapshots import Snapshot, remembered
 
 _DATA = re.compile(r".*\.(onnx[._]data.*|data|weights)")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "image_processor.json", "normalizer.json")
-_SETTINGS = tuple(dict.fromkeys([*TEXT_FILES, *_PROCESSORS, "config.json", "vocab.txt", "tokens.txt"]))
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "tokens.txt")  # the last two are a speech recognizer's
+_SETTINGS = tuple(dict.fromkeys([*TEXT_FILES, *_PROCESSORS, *_VOCABULARIES, "config.json"]))
 
 
-def is_hub_id(source: str) -> bool:
-    return bool(_ID.fullmatch(source)) and not source.endswith(".onnx")
+def fetch_model(name: str, revision: str, subfolder: str, wanted: Wanted) -> Path:
+    """A folder in the hub's cache, with the export that fits or else the checkpoint."""
+
+    def pick(snapshot: Snapshot) -> Path:
+        return _Folder(snapshot, subfolder).model(wanted)
+
+    return remembered(name, revision, [subfolder, wanted], pick)
 
 
-def is_convertible(files: Files, config: Callable[[], dict[str, Any]], wanted: Wanted) -> bool:
-    """Whether these files hold a checkpoint that the converter takes. If so, it goes before other tools' exports."""
-    if "config.json" not in files or not any(map(_WEIGHTS.fullmatch, files)):
-        return False
-    from genloop.converter.folder import check_convertible
+def fetch_adapter(name: str, revision: str) -> Path:
+    def pick(snapshot: Snapshot) -> Path:
+        if ADAPTER_WEIGHTS not in snapshot.files or ADAPTER_CONFIG not in snapshot.files:
+            raise contents.no_adapter(name, snapshot.files)
+        return snapshot.download([ADAPTER_WEIGHTS, ADAPTER_CONFIG])
 
-    settings = config()
-    try:
-        form_for(wanted.precision, wanted.device)
-        check_convertible(settings, "")
-    except GenloopError:
-        return False
-    return True
+    return remembered(name, revision, ["adapter"], pick)
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str = "main"
+    subfolder: str = "."
+
+    def download_checkpoint(self) -> Path:
+        """Asks the hub each time: a conversion into a folder of one's own is of the revision as it stands."""
+        return Snapshot(self.name, self.revision).fetch(lambda snapshot: _Folder(snapshot, self.subfolder).checkpoint())
+
+
+class _Folder:
+    """The top of a snapshot, or a subfolder."""
+
+    def __init__(self, snapshot: Snapshot, subfolder: str) -> None:
+        self._snapshot = snapshot
+        self._subfolder = subfolder
+        self._title = PurePosixPath(snapshot.name, subfolder).as_posix()
+        self._files = contents.under(subfolder, snapshot.files)
+        if not self._files and subfolder != ".":
+            raise contents.no_subfolder(snapshot.name, subfolder, snapshot.files)
+
+    def model(self, wanted: Wanted) -> Path:
+        if contents.is_inner(self._subfolder, self._files):
+            parent = PurePosixPath(self._subfolder).parent.as_posix()
+            export = choose(self._title, contents.under(parent, self._snapshot.files), wanted, (transformers_js,))
+            if export and export.folder == ".":
+                return self._export(export.within(parent)) / "onnx"
+        contents.refuse_adapter(self._title, self._files)
+        if export := self._choose(wanted):
+            return self._export(export.within(self._subfolder))
+        form_for(wanted.precision, wanted.device)  # refuses before the download
+        return self.checkpoint()
+
+    def _choose(self, wanted: Wanted) -> Export | None:
+        """The export that fits, or None if the checkpoint has to be converted."""
+
+        def is_convertible() -> bool:
+            return contents.is_convertible(self._files, self._config, wanted)
+
+        try:
+            export = choose(self._title, self._files, wanted)
+        except ModelError:
+            if is_convertible():
+                return None
+            raise
+        if export is None:
+            return None
+        is_ready = export.layout is genai and not model_name(export.folder)  # and less to download
+        return export if is_ready or not is_convertible() else None
+
+    def _export(self, export: Export) -> Path:
+        title = PurePosixPath(self._snapshot.name, export.folder)
+        if export.folder != self._subfolder and export.layout is not transformers_js:
+            contents.refuse_adapter(title, contents.under(export.folder, self._snapshot.files))
+        needed = _files_of(export, self._snapshot.files)
+        if not any(PurePosixPath(name).name in _VOCABULARIES for name in needed):
+            raise no_tokenizer(title)
+        return self._snapshot.download(needed) / export.folder
+
+    def checkpoint(self) -> Path:
+        from genloop.converter.folder import check_convertible
+
+        contents.refuse_adapter(self._title, self._files)
+        if not contents.is_checkpoint(self._files):
+            raise contents.no_checkpoint(self._title, self._files)
+        check_convertible(self._config(), self._title)
+        if "tokenizer.json" not in self._files:
+            raise no_tokenizer(self._title)
+        weights = [WEIGHTS]
+        if WEIGHTS not in self._files:
+            weights = shard_names(self._download([WEIGHTS_INDEX]) / WEIGHTS_INDEX)
+        if absent := [name for name in weights if name not in self._files]:
+            raise ModelError(f"{self._title} lacks {absent[0]}, which its index names. Choose another revision.")
+        return self._download([*weights, *(name for name in _SETTINGS if name in self._files)])
+
+    def _config(self) -> dict[str, Any]:
+        return read_json(self._download(["config.json"]) / "config.json")
+
+    def _download(self, names: list[str]) -> Path:
+        paths = [PurePosixPath(self._subfolder, name).as_posix() for name in names]
+        return self._snapshot.download(paths) / self._subfolder
 
 
 def _files_of(export: Export, files: Files) -> list[str]:
     """Its graphs, their data and its settings. Data that is named after no graph may belong to any beside it."""
-    folder, paths = PurePosixPath(export.folder), list(map(PurePosixPath, files))
+    folder = PurePosixPath(export.folder)
+    paths = list(map(PurePosixPath, files))
     picked = {folder / name for name in export.graphs.values()}
+    homes = {folder}  # of the settings
+    if export.layout is not genai and not any(folder / name in paths for name in _VOCABULARIES):
+        homes.add(folder.parent)
 
     def is_needed(path: PurePosixPath) -> bool:
-        if path in picked or (path.parent == folder and path.name in (*_SETTINGS, FORMAT_FILE, genai.CONFIG)):
+        if path in picked or (path.parent in homes and path.name in _SETTINGS):
+            return True
+        if path in (folder / FORMAT_FILE, folder / genai.CONFIG):
             return True
         if not _DATA.fullmatch(path.name):
             return False
@@ -56,82 +145,3 @@ def _files_of(export: Export, files: Files) -> list[str]:
         return bool(picked & (owners or beside))
 
     return [path.as_posix() for path in paths if is_needed(path)]
-
-
-class Repository:
-    """A model on the hub or, where the hub cannot be reached, what its cache holds of that model."""
-
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        import huggingface_hub as hub
-
-        self.name = name
-        self.offline: Path | None = None
-        with self._explained():
-            try:
-                info = hub.model_info(name, revision=revision, timeout=30)
-                self._revision, self.files = info.sha, [file.rfilename for file in info.siblings or ()]
-            except Exception:
-                snapshot = self.offline = self._cached_snapshot()
-                if snapshot is None:
-                    raise
-                self.files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
-
-    def download_export(self, wanted: Wanted) -> Path | None:
-        """The folder of the export that fits, or None if the checkpoint has to be converted."""
-        try:
-            export = choose(self.name, self.files, wanted)
-        except ModelError:
-            if is_convertible(self.files, self._config, wanted):
-                return None
-            raise
-        if export is None or (export.layout is not genai and is_convertible(self.files, self._config, wanted)):
-            return None
-        return self._download(_files_of(export, self.files)) / export.folder
-
-    def download_checkpoint(self) -> Path:
-        from genloop.converter.folder import check_convertible
-
-        weights = list(filter(_WEIGHTS.fullmatch, self.files))
-        if not weights or "config.json" not in self.files:
-            raise ModelError(
-                f"{self.name} holds neither an ONNX export that genloop knows nor a safetensors checkpoint."
-            )
-        check_convertible(self._config(), self.name)
-        return self._download([*weights, *(name for name in _SETTINGS if name in self.files)])
-
-    def _config(self) -> dict[str, Any]:
-        return read_json(self._download(["config.json"]) / "config.json")
-
-    def _download(self, files: list[str]) -> Path:
-        import huggingface_hub as hub
-        from huggingface_hub.utils.tqdm import disable_progress_bars
-
-        if self.offline:
-            return self.offline
-        bars = contextlib.nullcontext() if is_visible() else disable_progress_bars()
-        with self._explained(), bars:
-            return Path(hub.snapshot_download(self.name, revision=self._revision, allow_patterns=files))
-
-    def _cached_snapshot(self) -> Path | None:
-        from huggingface_hub import constants
-
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{self.name.replace('/', '--')}", "snapshots").glob("*")
-        return max(snapshots, key=lambda path: path.stat().st_mtime, default=None)
-
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except GenloopError:
-            raise
-        except Exception as error:  # the hub's client lets its HTTP library's errors through
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            if status in (401, 403, 404):
-                raise ModelError(
-                    f"{self.name} is not a local folder, and the hub does not offer a model of that name "
-                    f"(HTTP {status}). Check the spelling; for a private or gated model, run `hf auth login`."
-                ) from error
-            raise ModelError(
-                f"{self.name} is not a local folder, and downloading it from the hub failed: {error}. "
-                "Check the network connection and the free disk space, or pass a local folder."
-            ) from error

@@ -3,63 +3,131 @@
 import contextlib
 import dataclasses
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
-from genloop import arguments, store
+from genloop import arguments
+from genloop.converter.format import PIPELINE_FILES, TEXT_FILES, WEIGHTS_INDEX
 from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
-from genloop.errors import ModelError
-from genloop.files import read_json, write_json
+from genloop.errors import InputError, ModelError
+from genloop.files import read_json
+from genloop.loading import contents
 from genloop.loading.conversions import converted, require_free, write_conversion
-from genloop.loading.hub import Repository, is_convertible, is_hub_id
+from genloop.loading.failures import explaining_memory
+from genloop.loading.hub import Repository, fetch_model
 from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
-from genloop.loading.layouts.wanted import Wanted
+from genloop.loading.layouts.wanted import Files, Wanted
 from genloop.loading.manifest import Manifest
+from genloop.loading.snapshots import checked_revision, is_hub_id
 
 Source = str | os.PathLike[str]
 
 
-@dataclasses.dataclass(frozen=True)
 class Origin:
-    source: Source
-    revision: str | None
-    subfolder: str
+    """Where a model comes from: the arguments `source`, `revision` and `subfolder`, checked."""
 
-    @classmethod
-    def of(cls, source: Source, revision: str | None, subfolder: Source | None) -> "Origin":
-        return cls(source, revision, "" if subfolder is None else arguments.path("subfolder", subfolder).as_posix())
+    def __init__(self, source: Source, revision: str | None = None, subfolder: Source | None = None) -> None:
+        self._path = _local(source)  # None for a hub id
+        self._name = os.fspath(source)
+        self._revision = checked_revision(revision)
+        self._subfolder = _checked_subfolder(subfolder)
+        self.title = self._name if self._subfolder == "." else f"{self._name.rstrip('/')}/{self._subfolder}"
+        if self._path is None:
+            return
+        if revision is not None:
+            raise InputError(f"revision is for a hub id, and {self._name} is a path on this machine. Leave it out.")
+        if self._subfolder != "." and not os.path.isdir(self._path / self._subfolder):  # noqa: PTH112
+            raise contents.no_subfolder(self._name, self._subfolder, _listing(self._path, 3))
+        self._path /= self._subfolder
 
-    def manifest(self, device: str, precision: Precision) -> Manifest:
-        """`device` is a kind, such as "cpu"."""
-        wanted, path = Wanted(device, precision), _local(self.source)
-        path = (path or _from_hub(os.fspath(self.source), self.revision, wanted)) / self.subfolder
-        manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
-        return dataclasses.replace(manifest, title=os.fspath(self.source))
+    @contextlib.contextmanager
+    def opened(self, device: str, precision: Precision) -> Iterator[Manifest]:
+        """For a block that reads the model. `device` is a kind, such as "cpu"."""
+        wanted = Wanted(device, precision)
+        with explaining_memory(f"loading {self.title}"):
+            path = self._path or fetch_model(self._name, self._revision, self._subfolder, wanted)
+            manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+            with _naming_checkpoint(path, manifest):
+                yield dataclasses.replace(manifest, title=self.title)
+
+    def checkpoint(self) -> Path:
+        if self._path is None:
+            return Repository(self._name, self._revision, self._subfolder).download_checkpoint()
+        if not self._path.is_dir():
+            raise ModelError(f"{self._path} is a file. Pass the folder that holds config.json and model.safetensors.")
+        files = _listing(self._path, 2)
+        contents.refuse_adapter(self._path, files)
+        if not _has_weights(files):
+            raise contents.no_checkpoint(self._path, files)
+        return self._path
 
 
 def find_manifest(source: Source, device: str, precision: Precision) -> Manifest:
-    return Origin.of(source, None, None).manifest(device, precision)
+    with Origin(source).opened(device, precision) as manifest:
+        return manifest
+
+
+@arguments.explains_options
+def convert(
+    source: Source,
+    output: Source,
+    *,
+    revision: str | None = None,
+    subfolder: Source | None = None,
+    precision: Precision = DEFAULT_PRECISION,
+    device: str = "cpu",
+) -> Path:
+    """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
+    form = form_for(precision, device)
+    target = arguments.path("output", output)
+    require_free(target)
+    origin = Origin(source, revision, subfolder)
+    with explaining_memory(f"converting {origin.title}"):
+        write_conversion(origin.checkpoint(), target, form)
+    return target
+
+
+def _local(source: Source) -> Path | None:
+    """The path that `source` names, or None for a hub id."""
+    path = arguments.path("source", source)
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        return path.absolute()
+    if isinstance(source, str) and is_hub_id(source):
+        return None
+    raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
+
+
+def _checked_subfolder(subfolder: Source | None) -> str:
+    """With forward slashes, and "." for none."""
+    if subfolder is None or subfolder == "":
+        return "."
+    path = arguments.path("subfolder", subfolder)
+    if path.anchor or ".." in path.parts:
+        raise InputError(f"subfolder must be a path within the source, such as 'cpu/int4', not {str(subfolder)!r}.")
+    return path.as_posix()
 
 
 def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
-    is_inner = folder.name == "onnx" and not any(folder.glob("*config.json"))
-    if is_inner and (export := choose(folder, _listing(folder.parent, 1), wanted, (transformers_js,))):
-        return export.read(folder.parent)
     files = _listing(folder, 2)
-    weights = [name for name in files if "/" not in name and name.endswith((".safetensors", ".safetensors.index.json"))]
-    if weights and genai.CONFIG not in files:
+    if contents.is_inner(folder.name, files):
+        export = choose(folder, _listing(folder.parent, 1), wanted, (transformers_js,))
+        if export and export.folder == ".":
+            return export.read(folder.parent)
+    contents.refuse_adapter(folder, files)
+    if _has_weights(files) and genai.CONFIG not in files:
         has_graphs = any(name.endswith(".onnx") for name in files)
-        if not has_graphs or is_convertible(files, lambda: read_json(folder / "config.json"), wanted):
+        if not has_graphs or contents.is_convertible(files, lambda: read_json(folder / "config.json"), wanted):
             return converted(folder, wanted)
-    if export := choose(folder, files, wanted):
-        return export.read(folder)
-    if graphs := sorted(name for name in files if name.endswith(".onnx")):
-        raise ModelError(
-            f"{folder} is in no layout that genloop knows. It has {', '.join(graphs[:6])}. "
-            "Put the export's config.json or genai_config.json there, or pass the decoder's .onnx file."
-        )
-    if any(folder.glob("pytorch_model*.bin")):
-        raise ModelError(f"{folder} holds pickled weights, which genloop never opens. Save the model as safetensors.")
-    raise ModelError(f"{folder} holds no model: it has neither a model.onnx nor a model.safetensors.")
+    export = choose(folder, files, wanted)
+    if export is None:
+        raise contents.no_model(folder, files)
+    contents.refuse_adapter(folder / export.folder, contents.under(export.folder, files))
+    return export.read(folder)
+
+
+def _has_weights(files: Files) -> bool:
+    return any(name.endswith((".safetensors", WEIGHTS_INDEX)) for name in files if "/" not in name)
 
 
 def _of_graph(path: Path, wanted: Wanted) -> Manifest:
@@ -86,57 +154,14 @@ def _listing(folder: Path, depth: int) -> list[str]:
     return [name for name in names if not name.startswith(".")]
 
 
-@arguments.explains_options
-def convert(
-    source: Source,
-    output: Source,
-    *,
-    revision: str | None = None,
-    subfolder: Source | None = None,
-    precision: Precision = DEFAULT_PRECISION,
-    device: str = "cpu",
-) -> Path:
-    """Converts a safetensors checkpoint (a folder or a hub id) into the new ONNX folder `output`."""
-    form = form_for(precision, device)
-    target = arguments.path("output", output)
-    require_free(target)
-    checkpoint = _local(source) or Repository(os.fspath(source), revision).download_checkpoint()
-    checkpoint /= Origin.of(source, revision, subfolder).subfolder
-    if not checkpoint.is_dir():
-        raise ModelError(f"{checkpoint} is a file. Pass the folder that holds config.json and model.safetensors.")
-    files = _listing(checkpoint, 1)
-    if any(name.endswith(".onnx") for name in files) and not any(name.endswith(".safetensors") for name in files):
-        raise ModelError(f"{checkpoint} is already an ONNX export. Load it as it is, or convert its checkpoint.")
-    write_conversion(checkpoint, target, form)
-    return target
-
-
-def _local(source: Source) -> Path | None:
-    """The path that `source` names, or None for a hub id."""
-    path = arguments.path("source", source)
-    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        return path.absolute()
-    if isinstance(source, str) and is_hub_id(source):
-        return None
-    raise ModelError(f"{path} does not exist. Pass a model's folder, an .onnx file, or a hub id such as owner/name.")
-
-
-def _from_hub(name: str, revision: str | None, wanted: Wanted) -> Path:
-    """Remembers where the download went, so that a warm start needs neither the network nor the hub's client."""
-    key = [name, revision, wanted.device, wanted.precision]
-    entry = store.entry_path("hub", key)
-    if store.intact(entry):
-        return Path(read_json(entry / "location.json")["path"])
-    repository = Repository(name, revision)
-    path = repository.download_export(wanted)
-    if path is None:
-        form_for(wanted.precision, wanted.device)  # refuses before the download
-        path = repository.download_checkpoint()
-
-    def remember(folder: Path) -> list[Path]:
-        write_json(folder / "location.json", {"path": str(path)})
-        return [path / name for name in _listing(path, 1)]
-
-    if not repository.offline:  # what an offline cache holds may be half a download
-        store.cached("hub", key, remember)
-    return path
+@contextlib.contextmanager
+def _naming_checkpoint(checkpoint: Path, manifest: Manifest) -> Iterator[None]:
+    """A cached conversion has copies of its checkpoint's settings. An error about one names the original."""
+    try:
+        yield
+    except ModelError as error:
+        if manifest.lease is not None:
+            names = "|".join(re.escape(os.sep + name) for name in (*TEXT_FILES, *PIPELINE_FILES))
+            copy = re.compile(f"{re.escape(str(manifest.folder))}(?={names}|[ :,])")
+            error.args = (copy.sub(lambda match: str(checkpoint), str(error)),)
+        raise

@@ -275,3 +275,19 @@ def test_a_large_tied_embedding_is_never_held_as_float32(tmp_path, monkeypatch, 
         tracemalloc.stop()
     assert peak < 100_000 * 64 * 4
     assert (sliced / "model.onnx.data").read_bytes() == (whole / "model.onnx.data").read_bytes()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "whisper", "idefics3"])
+def test_a_tied_checkpoint_that_stores_only_its_head(tmp_path, name):
+    source = write(tmp_path / "source", name, tie_word_embeddings=True)
+    weights = load_file(source / "model.safetensors")
+    (embedding,) = (key for key in weights if key.endswith(("embed_tokens.weight", "wte.weight")))
+    head = "proj_out.weight" if name == "whisper" else "lm_head.weight"
+    weights.pop(head, None)
+    save_file(weights, source / "model.safetensors")
+    first = genloop.convert(source, tmp_path / "first")
+    weights[head] = weights.pop(embedding)
+    save_file(weights, source / "model.safetensors")
+    second = genloop.convert(source, tmp_path / "second")
+    assert facts(second) == facts(first)
+    assert (second / "model.onnx.data").read_bytes() == (first / "model.onnx.data").read_bytes()

@@ -2,7 +2,6 @@
 
 import errno
 import json
-from unittest.mock import ANY
 
 import ml_dtypes
 import numpy as np
@@ -57,6 +56,31 @@ def test_shards_of_any_float_type(checkpoint, tmp_path, dtype):
         genloop.load(source, precision="fp32")
 
 
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_head_stands_for_the_embedding_only_if_they_are_tied(tmp_path, tied):
+    config = CONFIG | {"tie_word_embeddings": True}
+    source = write_checkpoint(tmp_path, tie_word_embeddings=tied)
+    weights = random_weights(config)
+    want = llama_logits(config, weights, TOKENS)
+    weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    save_file(weights, source / "model.safetensors")
+    if tied:
+        assert_close(all_logits(source, "fp32"), want)
+    else:
+        with pytest.raises(genloop.ModelError, match="lacks the tensor model.embed_tokens"):
+            genloop.load(source)
+
+
+def test_two_shards_that_disagree_on_a_tensor(checkpoint, tmp_path):
+    source = copy_of(checkpoint, tmp_path)
+    weights = load_file((source / "model.safetensors").rename(source / "a.safetensors"))
+    save_file({"lm_head.weight": -weights["lm_head.weight"]}, source / "b.safetensors")
+    shards = dict.fromkeys(weights, "a.safetensors") | {"lm_head.weight": "b.safetensors"}
+    (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    with pytest.raises(genloop.ModelError, match="a.safetensors holds another lm_head.weight"):
+        genloop.load(source)
+
+
 def test_the_folder_is_format_1_and_repeats_exactly(checkpoint, tmp_path):
     first, second = (genloop.convert(str(checkpoint), str(tmp_path / name)) for name in ("a/deep one", "b"))
     assert first == tmp_path / "a/deep one"
@@ -64,7 +88,8 @@ def test_the_folder_is_format_1_and_repeats_exactly(checkpoint, tmp_path):
         "format": 1,
         "precision": "int8",
         "device": "cpu",
-        "checkpoint": ANY,
+        # As version 0.1 computes it: saved sequences know their model by this.
+        "checkpoint": "5f73c3bf37a93abfd151c47b31e55733749fd7db3e857e84debb40559436a2b5",
     }
     files = {path.name: path.read_bytes() for path in first.iterdir()}
     assert files == {path.name: path.read_bytes() for path in second.iterdir()}

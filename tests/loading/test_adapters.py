@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
+from genloop.loading import adapters as reader
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, some_tokens
 from tests.support.plain import PlainModel
@@ -33,7 +34,7 @@ def adapters(checkpoint, tmp_path_factory):
 
 
 def test_one_prompt_under_two_adapters_with_prefix_reuse_saved_and_restored(folder, plain, adapters, tmp_path):
-    model, prompt = genloop.load(folder, device="cpu"), some_tokens(80)
+    model, prompt = genloop.load(folder, device="cpu", prefix_reuse=True), some_tokens(80)
     chosen = [adapters[0], adapters[1], None, adapters[0]]
     sequences = [model.sequence(prompt, adapter=adapter) for adapter in chosen]
     results = model.generate(sequences, max_tokens=4)
@@ -122,3 +123,53 @@ def test_an_adapter_for_another_model(model, tmp_path, settings, message):
     other = kinds.write_adapter(tmp_path / "adapter", write_checkpoint(tmp_path / "other", **settings), ["q_proj"])
     with pytest.raises(genloop.InputError, match=message):
         model.sequence([5], adapter=other)
+
+
+def configured(adapter, parent, **settings):
+    copy = copy_of(adapter, parent)
+    edit_json(copy / "adapter_config.json", lambda config: config.update(settings))
+    return copy
+
+
+@pytest.mark.parametrize("init", [True, False, "gaussian", "orthogonal", "eva", "mica", "nora"])
+def test_inits_and_options_that_leave_the_base_alone(model, adapters, tmp_path, init):
+    off = {"use_dora": False, "kasa_config": None, "rank_pattern": {}, "bias": "none", "an_option_to_come": None}
+    harmless = {"lora_dropout": 0.1, "task_type": "CAUSAL_LM", "target_modules": ["q_proj", "v_proj"]}
+    copy = configured(adapters[0], tmp_path, init_lora_weights=init, **off, **harmless)
+    assert_fresh(model.sequence([5, 6, 7], adapter=copy), merged(adapters[0]))
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        *(("init_lora_weights", init) for init in ("astra", "pissa_niter_4", "OLoRA", "loftq", "an init to come")),
+        ("alora_invocation_tokens", [5]),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("kasa_config", {"beta": 1}),
+        ("an_option_to_come", True),
+        ("target_modules", ["q_proj"]),
+    ],
+)
+def test_any_other_init_or_option_is_refused(model, adapters, tmp_path, option, value):
+    with pytest.raises(genloop.ModelError, match=option):
+        model.sequence([5], adapter=configured(adapters[0], tmp_path, **{option: value}))
+
+
+def test_a_config_with_another_rank(model, adapters, tmp_path):
+    """PEFT divides alpha by the config's rank."""
+    with pytest.raises(genloop.ModelError, match="the rank 8, and the weights have 4"):
+        model.sequence([5], adapter=configured(adapters[0], tmp_path, r=8))
+
+
+def test_an_adapter_that_is_saved_again_while_it_is_read(model, adapters, tmp_path, monkeypatch):
+    copy = copy_of(adapters[0], tmp_path)
+    require_file = reader.require_file
+
+    def save_again(path):
+        shutil.copytree(adapters[1], copy, dirs_exist_ok=True)
+        require_file(path)
+
+    with monkeypatch.context() as patch, pytest.raises(genloop.ModelError, match="changed while it was being read"):
+        patch.setattr(reader, "require_file", save_again)
+        model.sequence([5], adapter=copy)
+    assert_fresh(model.sequence([5, 6], adapter=copy), merged(adapters[1]))

@@ -1,84 +1,313 @@
-"""Hub ids, through the real client and a local server. Each load is a process: the client reads its settings once."""
+"""Hub ids, through the real client and a local server."""
 
 import json
+import os
 import shutil
 
+import huggingface_hub
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import genloop
-from tests.support.helpers import assert_close, copy_of, edit_json, python
+from tests.support import kinds
+from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, python
 from tests.support.hub import LocalHub
+from tests.support.plain import PlainModel
+from tests.support.tiny import write_checkpoint
 from tests.support.traced import Traced, run_plainly, write_export
 
-LOAD = """
+ID = "tiny/llama"
+TOKENS = [5, 6, 7]
+WARM_START = """
 import json, sys, genloop
-try:
-    model = genloop.load("tiny/llama", precision=sys.argv[1] or None)
-    result = {"precision": model.precision, "logits": model.sequence([5, 6, 7]).logits().tolist()}
-except genloop.ModelError as error:
-    result = {"error": str(error)}
-print(json.dumps(result | {"imported": [name for name in ("huggingface_hub", "torch") if name in sys.modules]}))
+logits = genloop.load("tiny/llama", device="cpu", precision="fp32").sequence([5, 6, 7]).logits().tolist()
+print(json.dumps([logits, "huggingface_hub" in sys.modules]))
 """
 
 
 @pytest.fixture
-def hub(tmp_path):
+def hub(tmp_path, monkeypatch):
     with LocalHub(tmp_path) as server:
+        server.patch(monkeypatch)
         yield server
 
 
-def load(hub, precision=""):
-    return json.loads(python("-c", LOAD, precision, env=hub.env))
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("newer"), seed=1)
 
 
-def test_a_checkpoint_is_downloaded_once_and_then_needs_no_network(hub, checkpoint, plain):
-    repository = copy_of(checkpoint, hub.repositories, "tiny/llama")
+@pytest.fixture(scope="module")
+def newer_folder(newer, tmp_path_factory):
+    return genloop.convert(newer, tmp_path_factory.mktemp("newer fp32"), precision="fp32")
+
+
+@pytest.fixture(scope="module")
+def newer_plain(newer_folder):
+    return PlainModel(newer_folder)
+
+
+def load(precision="fp32", **options):
+    return genloop.load(ID, device="cpu", precision=precision, kernels="stock", **options)
+
+
+def assert_loads(plain, **options):
+    assert_fresh(load(**options).sequence(TOKENS), plain)
+
+
+def refusal(**options):
+    with pytest.raises(genloop.ModelError) as caught:
+        load(**options)
+    return str(caught.value)
+
+
+def cached(hub, commit):
+    return hub.cache / "models--tiny--llama/snapshots" / commit
+
+
+def test_a_checkpoint_is_downloaded_once_and_then_needs_no_network(hub, checkpoint, plain, tmp_path):
+    repository = copy_of(checkpoint, tmp_path)
     (repository / "pytorch_model.bin").write_text("not wanted")
-    cold = load(hub, "fp32")
-    assert_close(cold["logits"], plain.logits([5, 6, 7])[-1])
+    hub.push(repository)
+    assert_loads(plain)
     assert sorted(hub.downloads) == sorted(path.name for path in checkpoint.iterdir())
-    hub.down, hub.requests = True, []
-    assert load(hub, "fp32") == cold | {"imported": []}
-    assert hub.requests == []
-    assert load(hub)["precision"] == "int8"  # another conversion of what the client has cached
+    hub.down = True
+    hub.requests.clear()
+    logits, imported = json.loads(python("-c", WARM_START, env=hub.env))
+    assert_close(logits, plain.logits(TOKENS)[-1])
+    assert (hub.requests, imported) == ([], False)
+    assert load(None).precision == "int8"  # another conversion of what the client has cached
 
 
-def test_only_the_variant_that_fits_is_downloaded(hub, checkpoint, folder, plain):
-    repository = hub.repositories / "tiny/llama"
+def test_only_the_variant_that_fits_is_downloaded(hub, checkpoint, folder, plain, tmp_path):
+    repository = tmp_path / "repository"
     genloop.convert(checkpoint, repository / "cpu_and_mobile/cpu-int4-rtn-block-32", precision="int4")
     for name in ("cpu_and_mobile/cpu-fp32", "cuda/cuda-fp32", "gpu/gpu-int4-rtn-block-32"):
         shutil.copytree(folder, repository / name)
-    assert_close(load(hub, "fp32")["logits"], plain.logits([5, 6, 7])[-1])
+    hub.push(repository)
+    assert_loads(plain)
     assert {name.rpartition("/")[0] for name in hub.downloads} == {"cpu_and_mobile/cpu-fp32"}
     hub.downloads.clear()
-    assert load(hub)["precision"] == "int4"
+    assert load(None).precision == "int4"
     assert {name.rpartition("/")[0] for name in hub.downloads} == {"cpu_and_mobile/cpu-int4-rtn-block-32"}
-    assert "no int8 export for cpu" in load(hub, "int8")["error"]
+    assert "no int8 export for cpu" in refusal(precision="int8")
 
 
-def test_an_export_at_the_top_of_a_repository(hub, folder, plain):
-    copy_of(folder, hub.repositories, "tiny/llama")
-    assert_close(load(hub)["logits"], plain.logits([5, 6, 7])[-1])
+@pytest.mark.parametrize("subfolder", [None, "onnx"])
+def test_one_precision_of_a_transformers_js_repository(hub, tmp_path, subfolder):
+    write_export(tmp_path / "js", {f"onnx/model{suffix}.onnx": Traced().model() for suffix in ("", "_q4")})
+    hub.push(tmp_path / "js")
+    want = run_plainly(Traced().model(), input_ids=[TOKENS])[-1]
+    assert_close(load(subfolder=subfolder).sequence(TOKENS).logits(), want)
+    assert sorted(hub.downloads) == ["config.json", "onnx/model.onnx", "tokenizer.json"]
 
 
-def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(hub, checkpoint):
-    repository = copy_of(checkpoint, hub.repositories, "tiny/llama")
-    edit_json(repository / "config.json", lambda config: config.update(model_type="mamba"))
-    assert "architecture 'mamba'" in load(hub)["error"]
-    assert hub.downloads == ["config.json"]
+def test_the_shards_that_the_index_names(hub, checkpoint, plain, tmp_path):
+    repository = copy_of(checkpoint, tmp_path)
+    weights = load_file((repository / "model.safetensors").rename(repository / "consolidated.safetensors"))
+    shards = {name: f"part[{index % 2}].safetensors" for index, name in enumerate(weights)}
+    for shard in set(shards.values()):
+        save_file({name: weights[name] for name in weights if shards[name] == shard}, repository / shard)
+    (repository / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    hub.push(repository)
+    assert_loads(plain)
+    assert "consolidated.safetensors" not in hub.downloads
+
+
+def test_a_branch_a_pull_request_and_a_commit(hub, checkpoint, newer, plain, newer_plain, tmp_path):
+    first = hub.push(checkpoint)
+    hub.push(checkpoint, revision="refs/pr/1")
+    hub.push(newer)
+    for down in (False, True):
+        hub.down = down
+        assert_loads(plain, revision=first)
+        assert_loads(plain, revision="refs/pr/1")
+        assert_loads(newer_plain)
+        if not down:
+            hub.forget()
+    output = genloop.convert(ID, tmp_path / "out", revision=first, precision="fp32")
+    assert_close(PlainModel(output).logits(TOKENS), plain.logits(TOKENS))
+    assert "Check the network connection" in refusal(revision="v2")
+    hub.down = False
+    assert "has no revision 'v2'" in refusal(revision="v2")
+
+
+@pytest.mark.parametrize("options", [{"revision": ""}, {"revision": "../x"}, {"revision": 1}, {"subfolder": "../x"}])
+def test_what_is_no_revision_or_subfolder(hub, options):
+    with pytest.raises(genloop.InputError, match=f"{next(iter(options))} must be"):
+        load(**options)
+    assert hub.requests == []
+
+
+def test_subfolders_that_tie(hub, folder, newer_folder, newer_plain, tmp_path):
+    copy_of(folder, tmp_path, "repository/a-fp32")
+    copy_of(newer_folder, tmp_path, "repository/b-fp32")
+    hub.push(tmp_path / "repository")
+    assert "a-fp32, b-fp32. Pass one of them as subfolder=" in refusal()
+    assert "no subfolder c. Pass one of a-fp32, b-fp32" in refusal(subfolder="c")
+    assert hub.downloads == []
+    assert_loads(newer_plain, subfolder="b-fp32/")
+    assert all(name.startswith("b-fp32/") for name in hub.downloads)
+
+
+def test_a_checkpoint_in_a_subfolder(hub, checkpoint, newer, newer_plain, tmp_path):
+    repository = copy_of(checkpoint, tmp_path)
+    copy_of(newer, repository, "tuned")
+    hub.push(repository)
+    assert_loads(newer_plain, subfolder="tuned")
+    output = genloop.convert(ID, tmp_path / "out", subfolder="tuned", precision="fp32")
+    assert_close(PlainModel(output).logits(TOKENS), newer_plain.logits(TOKENS))
+
+
+def _renaming(old, new):
+    return lambda path: (path / old).rename(path / new)
+
+
+@pytest.mark.parametrize(
+    ("source", "spoil", "message"),
+    [
+        ("checkpoint", _renaming("tokenizer.json", "tokenizer.model"), "no tokenizer.json.*save_pretrained"),
+        ("folder", _renaming("tokenizer.json", "tokenizer.model"), "no tokenizer.json.*save_pretrained"),
+        ("checkpoint", _renaming("model.safetensors", "pytorch_model.bin"), "pickled.*save_pretrained"),
+        ("checkpoint", _renaming("model.safetensors", "model.gguf"), "GGUF"),
+        ("checkpoint", lambda path: (path / "adapter_config.json").write_text("{}"), "both a model and a PEFT"),
+        ("checkpoint", lambda path: edit_json(path / "config.json", lambda c: c.update(model_type="mamba")), "'mamba'"),
+    ],
+)
+def test_refused_before_any_weights_are_downloaded(hub, request, tmp_path, source, spoil, message):
+    repository = copy_of(request.getfixturevalue(source), tmp_path)
+    spoil(repository)
+    hub.push(repository)
+    with pytest.raises(genloop.ModelError, match=f"^{ID}.*{message}"):
+        load()
+    assert set(hub.downloads) <= {"config.json"}
 
 
 def test_an_unknown_id(hub):
-    assert "the hub does not offer a model of that name" in load(hub)["error"]
+    assert "the hub does not offer a model of that name" in refusal()
 
 
-def test_no_network(hub):
+def test_offline_mode(hub, folder, plain, monkeypatch):
+    hub.push(folder)
+    load()
+    hub.forget()
+    hub.requests.clear()
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert_loads(plain)
+    assert "HF_HUB_OFFLINE" in refusal(revision="other")
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(("status", "code"), [(403, "GatedRepo"), (401, "GatedRepo"), (403, None)])
+@pytest.mark.parametrize("pattern", ["", "/resolve/"])  # anyone may list a gated repository
+def test_a_gated_repository(hub, checkpoint, status, code, pattern):
+    hub.push(checkpoint)
+    hub.refuse(status, pattern, code)
+    message = refusal()
+    assert "is gated" in message
+    assert f"for access at {hub.url}/{ID}" in message
+    assert "hf auth login" in message
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("pattern", ["/revision/", "/tree/", "/resolve/.*data"])
+def test_a_busy_hub_is_tried_again_and_then_named(hub, folder, plain, status, pattern):
+    hub.push(folder)
+    hub.refuse(status, pattern)
+    assert f"HTTP {status}" in refusal()
+    del hub.refusals[2:]
+    assert_loads(plain)
+    assert hub.refusals == []
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("missing", ["model.safetensors", "tokenizer_config.json"])
+def test_half_a_snapshot(hub, checkpoint, plain, status, missing):
+    hub.push(checkpoint)
+    huggingface_hub.snapshot_download(ID, ignore_patterns=[missing])
+    hub.refuse(status)
+    assert f"HTTP {status}" in refusal()
+    hub.refusals.clear()
+    assert_loads(plain)
+
+
+def test_files_that_were_downloaded_one_by_one(hub, checkpoint, plain):
+    hub.push(checkpoint)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        huggingface_hub.hf_hub_download(ID, name)
+    for pattern in ("", "/tree/|/resolve/"):
+        hub.refuse(503, pattern)
+        assert "HTTP 503" in refusal()
+        hub.refusals.clear()
+    huggingface_hub.hf_hub_download(ID, "model.safetensors")
+    hub.refuse(503)
+    assert_loads(plain)
+
+
+def test_of_two_snapshots_the_ref_decides(hub, checkpoint, newer, plain, newer_plain):
+    first = hub.push(checkpoint)
+    assert_loads(plain)
+    second = hub.push(newer)
+    assert_loads(plain)  # a warm start does not ask
+    huggingface_hub.snapshot_download(ID)
+    os.utime(cached(hub, second), (1, 1))
+    os.utime(cached(hub, first))
+    hub.refuse(503)
+    assert_loads(newer_plain)
+
+
+def test_a_failed_update_leaves_the_older_commit_usable(hub, checkpoint, newer, plain):
+    hub.push(checkpoint)
+    load()
+    hub.forget()
+    hub.push(newer)
+    hub.refuse(503, "safetensors")
+    assert "HTTP 503" in refusal()
     hub.down = True
-    assert "Check the network connection" in load(hub)["error"]
+    assert_loads(plain)
 
 
-def test_one_precision_of_a_transformers_js_repository(hub):
-    graphs = {f"onnx/model{suffix}.onnx": Traced().model() for suffix in ("", "_q4")}
-    write_export(hub.repositories / "tiny/llama", graphs)
-    assert_close(load(hub, "fp32")["logits"], run_plainly(Traced().model(), input_ids=[[5, 6, 7]])[-1])
-    assert sorted(hub.downloads) == ["config.json", "onnx/model.onnx", "tokenizer.json"]
+def test_a_download_of_format_1_opens_without_the_network(hub, folder, plain, tmp_path):
+    path = huggingface_hub.snapshot_download(ID, revision=hub.push(folder))
+    hub.down = True
+    assert "Check the network connection" in refusal()  # nothing says that this commit is the main branch's
+    entry = tmp_path / "cache/hub" / ("0" * 20)
+    entry.mkdir(parents=True)
+    (entry / "location.json").write_text(json.dumps({"path": path}))
+    assert_loads(plain)
+
+
+def test_a_hub_cache_that_cannot_be_written(hub, folder):
+    hub.push(folder)
+    hub.cache.parent.mkdir(exist_ok=True)
+    hub.cache.write_text("a file in the folder's place")
+    assert f"cannot be saved in the hub's cache, {hub.cache}" in refusal()
+
+
+def test_adapters_by_hub_id(hub, folder, checkpoint, tmp_path):
+    model = genloop.load(folder, device="cpu")
+    wanted = {}
+    for seed, revision in enumerate(("main", "v2")):
+        adapter = kinds.write_adapter(tmp_path / revision, checkpoint, ["q_proj", "v_proj"], seed)
+        hub.push(adapter, "tiny/lora", revision)
+        wanted[revision] = PlainModel(genloop.convert(adapter / "merged", adapter / "converted", precision="fp32"))
+    assert_fresh(model.sequence(TOKENS, adapter="tiny/lora"), wanted["main"])
+    assert sorted(hub.downloads) == ["adapter_config.json", "adapter_model.safetensors"]
+    sequence = model.sequence(TOKENS, adapter="tiny/lora@v2")
+    assert_fresh(sequence, wanted["v2"])
+    sequence.save(tmp_path / "saved")
+    hub.forget()
+    hub.requests.clear()
+    assert_fresh(model.restore(tmp_path / "saved"), wanted["v2"])
+    assert_fresh(model.restore(tmp_path / "saved", adapter="tiny/lora@v2"), wanted["v2"])
+    assert hub.requests == []
+    link = huggingface_hub.hf_hub_download("tiny/lora", "adapter_model.safetensors")
+    assert_fresh(model.sequence(TOKENS, adapter=link), wanted["main"])
+
+
+def test_an_id_that_is_no_adapter(hub, model, checkpoint):
+    hub.push(checkpoint)
+    for adapter, message in [(ID, "has no adapter_model.safetensors"), ("tiny/typo", "not a local folder")]:
+        with pytest.raises(genloop.ModelError, match=message):
+            model.sequence(TOKENS, adapter=adapter)
+    assert hub.downloads == []

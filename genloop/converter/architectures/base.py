@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import onnx_ir as ir
 
-from genloop.converter.checkpoint import WEIGHTS, WEIGHTS_INDEX
 from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
 from genloop.converter.decoder import TOKENS, Decoder, Dimensions
+from genloop.converter.format import WEIGHTS, WEIGHTS_INDEX
 from genloop.converter.layers import Layers
 
 
@@ -53,6 +53,8 @@ class TextModel(Architecture):
     EMBEDDING: ClassVar[str] = "model.embed_tokens"
 
     def write(self, conversion: Conversion) -> None:
+        if self.config.get("tie_word_embeddings"):
+            conversion.checkpoint.tie(self.EMBEDDING, "lm_head")
         with conversion.stage("decoder") as layers:
             self.decode(layers, self.embed(layers))
 

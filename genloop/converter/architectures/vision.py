@@ -30,13 +30,16 @@ class VisionModel(Architecture):
         """From the graph's input, pixel_values, to `[tiles, rows, hidden]`."""
 
     def write(self, conversion: Conversion) -> None:
+        tied = bool(self.config.get("tie_word_embeddings") or self.text.config.get("tie_word_embeddings"))
+        if tied:
+            conversion.checkpoint.tie(self.text.EMBEDDING, "lm_head")
         with conversion.stage("vision") as layers:
             layers.output("image_features", self.features(layers), "tiles", self.rows, self.dims.hidden)
         with conversion.stage("embedding") as layers:
             layers.output("inputs_embeds", self.text.embed(layers), *TOKENS, self.dims.hidden)
         with conversion.stage("decoder") as layers:
             embeds = layers.input("inputs_embeds", layers.type, *TOKENS, self.dims.hidden)
-            self.text.decode(layers, embeds, tied=bool(self.config.get("tie_word_embeddings")))
+            self.text.decode(layers, embeds, tied)
 
     def special_tokens(self) -> dict[str, Any]:
         own = {key: token for key, token in super().special_tokens().items() if token is not None}

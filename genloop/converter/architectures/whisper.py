@@ -64,6 +64,8 @@ class Whisper(Architecture):
         return super().special_tokens() | {"decoder_start_token_id": self.config.get("decoder_start_token_id")}
 
     def write(self, conversion: Conversion) -> None:
+        if self.config.get("tie_word_embeddings"):
+            conversion.checkpoint.tie(_EMBEDDING, "proj_out")
         with conversion.stage("encoder") as layers:
             self._cross(layers, self._encode(layers), ir.DataType.from_numpy(conversion.form.of("decoder").floats))
         with conversion.stage("decoder") as layers:

@@ -1,13 +1,13 @@
 """The ways in which tools lay out a model's folder. A layout is a module with two functions, and a line below."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
 from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
-from genloop.loading.layouts.variants import is_variant, no_variant, pick_variant
+from genloop.loading.layouts.variants import model_name, no_variant, pick_variant, rivals
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
 from genloop.loading.manifest import Manifest
 
@@ -40,6 +40,10 @@ class Export:
     def read(self, root: Path) -> Manifest:
         return self.layout.read(root / self.folder, self.graphs)
 
+    def within(self, parent: str) -> "Export":
+        """The same export, seen from above the folder that was listed."""
+        return replace(self, folder=PurePosixPath(parent, self.folder).as_posix())
+
 
 def choose(source: object, files: Files, wanted: Wanted, layouts: tuple[Layout, ...] = LAYOUTS) -> Export | None:
     """The export at the top of `files`, or else in the subfolder whose name fits best. None if there is no export."""
@@ -48,12 +52,16 @@ def choose(source: object, files: Files, wanted: Wanted, layouts: tuple[Layout, 
     listings = {".": files}
     for folder in sorted(configured - {"."}) if wanted.graph is None else ():
         listings[folder] = [name.removeprefix(f"{folder}/") for name in files if name.startswith(f"{folder}/")]
+    folders = [folder for folder, inside in listings.items() if any(each.pick(inside, Wanted()) for each in layouts)]
+    if "." in folders:  # the model that was named, so only its own variants may stand in for it
+        listings = {folder: inside for folder, inside in listings.items() if not model_name(folder)}
     export = _first(source, listings, wanted, layouts)
-    if export and export.folder != "." and not is_variant(export.folder):
-        others = [folder for folder in listings if folder != "." and not folder.startswith(f"{export.folder}/")]
-        models = [folder for folder in others if any(each.pick(listings[folder], Wanted()) for each in layouts)]
-        if len([folder for folder in models if not is_variant(folder)]) > 1:
-            raise ModelError(f"{source} holds several models: {', '.join(models)}. Pass one of those folders.")
+    if export is None or export.folder == ".":
+        return export
+    others = [folder for folder in folders if folder != "." and folder in listings]
+    if tied := rivals(export.folder, others, wanted.device, precision_for(wanted.precision, "decoder")):
+        names = ", ".join(sorted([export.folder, *tied]))
+        raise ModelError(f"{source} holds several models: {names}. Pass one of them as subfolder=.")
     return export
 
 
