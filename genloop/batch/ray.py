@@ -1,26 +1,26 @@
 """Batches on Ray Data. Needs the extra `ray`."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
 import logging
-import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from genloop.batch.fields import column_name
 from genloop.batch.images import IMAGE_COLUMNS
 from genloop.batch.reading import Row
 from genloop.batch.results import carried
-from genloop.batch.rows import Answer, RowRunner, column_name
+from genloop.batch.rows import Answer, RowRunner
 from genloop.errors import GenloopError
 from genloop.opening import load
 
 _WINDOW = 50_000  # rows handed to Ray at a time
 _BLOCK = 64
+_STRUCTS = ("messages", "tools", "chat_template_kwargs")
 
 
 class Generate:
@@ -35,10 +35,7 @@ class Generate:
         self._runner = RowRunner(load(model, **(load_options or {})), **options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        readers = [_image_cell if column_name(name) in IMAGE_COLUMNS else _plain for name in batch]
-        cells = (map(operator.call, readers, values) for values in zip(*batch.values(), strict=True))
-        tables = [dict(zip(batch, values, strict=True)) for values in cells]
-        rows = (Row(_stream_of(fields), 0, fields) for fields in tables)
+        rows = (_row(dict(zip(batch, cells, strict=True))) for cells in zip(*batch.values(), strict=True))
         answers = [answer for _, answer in self._runner.answers(rows)]
         # No value is None, since a column of nothing but None has another type than in the next block.
         texts = {
@@ -55,6 +52,34 @@ class _GenerateRows(Generate):
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = (Row(**json.loads(row)) for row in batch["row"])
         return {"pair": [json.dumps([row.index, answer]) for row, answer in self._runner.answers(rows)]}
+
+
+def _row(cells: Mapping[str, Any]) -> Row:
+    try:
+        fields = {name: _cell(column_name(name), value) for name, value in cells.items()}
+        return Row(_stream_of(fields), 0, _without_padding(fields), is_tabular=True)
+    except RecursionError:
+        return Row(0, 0, {}, "It is nested too deeply. Flatten it.")
+
+
+def _cell(column: str, value: Any) -> Any:
+    return _image_cell(value) if column in IMAGE_COLUMNS else _plain(value)
+
+
+def _without_padding(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A table gives each struct of a column the others' keys too, as nulls, and a template would print those."""
+    return {name: _without_nulls(value) if column_name(name) in _STRUCTS else value for name, value in fields.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    kept = {name: _without_nulls(member) for name, member in value.items() if member is not None}
+    if "role" in value and "content" in value:  # a tool call's is null
+        kept.setdefault("content", None)
+    return kept
 
 
 def _plain(value: Any) -> Any:
@@ -103,7 +128,7 @@ def answers_on_ray(
         loading = options["load_options"] = dict(options.get("load_options") or {})
         loading["threads"] = loading.get("threads") or max(min(cores // actors, os.cpu_count() or 1), 1)
         while window := {row.index: row for row in itertools.islice(source, _WINDOW)}:
-            items = [{"row": json.dumps(dataclasses.asdict(row))} for row in window.values()]
+            items = [{"row": json.dumps(vars(row))} for row in window.values()]
             answered = ray.data.from_items(items, override_num_blocks=-(-len(items) // _BLOCK)).map_batches(
                 _GenerateRows,
                 batch_size=_BLOCK,

@@ -1,20 +1,18 @@
-"""The output file: a JSON line for each row, in order. What it holds is the only record of how far a run has got."""
+"""The output file: a JSON line for each row, in order. What it holds is the record of how far a run has got."""
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from filelock import FileLock, Timeout
-
-from genloop.atomic import replacing
+from genloop.batch.output_files import check_output, locked, not_an_answer, real_path
 from genloop.batch.reading import Row
-from genloop.errors import InputError, ModelError
-from genloop.files import read_json, write_json
+from genloop.batch.retries import apply_retries, line_digest, note_retry
+from genloop.batch.run_file import read_run_file, write_run_file
+from genloop.errors import InputError
 
 _OURS = ("line", "text", "finish_reason", "new_tokens", "parsed", "error")
-_BEGINNING = b'{"line": '
 
 
 def carried(fields: dict[str, Any]) -> dict[str, Any]:
@@ -29,62 +27,118 @@ def carried(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 class Results:
+    """Nothing in the file changes until all of it is known to belong to this input."""
+
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self.count = self.errors = 0
+        self._file = file
+        self._path = path
+        self._real_path = real_path(path)
+        self._begun = read_run_file(path)
+        self._failed: dict[int, str] = {}  # the rows that an earlier run failed, and their lines' digests
+        self.count = 0  # lines in the file
+        self.errors = 0  # those of them with an error
+        self.first_error: str | None = None  # of this run
 
-    def skip_done(self, rows: Iterator[Row]) -> None:
-        """Takes from `rows` those that the file has answered, and cuts off a line that a kill left unfinished."""
-        self._file.seek(0)
+    def skip_done(self, rows: Iterator[Row], source: str = "") -> None:
+        """Takes from `rows` those that have a line, and cuts off a line that a kill left unfinished.
+
+        A row that failed may have been corrected since, if an answer or the input's name, `source`, shows whose
+        output this is.
+        """
+        is_known = self._begun is not None and self._begun.input == source
+        first_corrected = None
         end = 0
+        lacks_newline = False
+        self._file.seek(0)
         for line in self._file:
-            if not line.endswith(b"\n") and _BEGINNING.startswith(line[: len(_BEGINNING)]):
-                break
             row = next(rows, None)
-            try:
-                record = json.loads(line)
-                matches = row and record["line"] == row.line and carried(row.fields) == _inputs(record)
-            except (ValueError, KeyError, TypeError):
-                matches = False
-            if not matches:
-                raise InputError(
-                    f"Line {self.count + 1} of {self._path} is not the answer to this input's row. "
-                    "Remove that file, or choose another output."
-                )
-            end, self.count, self.errors = end + len(line), self.count + 1, self.errors + ("error" in record)
-        self._file.truncate(end)
-        self._file.seek(end)
+            record = _parsed(line)
+            if row is not None and record is None and _is_unfinished(line, row):
+                break
+            if row is None or record is None or record["line"] != row.line:
+                raise not_an_answer(self._path, self.count + 1)
+            is_unchanged = carried(row.fields) == _inputs(record)
+            if "error" in record:
+                self._failed[row.index] = line_digest(line)
+                if _inputs(record) and not is_unchanged and first_corrected is None:
+                    first_corrected = self.count + 1
+            elif is_unchanged:
+                is_known = True
+            else:
+                raise not_an_answer(self._path, self.count + 1)
+            end += len(line)
+            lacks_newline = not line.endswith(b"\n")
+            self.count += 1
+        if first_corrected and not is_known:
+            raise not_an_answer(self._path, first_corrected)
+        self.errors = len(self._failed)
+        if self._file.seek(0, 2) > end:
+            self._file.truncate(end)
+        if lacks_newline:
+            self._file.write(b"\n")
 
-    def keep_to(self, settings: dict[str, Any]) -> None:
-        """Refuses to go on with answers that had other settings. Those are noted in a hidden file beside the output."""
-        note = self._path.with_name(f".{self._path.name}.run")
-        if not (self.count and note.exists()):
-            with replacing(note) as partial:
-                write_json(partial, {"format": 1, "settings": settings})
-            return
-        remedy = f"Choose another output, or remove {note} to go on anyway."
-        try:
-            earlier = dict(read_json(note)["settings"])
-        except (ModelError, LookupError, TypeError, ValueError) as error:
-            raise InputError(f"The settings that {self._path} was begun with cannot be read. {remedy}") from error
-        if changes := [
-            f"{name} was {_shown(earlier.get(name))}, and is {_shown(settings.get(name))}"
-            for name in earlier | settings
-            if earlier.get(name) != settings.get(name)
-        ]:
-            raise InputError(f"{self._path} was begun with other settings: {'; '.join(changes)}. {remedy}")
+    def keep_to(self, settings: dict[str, Any], source: str, lenient_table: bool) -> None:
+        """Refuses to go on with answers that had other settings, and notes these in the `.run` file."""
+        has_answers = self.count > self.errors
+        if self._begun and has_answers and (changes := self._begun.changes(settings)):
+            raise InputError(
+                f"{self._path} was begun with other settings: {'; '.join(changes)}. "
+                f"Choose another output, or remove {self._begun.path} to go on anyway."
+            )
+        write_run_file(self._path, settings, source, lenient_table)
+
+    def unanswered(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Of all the input's rows, those that failed or have no line yet."""
+        done = self.count
+        return (row for row in rows if row.index >= done or row.index in self._failed)
 
     def write(self, row: Row, answer: dict[str, Any]) -> None:
-        line = json.dumps({"line": row.line, **carried(row.fields), **answer}, ensure_ascii=False)
-        for separator in "\x85\u2028\u2029":  # some readers end a line at these
-            line = line.replace(separator, f"\\u{ord(separator):04x}")
-        self._file.write(line.encode() + b"\n")
-        self._file.flush()
-        self.count, self.errors = self.count + 1, self.errors + ("error" in answer)
+        line = _encoded({"line": row.line, **carried(row.fields), **answer}) + b"\n"
+        replaced = self._failed.pop(row.index, None)
+        if replaced is None:
+            self._file.write(line)
+            self._file.flush()
+            self.count += 1
+        else:
+            self.errors -= 1
+            if line_digest(line) != replaced:
+                note_retry(self._real_path, replaced, line)
+        if "error" in answer:
+            self.errors += 1
+            self.first_error = self.first_error or f"line {row.line}: {answer['error']}"
 
 
-def _shown(value: Any) -> str:
-    return "not set" if value is None else json.dumps(value)[:80]
+def _encoded(record: dict[str, Any]) -> bytes:
+    line = json.dumps(record, ensure_ascii=False)
+    for separator in "\x85\u2028\u2029":  # some readers end a line at these
+        line = line.replace(separator, f"\\u{ord(separator):04x}")
+    return line.encode(errors="backslashreplace")  # a lone surrogate gets the escape that JSON has for it
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    """The record, if the line is one that a batch writes."""
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if isinstance(record, dict) and "line" in record and ("error" in record or "finish_reason" in record):
+        return record
+    return None
+
+
+def _is_unfinished(line: bytes, row: Row) -> bool:
+    """Whether this is the start of a line for this very row."""
+    if line.endswith(b"\n"):
+        return False
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(line)
+        return False
+    fields = carried(row.fields)
+    for record in ({**fields, "text": ""}, {**fields, "error": ""}, {"error": ""}):
+        start = _encoded({"line": row.line, **record}).removesuffix(b'"}')
+        if start.startswith(line[: len(start)]):
+            return True
+    return False
 
 
 def _inputs(record: dict[str, Any]) -> dict[str, Any]:
@@ -93,15 +147,16 @@ def _inputs(record: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def open_results(path: Path) -> Iterator[Results]:
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=0)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise InputError(f"Another run is writing {path}. Wait for it, or choose another output.") from error
-    try:
-        with path.open("ab+") as file:
+    check_output(path)
+    output = real_path(path)
+    with locked(output):
+        read_run_file(path)  # a newer format is refused before anything changes
+        try:
+            file = output.open("ab+")
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another output.") from error
+        file.close()
+        apply_retries(output)  # those of a run that was killed
+        with output.open("ab+") as file:
             yield Results(file, path)
-    finally:
-        with contextlib.suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()
+        apply_retries(output)

@@ -2,15 +2,16 @@
 
 import functools
 import json
-import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from genloop import arguments
-from genloop.batch.images import IMAGE_COLUMNS, row_images, with_located_images
+from genloop.batch.fields import OPTIONS, TEMPLATE_OPTIONS, given_fields, typed
+from genloop.batch.images import row_images, with_located_images
 from genloop.batch.reading import Row
+from genloop.batch.records import parse_json
 from genloop.decoding.options import Options, named_options
 from genloop.decoding.scheduler import Request
 from genloop.engine import Engine
@@ -18,10 +19,6 @@ from genloop.errors import GenloopError, InputError
 from genloop.model import Model
 from genloop.vision.options import IMAGE_OPTIONS, image_options
 
-_INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
-_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")
-OPTIONS = (*_INTEGERS, *_NUMBERS, "stop", "system", "regex", "json_schema")
-_COLUMNS = ("prompt", "messages", *IMAGE_COLUMNS, *OPTIONS)
 _WINDOW = 64  # rows held for each place in the batch, while an earlier row is still running
 
 Answer = dict[str, Any]  # text, finish_reason, new_tokens and perhaps parsed; or error
@@ -34,21 +31,24 @@ class RowRunner:
         self, model: Model, *, raw: bool = False, max_batch: int = 8, image_folder: str | Path = ".", **defaults: Any
     ) -> None:
         arguments.refuse_unknown(defaults, OPTIONS)
-        self._model, self._raw = model, raw or not model.has_chat_template
+        self._model = model
+        self._raw = raw or not model.has_chat_template
         self._defaults = {name: value for name, value in defaults.items() if value is not None}
         self._image_folder = arguments.path("image_folder", image_folder)
         self._engine = Engine(model, max_batch)
         image_options({name: defaults.get(name) for name in IMAGE_OPTIONS})
-        self._request_parts({"prompt": "check"}, 0)  # a bad default would fail every row
+        self._request_parts(Row(0, 0, {"prompt": "check"}))  # a bad default would fail every row
 
     @property
     def settings(self) -> dict[str, Any]:
         """What shapes the answers, besides the rows themselves and the last bits of the arithmetic."""
-        model = {"model": self._model._identity().model, "precision": self._model.precision}
-        return model | {"raw": self._raw} | self._defaults
+        model = self._model
+        weights = {"model": model._identity().model, "precision": model.precision}
+        return weights | model._text_digests() | {"raw": self._raw} | self._defaults
 
     def answers(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Answer]]:
-        engine, source = self._engine, iter(rows)
+        engine = self._engine
+        source = iter(rows)
         window: deque[tuple[Row, Request | str]] = deque()
         while True:
             while engine.pending <= engine.max_batch and len(window) < _WINDOW * engine.max_batch:
@@ -64,28 +64,28 @@ class RowRunner:
 
     def _submit(self, row: Row) -> Request | str:
         try:
-            return self._engine._submit(*self._request_parts(row.fields, row.index))
-        except GenloopError as error:
-            return str(error)
+            return self._engine._submit(*self._request_parts(row))
+        except Exception as error:  # whatever a row holds, it fails alone
+            return _described(error)
 
-    def _request_parts(self, fields: Mapping[str, Any], index: int) -> tuple[Any, Options]:
-        given = _given(fields)
+    def _request_parts(self, row: Row) -> tuple[Any, Options]:
+        given = given_fields(row.fields)
         images = row_images(given, self._image_folder)
         if images and "vision" not in self._model.stages:
             raise InputError("This model takes no images. Use one that does, or rename the image column.")
-        own = {name: _typed(name, given[name]) for name in OPTIONS if name in given and name not in IMAGE_OPTIONS}
-        settings = self._defaults | own
-        options = Options(**named_options(settings, None if "seed" in own else index), constraint=_constraint(settings))
+        names = [name for name in (*OPTIONS, "messages") if name in given and name not in IMAGE_OPTIONS]
+        own = {name: typed(name, given[name], row.is_tabular) for name in names}
+        settings = self._settings_with(own)
+        stream = None if "seed" in own else row.index
+        options = Options(**named_options(settings, stream), constraint=_constraint(settings))
         if ("prompt" in given) == ("messages" in given):
             raise InputError("A row needs either a prompt or messages.")
         if "messages" in given:
-            messages = arguments.items("messages", _typed("messages", given["messages"]), "dicts")
+            messages = arguments.items("messages", own["messages"], "dicts")
         elif not isinstance(given["prompt"], str):
             raise InputError(f"The prompt must be a string, not {type(given['prompt']).__name__}.")
         elif self._raw:
-            if "system" in settings or images:
-                subject = "An image" if images else "A system message"
-                raise InputError(f"{subject} needs a chat template, and none is applied here.")
+            _refuse_template_options(settings, images)
             return given["prompt"], options
         else:
             messages = [{"role": "user", "content": given["prompt"]}]
@@ -93,38 +93,31 @@ class RowRunner:
         if "system" in settings and not has_system:
             messages.insert(0, {"role": "system", "content": settings["system"]})
         messages, in_parts = with_located_images(messages, self._image_folder)
-        if not (images or in_parts):  # then a column named resolution is no option
-            return self._model.prepare(messages), options
-        sizes = {name: _typed(name, given.get(name, settings.get(name))) for name in IMAGE_OPTIONS}
-        return self._model.prepare(messages, images=images, **sizes), options
+        preparing = {name: settings[name] for name in TEMPLATE_OPTIONS if name in settings}
+        if images or in_parts:  # without any, a column named resolution is no option
+            preparing["images"] = images
+            for name in IMAGE_OPTIONS:
+                preparing[name] = typed(name, given.get(name, settings.get(name)), row.is_tabular)
+        return self._model.prepare(messages, **preparing), options
+
+    def _settings_with(self, own: dict[str, Any]) -> dict[str, Any]:
+        """A row's options replace the defaults, and its template variables join theirs."""
+        settings = self._defaults | own
+        shared = self._defaults.get("chat_template_kwargs")
+        variables = own.get("chat_template_kwargs")
+        if isinstance(shared, Mapping) and isinstance(variables, Mapping):
+            settings["chat_template_kwargs"] = {**shared, **variables}
+        return settings
 
 
-def column_name(name: str) -> str:
-    return re.sub(r"[ -]", "_", name.strip().lower())
-
-
-def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The filled cells that mean something here, under their usual names."""
-    spellings: dict[str, str] = {}
-    for spelt, value in fields.items():
-        name, is_empty = column_name(spelt), value is None or (isinstance(value, str) and not value)
-        if name in _COLUMNS and not is_empty and spellings.setdefault(name, spelt) != spelt:
-            raise InputError(f"{spellings[name]!r} and {spelt!r} are both the row's {name}. Rename one.")
-    return {name: fields[spelt] for name, spelt in spellings.items()}
-
-
-def _typed(name: str, value: Any) -> Any:
-    """A CSV cell is text, and a table's integers may have become floats."""
-    try:
-        if isinstance(value, str) and name in ("messages", "json_schema"):
-            return json.loads(value)
-        if isinstance(value, str) and name in _NUMBERS:
-            return float(value.replace(",", "."))
-        if isinstance(value, str) and name in _INTEGERS:
-            return int(re.sub(r"[.,]00?$", "", value.strip()))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} cannot be read from {value[:60]!r}.") from error
-    return int(value) if name in _INTEGERS and isinstance(value, float) and value.is_integer() else value
+def _refuse_template_options(settings: Mapping[str, Any], images: list[Any]) -> None:
+    subjects = [name for name in ("tools", "chat_template_kwargs") if settings.get(name)]
+    if "system" in settings:
+        subjects.append("A system message")
+    if images:
+        subjects.append("An image")
+    if subjects:
+        raise InputError(f"{subjects[-1]} needs a chat template, and none is applied here.")
 
 
 def _constraint(settings: Mapping[str, Any]) -> Any:
@@ -142,8 +135,23 @@ def _compiled(kind: str, source: str) -> Any:
 
 
 def _answer(outcome: Request | str) -> Answer:
-    if isinstance(outcome, str) or outcome.result is None:
-        return {"error": outcome if isinstance(outcome, str) else str(outcome.error)}
+    if isinstance(outcome, str):
+        return {"error": outcome}
     result = outcome.result
+    if result is None:
+        return {"error": _described(outcome.error)}
     answer = {"text": result.text, "finish_reason": result.finish_reason, "new_tokens": len(result.tokens)}
-    return answer if result.parsed is None else answer | {"parsed": result.parsed}
+    try:
+        if result.parsed is not None:
+            answer["parsed"] = parse_json("The answer", json.dumps(result.parsed))  # the output must stay JSON
+    except Exception as error:
+        return {"error": _described(error)}
+    return answer
+
+
+def _described(error: Exception | None) -> str:
+    if isinstance(error, GenloopError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "There is not enough memory for this row. Shorten it, or lower --max-batch."
+    return f"{type(error).__name__}: {error}"

@@ -14,28 +14,23 @@ from genloop.bench.contender import Contender
 from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite
 from genloop.cli.generating import drafter_named
-from genloop.cli.main import Parser, add_load_options, load_options
+from genloop.cli.main import DEFAULT_MODEL as DEFAULT_MODEL
+from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
 from genloop.files import write_json
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _OURS, _LOOPS = "genloop.bench.runner:GenloopRunner", "genloop.bench.loops"
 
 
 def make_parser(prog: str, description: str) -> Parser:
     parser = Parser(prog=prog, description=description)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
-    parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
-    parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
-    parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
-    parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
-    parser.add_argument("--profile", action="store_true", help="add the time of each operator")
-    parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
-    parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
-    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 2048], metavar="N", help="for prefill")
-    add_load_options(parser)
+    add_bench_options(parser)
     return parser
+
+
+def execute(args: argparse.Namespace) -> None:
+    """`genloop bench`"""
+    run(args)
 
 
 def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:

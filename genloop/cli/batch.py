@@ -2,39 +2,45 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from genloop import arguments
+from genloop.batch.fields import OPTIONS
+from genloop.batch.output_files import check_output
 from genloop.batch.reading import read_rows
 from genloop.batch.results import open_results
-from genloop.batch.rows import OPTIONS, RowRunner
+from genloop.batch.rows import RowRunner
+from genloop.batch.run_file import read_run_file
 from genloop.cli.generating import load_text_model
 from genloop.cli.main import load_options
-from genloop.errors import InputError
+from genloop.cli.prompts import template_options
+from genloop.cli.streams import report
+from genloop.errors import GenloopError, InputError
 from genloop.progress import track_stream
 
 
 def execute(args: argparse.Namespace) -> None:
-    source, target = Path(args.input), Path(args.output)
-    if not source.exists():
-        raise InputError(f"{source} does not exist. Pass a file of prompts: JSONL, CSV or one on each line.")
-    if not source.is_file():
-        raise InputError(f"{source} is not a regular file. Save the prompts in one, so that a run can resume.")
-    total = sum(1 for _ in read_rows(source, args.format))  # also finds a file that cannot be read at all
-    if target.exists() and target.samefile(source):
-        raise InputError(f"The output {target} is the input. Choose another name.")
+    source = Path(args.input)
+    target = Path(args.output)
+    _check_input(source, target)
+    lenient_table = check_output(target) and _has_lenient_table(target)
+    read = functools.partial(read_rows, source, args.format, args.encoding, lenient_table=lenient_table)
+    total = sum(1 for _ in read())  # also finds a file that cannot be read at all
     options: dict[str, Any] = {name: getattr(args, name, None) for name in OPTIONS}
+    options |= template_options(args)
     options |= {"raw": args.raw, "max_batch": args.max_batch, "image_folder": source.absolute().parent}
     runner = RowRunner(load_text_model(args), **options)  # with Ray too: it converts once, and explains a failure
+    settings = runner.settings
 
     with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices
-        rows = read_rows(source, args.format)
-        results.skip_done(rows)
-        results.keep_to(runner.settings)
-        resumed = results.count
+        results.skip_done(read(), source.name)
+        results.keep_to(settings, source.name, lenient_table)
+        resumed = results.count - results.errors
+        rows = results.unanswered(read())
         if args.ray and resumed < total:
             from genloop.batch.ray import answers_on_ray
 
@@ -46,5 +52,24 @@ def execute(args: argparse.Namespace) -> None:
             answers = runner.answers(rows)
         for row, answer in track_stream(answers, "Generating", resumed, total):
             results.write(row, answer)
+    if results.errors:
+        raise GenloopError(
+            f"{results.errors} of the {results.count} rows in {target} failed, and the same command tries them again. "
+            f"The first is at {results.first_error}"
+        )
     earlier = f", {resumed} of them from an earlier run" if resumed else ""
-    print(f"[{results.count} rows in {target}{earlier}; {results.errors} with an error]", file=sys.stderr)
+    report(f"[{results.count} rows in {target}{earlier}]")
+
+
+def _check_input(source: Path, target: Path) -> None:
+    if not source.exists():
+        raise InputError(f"{source} does not exist. Pass a file of prompts: JSONL, CSV or one on each line.")
+    if not source.is_file():
+        raise InputError(f"{source} is not a regular file. Save the prompts in one, so that a run can resume.")
+    if target.exists() and target.samefile(source):
+        raise InputError(f"The output {target} is the input. Choose another name.")
+
+
+def _has_lenient_table(target: Path) -> bool:
+    begun = read_run_file(target)
+    return begun is not None and begun.lenient_table

@@ -11,6 +11,7 @@ from typing import Any
 from genloop.chat import Chat
 from genloop.cli.generating import generation_options, load_text_model, print_stream
 from genloop.cli.images import Part, image_part, read_images, require_vision, user_content
+from genloop.cli.streams import report
 from genloop.errors import InputError
 
 _HELP = (
@@ -48,7 +49,7 @@ def execute(args: argparse.Namespace) -> None:
         except KeyboardInterrupt:
             print("[stopped]", file=sys.stderr)
         except InputError as error:
-            print(f"genloop: {error}", file=sys.stderr)
+            report(f"genloop: {error}")
 
 
 def _typed_path(text: str) -> str:
@@ -71,8 +72,10 @@ def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) 
         print("[undone]", file=sys.stderr)
     elif command == "/retry":
         print_stream(chat.restream(**options))
-    elif re.fullmatch(r"/[a-z]+", command):
+    elif command in ("/help", "/?"):
         print(_HELP, file=sys.stderr)
+    elif re.match(r"/\w[\w-]*(\s|$)", line):
+        raise InputError(f"unknown command {command[:40]!r}. {_HELP} To send it as text, put a space before it.")
     elif command:
         stream = chat.stream(user_content(images, line), **options)
         images.clear()

@@ -6,4 +6,5 @@ from genloop.loading.sources import convert
 
 
 def execute(args: argparse.Namespace) -> None:
-    print(convert(args.source, args.output, precision=args.precision, device=args.device))
+    options = {name: getattr(args, name) for name in ("precision", "device", "revision", "subfolder")}
+    print(convert(args.source, args.output, **options))

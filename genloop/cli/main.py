@@ -1,22 +1,24 @@
 """Parses the command line. A command's module is imported only when it runs, so that `--help` is instant."""
 
 import argparse
+import codecs
 import importlib
-import io
-import os
 import sys
-import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from genloop import GenloopError, __version__
+from genloop.cli.streams import report, standard_streams, visible
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the benchmark
 _MODEL_HELP = "a folder, an .onnx file or a hub id"
+_MODULES = {"bench": "genloop.bench.command"}  # the others are in this package
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: {visible(message)} (see --help)\n")
 
 
 def add_load_options(parser: argparse.ArgumentParser) -> None:
@@ -24,11 +26,56 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu or dml")
     group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4, fp32, fp16, bf16")
     group.add_argument("--kernels", default="auto", help="auto (the default), native or stock")
-    group.add_argument("--threads", type=int, help="default: one for each physical core")
+    group.add_argument("--threads", type=int, help="default: one for each physical core that may be used")
+    _add_source_options(group)
+
+
+def _add_source_options(group: argparse._ActionsContainer) -> None:
+    group.add_argument("--revision", help="a branch, tag or commit of a hub model")
+    group.add_argument("--subfolder", help="the folder that holds the model, inside its repository or folder")
 
 
 def load_options(args: argparse.Namespace) -> dict[str, object]:
-    return {"device": args.device, "precision": args.precision, "threads": args.threads, "kernels": args.kernels}
+    names = ("device", "precision", "threads", "kernels", "revision", "subfolder")
+    return {name: getattr(args, name) for name in names}
+
+
+def add_bench_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"default: {DEFAULT_MODEL}")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results, with every sample, here")
+    parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
+    parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
+    parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
+    parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
+    parser.add_argument("--profile", action="store_true", help="add the time of each operator")
+    parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
+    parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[512, 2048], metavar="N", help="for prefill")
+    add_load_options(parser)
+
+
+def _codec(name: str) -> str:
+    try:
+        "".encode(name)  # refuses the codecs that are not for text
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is no known encoding, such as cp1252 or shift_jis") from None
+    return codecs.lookup(name).name
+
+
+def _add_template_options(parser: argparse.ArgumentParser, *, prefills: bool) -> None:
+    group = parser.add_argument_group("the chat template")
+    group.add_argument("--tools", metavar="JSON", help="a list of the tools' JSON schemas: a file, or JSON")
+    group.add_argument(
+        "--chat-template-kwargs", metavar="JSON", help='its variables: a file, or JSON like {"enable_thinking": false}'
+    )
+    group.add_argument(
+        "--add-generation-prompt", action=argparse.BooleanOptionalAction, help="start the assistant's turn (default)"
+    )
+    group.add_argument(
+        "--continue-final-message", action="store_true", default=None, help="go on with the last message instead"
+    )
+    if prefills:
+        group.add_argument("--prefill", metavar="TEXT", help="the reply starts with this; what follows is printed")
 
 
 def _add_generation_options(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +83,7 @@ def _add_generation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--system", help="the system message")
     group.add_argument("--max-tokens", type=int, default=256, help="default: 256")
     group.add_argument("--min-tokens", type=int, default=0)
-    group.add_argument("--stop", action="append", default=[], help="a stop string; may be repeated")
+    group.add_argument("--stop", action="append", default=[], help="a stop string or a control token; may be repeated")
     group.add_argument("--temperature", type=float, help="default: 0 (greedy), or 1 with any of the next four")
     group.add_argument("--top-k", type=int)
     group.add_argument("--top-p", type=float)
@@ -56,7 +103,7 @@ def _add_image_options(parser: argparse.ArgumentParser, *, attaches: bool) -> No
 def _parser() -> Parser:
     parser = Parser(prog="genloop", description="Fast, exact generation loops on plain onnxruntime.")
     parser.add_argument("--version", action="version", version=f"genloop {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
@@ -64,7 +111,7 @@ def _parser() -> Parser:
     run = command("run", "stream the answer to one prompt")
     run.add_argument("model", help=_MODEL_HELP)
     run.add_argument("prompt", nargs="?", help="the prompt, or - to read it from stdin")
-    run.add_argument("-f", "--prompt-file", metavar="FILE", help="read the prompt from a UTF-8 or UTF-16 file")
+    run.add_argument("-f", "--prompt-file", metavar="FILE", help="read the prompt from a file")
     run.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     run.add_argument(
         "--alternatives", type=int, default=0, metavar="N", help="list the N likeliest tokens at each step"
@@ -85,13 +132,18 @@ def _parser() -> Parser:
     batch.add_argument("--max-batch", type=int, default=8, metavar="N", help="rows that share a pass (default: 8)")
     batch.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="run on a new local Ray, or join one")
     batch.add_argument("--actors", type=int, default=2, metavar="N", help="models that Ray runs (default: 2)")
+    for reading in (run, batch):
+        reading.add_argument(
+            "--encoding", type=_codec, metavar="NAME", help="of the file, such as cp1252; default: UTF-8 or UTF-16"
+        )
+        _add_template_options(reading, prefills=reading is run)
     for generating in (run, chat, batch):
         _add_generation_options(generating)
         _add_image_options(generating, attaches=generating is not batch)
 
-    transcribe = command("transcribe", "write down the speech in an audio file")
+    transcribe = command("transcribe", "write down the speech in an audio or video file")
     transcribe.add_argument("model", help=_MODEL_HELP)
-    transcribe.add_argument("audio", help="a WAV, FLAC, MP3 or Ogg file, or - to read it from stdin")
+    transcribe.add_argument("audio", help="WAV, FLAC, MP3, Ogg, M4A, WebM, MP4 and so on, or - to read it from stdin")
     transcribe.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
     transcribe.add_argument(
         "--format", choices=["text", "srt", "vtt", "json"], help="default: by the output's extension, or text"
@@ -111,33 +163,33 @@ def _parser() -> Parser:
     convert.add_argument(
         "--device", default="cpu", help="what the graph is for: cpu (the default), cuda, webgpu or dml"
     )
+    _add_source_options(convert)
 
     inspect = command("inspect", "show a model's stages, tensors, cache and rewrites; or, with no model, the devices")
     inspect.add_argument("model", nargs="?", help=_MODEL_HELP)
     for loading in (run, chat, batch, inspect):
         add_load_options(loading)
+    add_bench_options(command("bench", "measure genloop beside a plain loop on the same file"))
     return parser
 
 
 def guarded(command: Callable[[], None]) -> int:
     """Runs a command. A failure becomes one line on stderr and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
-        sys.stdout.reconfigure(encoding="utf-8")  # a pipe on Windows would get the ANSI code page
-    elif isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    warnings.formatwarning = lambda message, *_, **__: f"genloop: {message}\n"
-    try:
-        command()
-        sys.stdout.flush()
-    except BrokenPipeError:  # the reader has gone, as with `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except (GenloopError, OSError) as error:
-        print("genloop:", *str(error).splitlines(), file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        print(file=sys.stderr)
-        return 130
+    with standard_streams():
+        try:
+            command()
+            sys.stdout.flush()
+        except BrokenPipeError:  # the reader has gone, as with `| head`
+            return 141
+        except (GenloopError, OSError) as error:
+            report(f"genloop: {error}")
+            return 1
+        except MemoryError:
+            report("genloop: There is not enough memory. Close other programs, or use a smaller model or input.")
+            return 1
+        except KeyboardInterrupt:
+            print(file=sys.stderr)
+            return 130
     return 0
 
 
@@ -150,7 +202,11 @@ def main(argv: list[str] | None = None) -> int:
         args.prompt = rest.pop()  # argparse does not fill an optional positional that follows a flag
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return guarded(lambda: importlib.import_module(f"genloop.cli.{args.command}").execute(args))
+    if args.command is None:
+        parser.print_help()
+        return 0
+    module = _MODULES.get(args.command, f"genloop.cli.{args.command}")
+    return guarded(lambda: importlib.import_module(module).execute(args))
 
 
 def _is_flag(word: str) -> bool:

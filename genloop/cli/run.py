@@ -1,11 +1,9 @@
 """`genloop run`"""
 
 import argparse
-import json
 import math
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,19 +11,19 @@ import numpy as np
 from genloop import arguments
 from genloop.cli.generating import drafter_named, generation_options, load_text_model, print_figures, print_stream
 from genloop.cli.images import read_images, require_vision, user_content
+from genloop.cli.prompts import read_json_flag, read_prompt, template_options
 from genloop.decoding.beams import beam_search
 from genloop.decoding.stream import Stream
 from genloop.errors import InputError
-from genloop.files import decode_text
 from genloop.logprobs import log_normalizer
 from genloop.model import Model
 from genloop.sequence import Sequence
 
-MAX_PROMPT_BYTES = 64 << 20
-
 
 def execute(args: argparse.Namespace) -> None:
-    prompt, options = _prompt(args), generation_options(args)
+    prompt = read_prompt(args)
+    options = generation_options(args)
+    templating = template_options(args)
     arguments.integer("--alternatives", args.alternatives, least=0)
     options["constraint"] = _constraint(args)
     if args.beams is not None and (
@@ -40,14 +38,17 @@ def execute(args: argparse.Namespace) -> None:
         require_vision(model)
     if args.draft:
         options["drafter"] = drafter_named(args.draft, device=model.device, threads=args.threads)
-    if args.system is not None and (args.raw or not model.has_chat_template):
-        raise InputError("--system needs a chat template, and none is applied here. Put the text in the prompt.")
     if args.raw or not (images or model.has_chat_template):
+        _refuse_template_flags(args)
         sequence = model._prompted(prompt)
     else:
-        system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        messages = [] if args.system is None else [{"role": "system", "content": args.system}]
+        messages.append({"role": "user", "content": user_content(images, prompt)})
+        if args.prefill:
+            messages.append({"role": "assistant", "content": args.prefill})
+            templating["continue_final_message"] = True
         started = time.perf_counter()
-        sequence = model.sequence(model.prepare([*system, {"role": "user", "content": user_content(images, prompt)}]))
+        sequence = model.sequence(model.prepare(messages, **templating))
         if images:  # they are encoded as they are appended, so the reply's figures leave this out
             print(f"[{len(images)} image(s) encoded in {time.perf_counter() - started:.2f} s]", file=sys.stderr)
     if args.beams is not None:
@@ -64,6 +65,13 @@ def execute(args: argparse.Namespace) -> None:
         print_figures(stream.finish())
 
 
+def _refuse_template_flags(args: argparse.Namespace) -> None:
+    for name in ("system", "tools", "chat_template_kwargs", "prefill"):
+        if getattr(args, name) is not None:
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} needs a chat template, and none is applied here. Put the text in the prompt.")
+
+
 def _constraint(args: argparse.Namespace) -> Any:
     if args.regex is None and args.json_schema is None:
         return None
@@ -71,34 +79,7 @@ def _constraint(args: argparse.Namespace) -> Any:
 
     if args.regex is not None:
         return Regex(args.regex)
-    inline = args.json_schema.lstrip().startswith("{")
-    try:
-        return JsonSchema(json.loads(args.json_schema if inline else _read(args.json_schema)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{'The schema' if inline else args.json_schema} is not valid JSON: {error}.") from error
-
-
-def _prompt(args: argparse.Namespace) -> str:
-    if (args.prompt is None) == (args.prompt_file is None):
-        raise InputError("Give either a prompt or --prompt-file.")
-    if args.prompt not in (None, "-"):
-        return str(args.prompt)
-    return _read(args.prompt or args.prompt_file)
-
-
-def _read(path: str) -> str:
-    name = "stdin" if path == "-" else path
-    with sys.stdin.buffer if path == "-" else Path(path).open("rb") as file:
-        data = file.read(MAX_PROMPT_BYTES + 1)
-    if len(data) > MAX_PROMPT_BYTES:
-        raise InputError(f"{name} is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB.")
-    try:
-        text = decode_text(data).rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 or UTF-16 text (at byte {error.start}). Save it as UTF-8.") from error
-    if not text:
-        raise InputError(f"{name} is empty. Put the text in it.")
-    return text
+    return JsonSchema(read_json_flag("--json-schema", args.json_schema))
 
 
 def _print_alternatives(model: Model, sequence: Sequence, stream: Stream, count: int) -> None:

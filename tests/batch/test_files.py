@@ -1,52 +1,17 @@
 """`genloop batch`, on files as people save them."""
 
-import json
-import subprocess
-import sys
-import time
-
 import pytest
-from filelock import FileLock
 
 import genloop
 from genloop.batch import reading, rows
 from genloop.batch.ray import Generate
-from genloop.cli.main import main
-from tests.support.helpers import ROOT, copy_of
-from tests.support.tiny import write_checkpoint
-
-PROMPTS = ['Hello, "there"', "café; thé\nsecond line", "007"]
-
-
-@pytest.fixture
-def batch(folder, tmp_path, capsys):
-    """Writes the input, runs the command, and returns the records, or else the one line of its failure."""
-
-    def run(name, content, *options, model=folder):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        files = map(str, (model, tmp_path / name, tmp_path / "out.jsonl"))
-        status = main(["batch", *files, "--device", "cpu", "--max-tokens", "5", *map(str, options)])
-        out, error = capsys.readouterr()
-        assert (out, len(error.splitlines())) == ("", 1)
-        return error if status else list(map(json.loads, (tmp_path / "out.jsonl").read_text("utf-8").splitlines()))
-
-    return run
-
-
-def jsonl(*records):
-    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-
-
-def reply(model, messages, max_tokens=5, **options):
-    return model.sequence(model.prepare(messages)).generate(max_tokens, **options).text
+from tests.support.batches import CLEAN, PROMPTS, jsonl, reply
+from tests.support.helpers import forcing
 
 
 def csv_text(delimiter, header=("id", "prompt")):
     cells = [header, *((str(i), '"' + prompt.replace('"', '""') + '"') for i, prompt in enumerate(PROMPTS))]
     return "".join(delimiter.join(row) + "\n" for row in cells)
-
-
-CLEAN = jsonl(*({"id": str(index), "prompt": prompt} for index, prompt in enumerate(PROMPTS)))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +23,7 @@ CLEAN = jsonl(*({"id": str(index), "prompt": prompt} for index, prompt in enumer
         ("a.csv", csv_text(",")),
         ("a.csv", csv_text(", ")),
         ("a.csv", "\ufeffsep=;\r\n" + csv_text(";").replace("\n", "\r\n") + ";\r\n"),
-        ("a.csv", "My prompts,\n\n" + csv_text(",", ("id ", " prompt", ""))),
+        ("a.csv", ",,\n\n" + csv_text(",", ("id ", " prompt", ""))),
         ("a.tsv", csv_text("\t").encode("utf-16")),
     ],
 )
@@ -129,7 +94,12 @@ def test_a_bad_row_gets_an_error_and_the_rest_go_on(batch, model, monkeypatch):
         b'{"other": 5}': "either a prompt or messages",
         b'{"prompt": "a", "top_p": 7}': "top_p",
         b'{"prompt": "a", "Prompt": "b"}': "'prompt' and 'Prompt' are both",
+        b'{"prompt": "a", "prompt": "b"}': "two values for 'prompt'",
         b'{"prompt": "a", "x": NaN}': "NaN",
+        b'{"prompt": "a", "x": 1e999}': "1e999",
+        b'{"prompt": "a", "json_schema": {"type": 5}}': "schema",
+        b'{"prompt": "a", "json_schema": "{\\"const\\": Infinity}"}': "Infinity",
+        b'{"messages": [{"role": "user", "content": %s}]}' % (b"[" * 600 + b"]" * 600): "limit of 256 levels",
         b'{"prompt": "a", "regex": "("}': "regular expression",
         b'{"messages": [{"content": "a"}]}': "role",
         b'{"prompt": "%s"}' % (b"x" * 900): "context length",
@@ -153,7 +123,11 @@ def test_bad_csv_rows(batch):
     [
         ("a.csv", "question\nhi\n", [], "no column named prompt"),
         ("a.csv", "prompt,a,a\n", [], "two columns"),
-        ("a.json", '[{"prompt": "hi"}]', [], "JSON array"),
+        ("a.csv", "text,kind\nhi,answer\nho,prompt\nhe,answer\n", [], "no column named prompt"),
+        ("a.csv", "My prompts\n\nid,prompt\n1,hi\n", [], "If line 3 is, empty the lines above it"),
+        ("a.csv", "id,prompt\n1,hi\n\ufeffid,prompt\n2,ho\n", [], "Line 3 of"),
+        ("a.csv", 'prompt\n"one\n"two" three\nfour\n', [], "Lines 2 to 3 are not valid CSV"),
+        ("a.json", '\n[{"prompt": "hi"}]', [], "JSON array"),
         ("a.xlsx", b"PK\x03\x04rest", [], "spreadsheet"),
         ("out.jsonl", CLEAN, [], "is the input"),
         ("a.txt", "hi", ["--top-p", 7], "top_p"),
@@ -161,68 +135,6 @@ def test_bad_csv_rows(batch):
 )
 def test_a_file_that_cannot_be_used(batch, name, content, options, message):
     assert message in batch(name, content, *options)
-
-
-def test_it_resumes_from_any_byte(batch, tmp_path):
-    whole, out = batch("a.jsonl", CLEAN + "oops\n", "--seed", 2), tmp_path / "out.jsonl"
-    data = out.read_bytes()
-    for cut in (0, 3, 40, data.index(b"\n"), data.index(b"\n") + 1, len(data) - 1, len(data)):
-        out.write_bytes(data[:cut])
-        assert batch("a.jsonl", CLEAN + "oops\n", "--seed", 2) == whole
-
-
-def test_another_model_or_flag_cannot_go_on_with_an_output(batch, folder, checkpoint, tmp_path):
-    whole, out = batch("a.jsonl", CLEAN, "--seed", 2), tmp_path / "out.jsonl"
-    out.write_bytes(begun := out.read_bytes().splitlines(keepends=True)[0])
-    other = write_checkpoint(tmp_path / "other", seed=1)
-    for flags, model, message in [
-        (["--seed", 3], folder, "seed was 2, and is 3"),
-        ([], folder, "seed was 2, and is not set"),
-        (["--seed", 2, "--stop", "a"], folder, 'stop was [], and is ["a"]'),
-        (["--seed", 2, "--raw"], folder, "raw was false"),
-        (["--seed", 2, "--precision", "int8"], checkpoint, "precision was"),
-        (["--seed", 2, "--precision", "fp32"], other, "model was"),
-    ]:
-        assert message in batch("a.jsonl", CLEAN, *flags, model=model)
-        assert out.read_bytes() == begun
-    moved = copy_of(folder, tmp_path)
-    assert batch("a.jsonl", CLEAN, "--seed", 2, "--max-batch", 1, "--threads", 1, model=moved) == whole
-    out.unlink()
-    assert batch("a.jsonl", CLEAN, "--seed", 3) != whole
-
-
-def test_an_output_without_its_settings_resumes(batch, tmp_path):
-    first, kept = batch("a.txt", "one"), tmp_path / ".out.jsonl.run"
-    kept.write_text("[")
-    assert "cannot be read" in batch("a.txt", "one\ntwo")
-    kept.unlink()
-    assert batch("a.txt", "one\ntwo", "--seed", 1)[:1] == first
-    assert "seed was 1" in batch("a.txt", "one\ntwo\nthree")
-
-
-@pytest.mark.parametrize("existing", ["my notes", '{"line": 1, "prompt": "other", "text": ""}\n', "[]\n"])
-def test_another_file_is_never_overwritten(batch, tmp_path, existing):
-    (tmp_path / "out.jsonl").write_text(existing)
-    assert "not the answer to this input" in batch("a.txt", "hi")
-    assert (tmp_path / "out.jsonl").read_text() == existing
-
-
-def test_two_runs_cannot_share_an_output(batch, tmp_path):
-    with FileLock(tmp_path / ".out.jsonl.lock"):
-        assert "Another run" in batch("a.txt", "hi")
-
-
-def test_a_kill_loses_and_doubles_nothing(batch, folder, tmp_path):
-    content, out = "".join(f"prompt {index}\n" for index in range(800)), tmp_path / "out.jsonl"
-    whole = batch("a.txt", content, "--seed", 0)
-    out.unlink()
-    command = [sys.executable, "-m", "genloop", "batch", folder, tmp_path / "a.txt", out, "--max-tokens=5", "--seed=0"]
-    with subprocess.Popen([*command, "--device=cpu"], cwd=ROOT) as process:
-        while process.poll() is None and not (out.exists() and out.stat().st_size):
-            time.sleep(0.002)
-        process.kill()
-    assert 0 < out.read_bytes().count(b"\n") < 800
-    assert batch("a.txt", content, "--seed", 0) == whole
 
 
 def test_rows_are_read_only_a_window_ahead(model):
@@ -237,3 +149,103 @@ def test_rows_are_read_only_a_window_ahead(model):
 
     next(rows.RowRunner(model, max_batch=2).answers(endless()))
     assert len(taken) <= 2 * rows._WINDOW
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        'id\tprompt\n1\t"Stop, he said\n2\tplain\n3\tIt is 12"\n',
+        'prompt\tid\n"Stop, he said\t1\nplain\t2\nIt is 12"\t3\n',
+        'prompt\n"Stop, he said\nplain\nIt is 12"\n',
+    ],
+)
+def test_stray_quotes_do_not_join_the_lines_of_a_tsv(batch, tmp_path, table):
+    doubt = "A quote opens on line 2 and closes on line 4"
+    assert doubt in batch("a.tsv", table + "more\tmore\n")
+    assert not (tmp_path / "out.jsonl").exists()
+    (record,) = batch("a.tsv", table)
+    assert doubt in record["error"]
+    mended = table.replace('"Stop, he said', '"""Stop, he said"')
+    assert [record["prompt"] for record in batch("a.tsv", mended)] == ['"Stop, he said', "plain", 'It is 12"']
+
+
+@pytest.mark.parametrize(
+    ("table", "cause"),
+    [
+        ("id,prompt,,\n1,Hello, how are you,,", "5 cells under 4 columns"),
+        ("id,prompt,,\n1,Hello, how are you,", "Column 3 has no name, and holds ' how are you'"),
+        ("id,prompt,note\n1,Hello, how are you,", "4 cells under 3 columns"),
+        ('prompt,max_tokens\nhi,"1,00"', "max_tokens cannot be read from '1,00'"),
+        ('prompt,max_tokens\nhi,"1,000"', "max_tokens cannot be read from '1,000'"),
+        ("prompt,max_tokens\nhi,1_0", "max_tokens cannot be read from '1_0'"),
+        ("prompt;temperature\nhi;1,200", "temperature cannot be read from '1,200'"),
+        ("prompt,temperature\nhi,nan", "temperature cannot be read from 'nan'"),
+        ("prompt,temprature\nhi,2", "Did you mean 'temperature'?"),
+        ("prompt,maxTokens\nhi,2", "Did you mean 'max_tokens'?"),
+        ("prompt,max_new_tokens\nhi,2", "Did you mean 'max_tokens'?"),
+        ("prompt,enable_thinking\nhi,false", "Did you mean 'chat_template_kwargs'?"),
+        ("prompt;stop\nhi;['c', 'd']", "Write a JSON list of strings"),
+        ("prompt;stop\nhi;[1]", "Write a JSON list of strings"),
+        ("prompt,add_generation_prompt\nhi,maybe", "Write true or false"),
+    ],
+)
+def test_a_cell_that_could_be_misread_is_named(batch, table, cause):
+    (record,) = batch("a.csv", table)
+    assert cause in record["error"]
+
+
+def test_fields_that_only_resemble_options_are_carried(batch, model):
+    own = dict.fromkeys(["prompt_id", "temperature_c", "step", "message", "image_id", "tool", "top_n", "seeds"], "x")
+    (record,) = batch("a.jsonl", jsonl({"prompt": "hi", **own}))
+    assert record == record | own | {"text": reply(model, "hi")}
+
+
+def test_a_stop_cell_holds_a_string_or_a_list(batch):
+    table = 'prompt,regex,stop\nhi,abcd,"[""d"",""c""]"\nhi,a\\[b\\]c,[b]\nhi,abcd,d\n'
+    assert [record["text"] for record in batch("a.csv", table)] == ["ab", "a", "abc"]
+
+
+def test_an_index_column_with_no_name(batch, model):
+    (record,) = batch("a.csv", ",prompt\n0,hi\n")
+    assert (record["column 1"], record["text"]) == ("0", reply(model, "hi"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", "prompt\nhi\n“café”\n"), ("a.txt", "hi\n“café”"), ("a.jsonl", None)]
+)
+def test_another_encoding_is_named_and_not_guessed(batch, model, name, content):
+    data = (content or jsonl({"prompt": "hi"}, {"prompt": "“café”"})).encode("cp1252")
+    assert "--encoding cp1252" in batch(name, data)[1]["error"]
+    got = [(record["prompt"], record["text"]) for record in batch(name, data, "--encoding", "cp1252")]
+    assert got == [(prompt, reply(model, prompt)) for prompt in ("hi", "“café”")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_named_encoding_drops_the_bom(batch, encoding):
+    (record,) = batch("a.txt", "\ufeff日本".encode(encoding), "--encoding", encoding)
+    assert record["prompt"] == "日本"
+
+
+def test_any_exception_fails_its_row_alone(batch, model, monkeypatch):
+    prepare = genloop.Model.prepare
+    failures = {"a": MemoryError(), "b": RecursionError("deep")}
+
+    def failing(self, messages, **options):
+        if failure := failures.get(messages[0]["content"]):
+            raise failure
+        return prepare(self, messages, **options)
+
+    want = reply(model, "hi")
+    monkeypatch.setattr(genloop.Model, "prepare", failing)
+    first, second, third = batch("a.txt", "a\nb\nhi")
+    assert "not enough memory" in first["error"]
+    assert (second["error"], third["text"]) == ("RecursionError: deep", want)
+
+
+def test_an_answer_of_infinity_is_an_error(batch, model, monkeypatch):
+    named_options = rows.named_options
+    wanted = forcing([*model.encode("1e999"), model.eos_ids[0]])
+    monkeypatch.setattr(rows, "named_options", lambda *settings: named_options(*settings) | wanted)
+    (record,) = batch("a.jsonl", jsonl({"prompt": "hi", "json_schema": {"type": "number"}}))
+    assert record.keys() == {"line", "prompt", "json_schema", "error"}
+    assert "Infinity" in record["error"] or "1e999" in record["error"]

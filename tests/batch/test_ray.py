@@ -32,7 +32,7 @@ def test_two_actors_of_which_one_is_killed(folder, tmp_path):
     lines = [json.dumps({"prompt": f"row {index}", "meta": [index, "a"]}) for index in range(3000)]
     source.write_text("\n".join([*lines[:70], "oops", *lines[70:]]))
     options = ["--max-tokens=8", "--seed=3", "--device=cpu", "--precision=fp32"]
-    assert main(["batch", str(folder), str(source), str(tmp_path / "local.jsonl"), *options]) == 0
+    assert main(["batch", str(folder), str(source), str(tmp_path / "local.jsonl"), *options]) == 1  # for "oops"
 
     command = [sys.executable, "-m", "genloop", "batch", folder, source, out, *options, "--ray", "--actors=2"]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as process:
@@ -41,7 +41,7 @@ def test_two_actors_of_which_one_is_killed(folder, tmp_path):
         actors_of(process)[0].kill()
         assert out.read_bytes().count(b"\n") < 2500
         assert process.communicate(timeout=300)[0] == b""
-    assert process.returncode == 0
+    assert process.returncode == 1
     assert out.read_bytes() == (tmp_path / "local.jsonl").read_bytes()
 
 

@@ -1,6 +1,5 @@
 """The command line: results on stdout, figures on stderr, and failures in one line."""
 
-import io
 import json
 import os
 import signal
@@ -11,25 +10,9 @@ import numpy as np
 import pytest
 
 import genloop
-from genloop.cli.main import main
 from tests.support.helpers import ROOT, copy_of, edit_json, python
 from tests.support.plain import log_softmax
 from tests.support.tiny import write_checkpoint
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def run(*words, stdin=b"", status=0):
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
-        try:
-            code = main(list(map(str, words)))
-        except SystemExit as exit:
-            code = exit.code
-        captured = capsys.readouterr()
-        assert code == status, captured.err
-        return captured
-
-    return run
 
 
 def answer(model, messages, **options):
@@ -127,7 +110,10 @@ def test_inspect(cli, folder):
 @pytest.mark.parametrize(
     ("words", "status", "message"),
     [
-        ("", 2, "required"),
+        ("run", 2, "required"),
+        ("run MODEL - --encoding base64", 2, "no known encoding"),
+        ("run MODEL Hi --raw --tools []", 1, "--tools needs a chat template"),
+        ("run MODEL Hi --tools [", 1, "--tools is not valid JSON"),
         ("run MODEL Hi --max-tokns 3", 2, "--max-tokns"),
         ("run MODEL Hi --top-k many", 2, "many"),
         ("run MODEL", 1, "prompt"),
@@ -136,7 +122,7 @@ def test_inspect(cli, folder):
         ("run MODEL Hi --device tpu", 1, "tpu"),
         ("run MODEL Hi --raw --system S", 1, "--system"),
         ("run MODEL -f absent.txt", 1, "absent.txt"),
-        ("run MODEL -", 1, "not UTF-8"),
+        ("run MODEL -", 1, "--encoding cp1252"),
         ("run MODEL LONG", 1, "context length of 700"),
         ("chat MODEL", 1, "Save it as UTF-8"),
         ("convert MODEL MODEL", 1, "already exists"),
@@ -161,3 +147,47 @@ def test_a_speech_model_takes_no_prompt(cli, world, tmp_path):
     (tmp_path / "in.txt").write_text("Hello")
     for command, *rest in (["run", "Hello"], ["chat"], ["batch", tmp_path / "in.txt", tmp_path / "out.jsonl"]):
         assert "genloop transcribe" in cli(command, world("encoder-decoder").path, *rest, status=1).err
+
+
+def test_a_prompt_file_in_a_named_encoding(cli, folder, model, tmp_path):
+    path = tmp_path / "prompt.txt"
+    path.write_bytes("“café”\r\n".encode("cp1252"))
+    assert cli("run", folder, "-f", path, "--encoding", "cp1252", "--max-tokens", 12).out == answer(model, "“café”")
+
+
+def test_an_unknown_chat_command_is_not_sent(cli, folder, model):
+    out, err = cli("chat", folder, "--max-tokens", 12, stdin=b"/save x\n/save-as x\n/etc/hosts is what?\n")
+    assert out == answer(model, "/etc/hosts is what?")
+    assert ["unknown command" in line and "/retry" in line for line in err.splitlines()] == [True, True]
+
+
+def test_no_command_lists_the_commands(cli):
+    words = [line.split()[0] for line in cli().out.splitlines() if line.strip()]
+    assert {"run", "chat", "batch", "transcribe", "convert", "inspect", "bench"} <= set(words)
+
+
+def test_bench_is_a_command(cli, folder):
+    flags = ["--rounds", 1, "--contexts", 8, "--prompts", 8, "--threads", 1, "--device", "cpu", "--explain"]
+    assert "decode step at 8" in cli("bench", folder, *flags).out
+
+
+@pytest.mark.parametrize(
+    ("words", "function"),
+    [
+        ("run a/b Hi", "genloop.cli.generating.load"),
+        ("chat a/b", "genloop.cli.generating.load"),
+        ("batch a/b in.txt out.jsonl", "genloop.cli.generating.load"),
+        ("transcribe a/b -", "genloop.cli.generating.load"),
+        ("inspect a/b", "genloop.cli.generating.load"),
+        ("convert a/b out", "genloop.cli.convert.convert"),
+        ("bench a/b", "genloop.load"),
+    ],
+)
+def test_each_command_takes_a_revision_and_a_subfolder(cli, tmp_path, monkeypatch, words, function):
+    def opened(source, *_, revision, subfolder, **options):
+        raise genloop.ModelError(f"{source} at {revision} in {subfolder}")
+
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in.txt").write_text("Hi")
+    monkeypatch.setattr(function, opened)
+    assert "a/b at v2 in int4" in cli(*words.split(), "--revision", "v2", "--subfolder", "int4", status=1).err

@@ -3,6 +3,7 @@
 import io
 import json
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -12,7 +13,7 @@ from PIL import Image
 import genloop
 from genloop.batch.ray import Generate
 from genloop.cli.main import main
-from tests.support.helpers import ROOT, python
+from tests.support.helpers import ROOT
 from tests.support.vision import picture
 
 
@@ -101,9 +102,9 @@ def rows(files, tmp_path):
 
 
 def test_batch(cli, tiled, folder, rows, tmp_path):
-    cli("batch", tiled.folder, rows, tmp_path / "out.jsonl")
+    cli("batch", tiled.folder, rows, tmp_path / "out.jsonl", status=1)
     check_rows(tiled, tmp_path / "out.jsonl")
-    cli("batch", folder, rows, tmp_path / "text.jsonl")
+    cli("batch", folder, rows, tmp_path / "text.jsonl", status=1)
     assert ["error" in record for record in records(tmp_path / "text.jsonl")] == [True] * 3 + [False] + [True] * 2
     table = 'Prompt;Image;Max tiles\nWhat?; my pictures/1.png;\nWhat?;["my pictures/0.png", "my pictures/1.png"];1.0\n'
     (tmp_path / "in.csv").write_text(table)
@@ -114,8 +115,10 @@ def test_batch(cli, tiled, folder, rows, tmp_path):
 
 @pytest.mark.ray
 def test_batch_on_ray(tiled, rows, tmp_path):
-    flags = ["--device", "cpu", "--max-tokens", 6, "--ray", "--actors", 1]
-    python("-m", "genloop", "batch", tiled.folder, rows, tmp_path / "out.jsonl", *flags)
+    flags = ["--device=cpu", "--max-tokens=6", "--ray", "--actors=1"]
+    command = [sys.executable, "-m", "genloop", "batch", tiled.folder, rows, tmp_path / "out.jsonl", *flags]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert "2 of the 6 rows" in done.stderr
     check_rows(tiled, tmp_path / "out.jsonl")
 
 

@@ -1,0 +1,130 @@
+"""A row's fields: which of them are options, and the values that their text stands for."""
+
+import difflib
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from genloop.batch.images import IMAGE_COLUMNS
+from genloop.batch.records import parse_json
+from genloop.errors import InputError
+from genloop.vision.options import IMAGE_OPTIONS
+
+_INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
+_NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")
+_SWITCHES = ("add_generation_prompt", "continue_final_message")
+_JSON = ("messages", "json_schema", "tools", "chat_template_kwargs")
+TEMPLATE_OPTIONS = ("tools", "chat_template_kwargs", *_SWITCHES)
+OPTIONS = (*_INTEGERS, *_NUMBERS, "stop", "system", "regex", "json_schema", *TEMPLATE_OPTIONS)
+_COLUMNS = ("prompt", "messages", *IMAGE_COLUMNS, *OPTIONS)
+
+# What other runtimes call these options.
+_OTHER_NAMES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "repeat_penalty": "repetition_penalty",
+    "stop_sequences": "stop",
+    "stop_strings": "stop",
+    "stop_token_ids": "stop",
+    "system_prompt": "system",
+    "enable_thinking": "chat_template_kwargs",
+}
+_TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
+_INTEGER = re.compile(r"([+-]?\d{1,100})(?:[.,]0|\.00)?")
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,200 is two numbers, by where one lives
+
+
+def column_name(name: str) -> str:
+    return re.sub(r"[\s-]", "_", name.strip().lower())
+
+
+def given_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The filled fields that mean something here, under their usual names."""
+    spellings: dict[str, str] = {}
+    others = []
+    for spelt, value in fields.items():
+        if value is None or (isinstance(value, str) and not value):
+            continue
+        name = column_name(spelt)
+        if name not in _COLUMNS:
+            others.append(spelt)
+        elif spellings.setdefault(name, spelt) != spelt:
+            raise InputError(f"{spellings[name]!r} and {spelt!r} are both the row's {name}. Rename one.")
+    _refuse_misspelt(others, {column_name(spelt) for spelt in fields})
+    return {name: fields[spelt] for name, spelt in spellings.items()}
+
+
+def _refuse_misspelt(others: list[str], present: set[str]) -> None:
+    """Other fields are the user's own, but one that looks like an option would be ignored in silence."""
+    if present & {"prompt", "messages"}:
+        present = present | {"prompt", "messages"}
+    for spelt in others:
+        meant = _meant(column_name(spelt)[:64])
+        if meant and meant not in present:
+            raise InputError(
+                f"There is no option {spelt!r}. Did you mean {meant!r}? If the field is your own, rename it."
+            )
+
+
+@functools.lru_cache(maxsize=1024)
+def _meant(name: str) -> str | None:
+    if name in _OTHER_NAMES:
+        return _OTHER_NAMES[name]
+    letters = name.replace("_", "")
+    swapped = {letters[:i] + letters[i + 1] + letters[i] + letters[i + 2 :] for i in range(len(letters) - 1)}
+    for column in _COLUMNS:
+        if name.startswith(f"{column}_"):  # such as temperature_c
+            continue
+        wanted = column.replace("_", "")
+        if wanted in swapped or difflib.SequenceMatcher(None, letters, wanted).ratio() > 0.9:
+            return column
+    return None
+
+
+def typed(name: str, value: Any, is_tabular: bool) -> Any:
+    """A CSV cell is text, and a table's integers may have become floats."""
+    if name in _INTEGERS and isinstance(value, float) and value.is_integer():
+        return int(value)
+    if not isinstance(value, str):
+        return value
+    if name in _JSON:
+        return parse_json(name, value)
+    if name == "stop" and is_tabular:
+        return _stops(value)
+    text = value.strip()
+    if name in _INTEGERS:
+        whole = _INTEGER.fullmatch(text)
+        if not whole:
+            raise _unreadable(name, value, "Write a whole number in plain digits, as in 1000.")
+        return int(whole[1])
+    if name in _NUMBERS:
+        if not _NUMBER.fullmatch(text) or _GROUPED.fullmatch(text):
+            raise _unreadable(name, value, "Write a number with a decimal point, as in 1.25.")
+        return float(text.replace(",", "."))
+    if name in _SWITCHES:
+        if text.lower() not in _TRUTH:
+            raise _unreadable(name, value, "Write true or false.")
+        return _TRUTH[text.lower()]
+    return value
+
+
+def _stops(cell: str) -> Any:
+    """A cell that begins like a list is one. Any other, such as [INST], is one stop string."""
+    if not re.match(r"""\s*\[\s*(["'“„‘]|\]\s*$|\d+\s*[,\]])""", cell):  # noqa: RUF001
+        return cell
+    remedy = 'Write a JSON list of strings, as in ["a", "b"] or ["[1]"].'
+    try:
+        stops = parse_json("stop", cell)
+    except InputError as error:
+        raise _unreadable("stop", cell, remedy) from error
+    if stops and not any(isinstance(stop, str) for stop in stops):  # [1] may be a token's id, or a footnote's mark
+        raise _unreadable("stop", cell, remedy)
+    return stops
+
+
+def _unreadable(name: str, text: str, remedy: str) -> InputError:
+    return InputError(f"{name} cannot be read from {text[:60]!r}. {remedy}")
