@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import onnxruntime as ort
 
@@ -13,7 +14,7 @@ from genloop.loading.manifest import Recipe
 from genloop.loading.native.library import Library
 from genloop.loading.prepare import Prepared
 from genloop.runtime.device import Device
-from genloop.runtime.stage import Stage
+from genloop.runtime.stage import WEIGHTS_FOLDER, Stage
 
 ROLES = ("decoder", "embedding", "vision", "encoder", "joint")
 MAX_THREADS = 1024
@@ -78,13 +79,9 @@ def open_prepared(role: str, prepared: Prepared, device: Device, library: Librar
     if library and prepared.native:
         _register(library, options)
     if folder := prepared.weights_folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    given = options.intra_op_num_threads
-    options.intra_op_num_threads = int(settings.threads or given)
-    try:
-        stage = Stage(role, prepared.graph, device, options)
-    finally:
-        options.intra_op_num_threads = given
+        options.add_session_config_entry(WEIGHTS_FOLDER, folder)
+    stage = Stage(role, prepared.graph, device, options, settings.threads)
+    stage.weights_folder = Path(prepared.weights_folder or prepared.graph.parent)
     stage.precision, stage.is_native, stage.sources = prepared.precision, prepared.native, prepared.sources
     return stage
 

@@ -12,6 +12,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
+from genloop.runtime import forks
 from genloop.runtime.cuda_kernels import CudaKernels
 from genloop.runtime.device import Device, Rows, is_on
 from genloop.runtime.dtypes import ONNX_TYPES
@@ -43,6 +44,7 @@ class CudaDevice(Device):
         super().__init__(provider_options)
         self.index, self.name = index, f"cuda:{index}" if index else "cuda"
         self.captures = is_on(self.options.get("enable_cuda_graph"))
+        self.keeps_float32 = not is_on(self.options.get("use_tf32"))
         for ours in {"device_id", "user_compute_stream"} & self.options.keys():
             raise DeviceError(f"genloop sets the CUDA option {ours} itself. Choose a GPU with device='cuda:N'.")
         try:
@@ -106,6 +108,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
+        forks.use_driver(self.provider)
         with self.cupy.cuda.Device(self.index), self._stream:
             yield
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import math
 import mmap
 import sys
@@ -17,6 +18,7 @@ from genloop.errors import DeviceError
 from genloop.runtime.dtypes import ONNX_TYPES
 
 CPU_PROVIDER = "CPUExecutionProvider"
+_FLOAT32 = np.dtype(np.float32)
 
 Buffer = Any  # a device's own kind of tensor. All have `shape` and `dtype`; the host's are NumPy arrays
 Rows = Any  # float32 logits in the device's array library: CuPy on CUDA, NumPy everywhere else
@@ -34,6 +36,7 @@ class Device:
     honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
     attends_in_float32 = True  # and it takes that type
     honours_windows = True  # and a sliding window
+    keeps_float32 = True  # it computes a float32 graph at that precision, and not at float16's
     captures = False  # decode steps replay a captured graph
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider
@@ -84,9 +87,21 @@ class Device:
             raise self.out_of_memory(size) from error
         return np.frombuffer(memory, dtype).reshape(shape)
 
+    def host_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Uninitialized, in the host's memory whatever the device."""
+        try:
+            return np.empty(shape, dtype)
+        except MemoryError as error:
+            raise Device().out_of_memory(math.prod(shape) * dtype.itemsize) from error
+
+    def host_copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        result = self.host_array(array.shape, array.dtype)
+        result[...] = array
+        return result
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
         """For a buffer that is about to be written in full."""
-        return np.empty(shape, dtype) if self.pages_are_lazy else self.allocate(shape, dtype)
+        return self.host_array(shape, dtype) if self.pages_are_lazy else self.allocate(shape, dtype)
 
     def upload(self, array: NDArray[Any]) -> Buffer:
         """A buffer that is never written. On the host it may be `array` itself."""
@@ -111,7 +126,10 @@ class Device:
 
     def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> Buffer:
         """Such an output, as a buffer."""
-        return np.array(value.numpy())  # a copy, since the session's arena would otherwise be pinned
+        array = self.host_array(tuple(value.shape()), dtype)  # a copy, since the session's arena would else be pinned
+        if array.size:
+            ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)  # `value.numpy()` refuses bfloat16
+        return array
 
     @property
     def pages_are_lazy(self) -> bool:
@@ -157,7 +175,7 @@ class Device:
 
     def download_row(self, buffer: Buffer, row: int, length: int) -> NDArray[Any]:
         """A copy of a cache row's first positions, as `[heads, length, head_dim]`."""
-        return np.array(buffer[row, :, :length], order="C")
+        return self.host_copy(buffer[row, :, :length])
 
     def upload_row(self, buffer: Buffer, row: int, array: NDArray[Any]) -> None:
         buffer[row, :, : array.shape[1]] = array
@@ -167,7 +185,7 @@ class Device:
         return buffer.reshape(-1, buffer.shape[-1])
 
     def new_rows(self, count: int, width: int) -> Rows:
-        return np.empty((count, width), np.float32)
+        return self.host_array((count, width), _FLOAT32)
 
     def frozen(self, rows: Rows) -> Rows:
         """The same rows, read-only where the array library can say so."""
@@ -176,7 +194,7 @@ class Device:
 
     def to_host(self, rows: Rows, *, copy: bool) -> NDArray[np.float32]:
         """Without `copy`, the result may be `rows` itself."""
-        host: NDArray[np.float32] = rows.copy() if copy else rows
+        host: NDArray[np.float32] = self.host_copy(rows) if copy else rows
         return host
 
 
@@ -184,7 +202,7 @@ class ProviderDevice(Device):
     """Any other execution provider. It is given host buffers, which onnxruntime copies at each pass."""
 
     kind = "cpu"  # of the graphs that suit it
-    is_cpu = holds_cache = honours_token_counts = False
+    is_cpu = holds_cache = honours_token_counts = keeps_float32 = False
 
     def __init__(self, provider: str, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)

@@ -40,8 +40,8 @@ class DirectMlDevice(OpaqueDevice):
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         return self._open(graph, options, self.captures)
 
-    def _open_helper(self, graph: Path) -> ort.InferenceSession:
-        return self._open(graph, ort.SessionOptions(), False)
+    def _open_helper(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        return self._open(graph, options, False)
 
     def _open(self, graph: Path, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
         settings = self.options | {_CAPTURE: str(capture).lower()}

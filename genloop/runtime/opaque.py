@@ -1,6 +1,8 @@
 """Devices whose buffers are handles: no address, no view of a part. Copies between them run as a small graph."""
 
+import contextlib
 import math
+import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 
 from genloop import store
 from genloop.errors import DeviceError
+from genloop.runtime import forks
 from genloop.runtime.device import Device, Rows
 from genloop.runtime.dtypes import ONNX_TYPES
 
@@ -40,11 +43,16 @@ class OpaqueDevice(Device, ABC):
     def _download(self, buffer: Handle) -> NDArray[Any]: ...
 
     @abstractmethod
-    def _open_helper(self, graph: Path) -> ort.InferenceSession:
+    def _open_helper(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         """A session on the decoder's device that captures nothing."""
+
+    def scope(self) -> contextlib.AbstractContextManager[object]:
+        forks.use_driver(self.provider)
+        return self.exclusive
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Handle:
         """A cache tensor is zeroed: the provider reuses memory, and its attention may multiply stale bits by zero."""
+        forks.use_driver(self.provider)
         try:
             with self.exclusive:
                 buffer = Handle(self._new_value(shape, dtype), shape, dtype)
@@ -59,7 +67,7 @@ class OpaqueDevice(Device, ABC):
         return buffer
 
     def download(self, buffer: Handle) -> NDArray[Any]:
-        with self.exclusive:
+        with self.scope():
             return self._download(buffer)
 
     def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
@@ -87,7 +95,7 @@ class OpaqueDevice(Device, ABC):
             raise DeviceError(f"Copying the cache on {self.name} failed. onnxruntime says: {error}") from error
 
     def download_row(self, buffer: Handle, row: int, length: int) -> NDArray[Any]:
-        with self.exclusive:
+        with self.scope():
             return super().download_row(self._download(buffer), row, length)
 
     def upload_row(self, buffer: Handle, row: int, array: NDArray[Any]) -> None:
@@ -96,11 +104,18 @@ class OpaqueDevice(Device, ABC):
     def read_rows(self, buffer: Handle) -> Rows:
         return self._download(buffer).reshape(-1, buffer.shape[-1])
 
+    def _open_padder(self, dtype: np.dtype[Any]) -> ort.InferenceSession:
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = 1  # the device does all its work
+        session = self._open_helper(_pad_graph(ONNX_TYPES[dtype.name]), options)
+        forks.refuse_after_fork(session)
+        return session
+
     def _pad(self, source: Handle | NDArray[Any], target: Handle) -> None:
         """Writes `source` into the beginning of `target`, and zeros into the rest."""
-        with self.exclusive:
+        with self.scope():
             if target.dtype not in self._padders:
-                self._padders[target.dtype] = self._open_helper(_pad_graph(ONNX_TYPES[target.dtype.name]))
+                self._padders[target.dtype] = self._open_padder(target.dtype)
             session = self._padders[target.dtype]
             io, pads = session.io_binding(), np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
             if isinstance(source, Handle):
@@ -111,6 +126,15 @@ class OpaqueDevice(Device, ABC):
             io.bind_ortvalue_output("target", target.value)
             session.run_with_iobinding(io)
             del io  # and with it the copy of a host source
+
+
+def _new_lock() -> None:
+    """The thread that held the old one may not have been forked."""
+    OpaqueDevice.exclusive = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 def _pad_graph(onnx_type: int) -> Path:

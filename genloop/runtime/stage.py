@@ -1,22 +1,30 @@
 """One InferenceSession and its signature. Every graph runs through a Stage."""
 
+import contextlib
 import logging
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
 from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError
+from genloop.runtime import forks
+from genloop.runtime.cores import thread_limit
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.dtypes import dtype_of, is_castable, is_float
 
 NO_CAPTURE = -1
-_OUT_OF_MEMORY = re.compile(r"out of memory|failed to allocate|bad_alloc|outofmemory", re.IGNORECASE)
+WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
+# In the words of onnxruntime, C++ libraries, the system and the providers. DirectML's are localized, but for the code.
+_OUT_OF_MEMORY = re.compile(
+    r"out.?of.?(device.|host.)?memory|failed to allocate|cannot allocate memory|bad.alloc|alloc_failed|8007000E",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,39 @@ class TensorSpec:
         return f"{self.dtype} [{', '.join(str(axis or '?') for axis in self.shape)}]"
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextlib.contextmanager
+def _threads_set(options: ort.SessionOptions, threads: int) -> Iterator[None]:
+    """Given a number, onnxruntime pins no thread. The options may be a user's, so they are left as they were."""
+    within_operators = options.intra_op_num_threads
+    between_operators = options.inter_op_num_threads
+    limit = thread_limit() or 0
+    try:
+        options.intra_op_num_threads = threads or limit
+        options.inter_op_num_threads = between_operators or limit
+        yield
+    finally:
+        options.intra_op_num_threads = within_operators
+        options.inter_op_num_threads = between_operators
+
+
+def _has_own_threads(options: ort.SessionOptions) -> bool:
+    return bool(options.intra_op_num_threads != 1 or options.execution_mode != ort.ExecutionMode.ORT_SEQUENTIAL)
+
+
 class Stage:
-    def __init__(self, name: str, graph: Path, device: Device, options: ort.SessionOptions) -> None:
-        self.name, self.device, self._graph, self._options = name, device, graph, options
+    def __init__(
+        self, name: str, graph: Path, device: Device, options: ort.SessionOptions, threads: int | None = None
+    ) -> None:
+        self.name = name
+        self.graph = graph
+        self.weights_folder = graph.parent  # to which the graph's references to its data are relative
+        self.device = device
+        self._options = options
+        self._threads = int(threads or options.intra_op_num_threads)  # 0 is the default
         self.session = self._open()
         self.pass_tokens: int | None = None  # a limit, where the device computes longer passes wrongly
         self.precision, self.is_native = "fp32", False  # of most of its weights; whether it uses the native kernels
@@ -44,12 +82,24 @@ class Stage:
     def __repr__(self) -> str:
         return f"<Stage {self.name}: {len(self.inputs)} inputs, {len(self.outputs)} outputs>"
 
+    def __reduce__(self) -> NoReturn:
+        raise InputError("A stage cannot be pickled or copied. Load its model in each process; threads can share one.")
+
     def _open(self) -> ort.InferenceSession:
         device = self.device
+        if not device.is_cpu:
+            forks.use_driver(device.provider)
         try:
-            with device.exclusive:
-                session = device.open_session(self._graph, self._options)
+            with device.exclusive, _threads_set(self._options, self._threads):
+                session = device.open_session(self.graph, self._options)
+                if not device.is_cpu or _has_own_threads(self._options):
+                    forks.refuse_after_fork(session)
         except Exception as error:  # onnxruntime's errors have no common base
+            if is_out_of_memory(error):
+                raise DeviceError(
+                    f"Out of memory on {device.name}, while loading the {self.name}. Free some, or load a smaller "
+                    f"model or a lower precision. onnxruntime says: {error}"
+                ) from error
             if device.captures:  # refused for a graph with control flow, or with operators that stay on the CPU
                 logging.getLogger("genloop").info("The %s cannot use graph capture: %s", self.name, error)
                 device.captures = False
@@ -61,6 +111,11 @@ class Stage:
         if device.provider not in session.get_providers():
             raise device.not_used()
         return session
+
+    def reopened(self, options: ort.SessionOptions, device: Device) -> "Stage":
+        """A second session of the same graph, with as many threads."""
+        options.add_session_config_entry(WEIGHTS_FOLDER, str(self.weights_folder))
+        return Stage(self.name, self.graph, device, options, self._threads)
 
     def set_capture(self, on: bool) -> None:
         """Opens the session anew if that changes anything, so no binding may be in use.
@@ -121,8 +176,10 @@ class Stage:
         return Binding(self, Device()).fetch(feeds, self.outputs, self.device)
 
     def failure(self, error: Exception, feeds: Mapping[str, NDArray[Any]]) -> GenloopError:
-        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items())
-        if _OUT_OF_MEMORY.search(str(error)):
+        if isinstance(error, GenloopError):
+            return type(error)(str(error))
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items()) or "its inputs"
+        if is_out_of_memory(error):
             return DeviceError(
                 f"Out of memory on {self.device.name}, in the {self.name} with {shapes}. Close some sequences, or use "
                 f"shorter ones. onnxruntime says: {error}"
@@ -132,6 +189,9 @@ class Stage:
 
 class Binding:
     """A stage with buffers attached. What is attached stays so until it is replaced.
+
+    `attached` never lists a buffer that onnxruntime does not have: a name leaves it before it is bound anew, and comes
+    back after. So after an interrupt in between, the next pass attaches that name again.
 
     `memory` is the device that owns the buffers. With a `graph_id`, the first run is captured and later ones replay it.
     """
@@ -167,10 +227,14 @@ class Binding:
 
     def run(self, feeds: Mapping[str, ArrayLike]) -> None:
         """Runs the graph on the attached buffers and these small host inputs."""
-        arrays = {name: self._stage.conform(name, value) for name, value in feeds.items()}
+        try:
+            arrays = {name: self._stage.conform(name, value) for name, value in feeds.items()}
+        except MemoryError as error:
+            raise self._stage.failure(error, {}) from error
         try:
             with self._stage.device.exclusive:
                 for name, array in arrays.items():
+                    self.attached.pop(name, None)
                     self._io.bind_cpu_input(name, array)
                 self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
@@ -182,6 +246,7 @@ class Binding:
             raise InputError(f"The {self._stage.name} needs the input {min(missing)!r}. Add it.")
         with self._stage.device.exclusive:
             for name in names:
+                self.attached.pop(name, None)
                 memory.bind_unsized(self._io, name)
             self.run(feeds)
             values = list(self._io.get_outputs())[-len(names) :]

@@ -64,8 +64,8 @@ class WebGpuDevice(OpaqueDevice):
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         return self._open(graph, options, self.captures)
 
-    def _open_helper(self, graph: Path) -> ort.InferenceSession:
-        return self._open(graph, ort.SessionOptions(), False)
+    def _open_helper(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
+        return self._open(graph, options, False)
 
     def _open(self, graph: Path, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
         # By name: adding the provider to `options` would tie them to this device and to this choice of capture.
@@ -81,6 +81,6 @@ class WebGpuDevice(OpaqueDevice):
         ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(array)], [buffer.value])
 
     def _download(self, buffer: Handle) -> NDArray[Any]:
-        array = np.empty(buffer.shape, buffer.dtype)
+        array = self.host_array(buffer.shape, buffer.dtype)
         ort.copy_tensors([buffer.value], [ort.OrtValue.ortvalue_from_numpy(array)])
         return array
