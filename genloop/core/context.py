@@ -39,7 +39,7 @@ class Context:
         self.ports, self.embedder, self._planner = feed.ports, feed.embedder, Planner(decoder, feed.ports)
         is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
         self._steps = is_plain and stage.device.is_cpu and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
-        self._is_invariant = {"native matmuls", "native attention"} <= set(decoder.prepared.rewrites)
+        self._is_invariant = all(each.is_invariant for each in (stage, decoder.embedding) if each)
         self._is_float32 = decoder.prepared.precision == "fp32"
         self._prefix_reuse = prefix_reuse
         self._prefixes = LivePrefixes(_cached_marks)

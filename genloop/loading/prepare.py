@@ -36,6 +36,7 @@ class Prepared:
     widened: list[str]  # the 16-bit types that it had
     rewrites: list[str]
     native: bool
+    invariant: bool  # no operator is left whose bits may depend on the number of rows
     sources: list[str]  # the original graph and its data files
     # The rest is for a decoder.
     found: dict[str, Any] = field(default_factory=dict)  # fields of the manifest, as the graph has them

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from genloop.converter.weights import INLINE_BYTES
 from genloop.loading import signature, survey
 from genloop.loading.graph_file import GraphFile
+from genloop.loading.invariance import is_invariant
 from genloop.loading.manifest import Manifest, Recipe
 from genloop.loading.native.attention import native_attention
 from genloop.loading.native.chains import join_steps, native_selects
@@ -129,5 +130,6 @@ def _saved(file: GraphFile, folder: Path, applied: dict[str, bool], *, whole: bo
     return {
         "weights_folder": weights_folder and str(weights_folder),
         "rewrites": [name for name, changed in applied.items() if changed],
+        "invariant": is_invariant(file.model.graph),
         "sources": list(map(str, file.sources)),
     }

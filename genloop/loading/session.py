@@ -83,6 +83,7 @@ def open_prepared(role: str, prepared: Prepared, device: Device, library: Librar
     stage = Stage(role, prepared.graph, device, options, settings.threads)
     stage.weights_folder = Path(prepared.weights_folder or prepared.graph.parent)
     stage.precision, stage.is_native, stage.sources = prepared.precision, prepared.native, prepared.sources
+    stage.is_invariant = prepared.invariant and device.is_cpu
     return stage
 
 

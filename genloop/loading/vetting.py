@@ -11,7 +11,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop import store
-from genloop.errors import InputError, ModelError, NumericsError
+from genloop.errors import DeviceError, InputError, ModelError, NumericsError
 from genloop.files import read_json, write_json
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Stage
@@ -20,41 +20,63 @@ from genloop.runtime.stage import Stage
 Probe = Callable[[Stage], list[NDArray[Any]]]
 
 
-def allowed_difference(precision: str) -> float:
+def allowed_difference(precision: str, device: Device) -> float:
     """The root-mean-square difference that rounding may cause in a row, as a share of its result's spread."""
-    return {"fp32": 0.002, "fp16": 0.03}.get(precision, 0.2)
+    if precision == "fp32" and device.keeps_float32:
+        return 0.002
+    return 0.03 if precision in ("fp32", "fp16") else 0.2
 
 
 def vetted(open_on: Callable[[Device], Stage], device: Device, probe: Probe) -> Stage:
+    """Raises a DeviceError if the device fails, and the CPU cannot take its place."""
     stage = open_on(device)
     if device.is_cpu:
         return stage
 
     def check(folder: Path) -> list[Path]:
-        wanted = probe(open_on(Device()))
-        try:
-            worst = max(map(_difference, probe(stage), wanted))
-        except (ModelError, NumericsError):
-            worst = 1.0
-        write_json(folder / "result.json", {"difference": worst})
-        return list(map(Path, stage.sources))
+        write_json(folder / "result.json", _judge(stage, open_on, probe))
+        return [stage.graph, *map(Path, stage.sources)]
 
     code = store.code_digest("loading", "runtime", "speech", "vision")
-    key = [stage.name, stage.sources, device.identity, device.options, ort.__version__, code]
+    key = [stage.name, stage.graph, device.identity, device.options, ort.__version__, code]
+    entry = store.cached("checks", key, check)
+    verdict = read_json(entry / "result.json")
+    fault = verdict["fault"]
+    cpu_failure = verdict["cpu failure"]
     name = stage.name if stage.name == "encoder" else f"{stage.name} stage"
+    if not fault:
+        if cpu_failure:
+            warnings.warn(
+                f"The {name} on {device.name} agrees with itself, but cannot be checked against the CPU: {cpu_failure}",
+                stacklevel=6,
+            )
+        return stage
+    found = f"{device.name} computes the {name} wrongly ({fault})."
+    if cpu_failure:
+        found = f"The {name} failed its self-check on {device.name} ({fault}) and on the CPU ({cpu_failure})."
     try:
-        difference = read_json(store.cached("checks", key, check) / "result.json")["difference"]
+        stage = open_on(Device())
+    except ModelError as error:
+        raise DeviceError(f"{found} Use another export. To have it checked again, delete {entry}.") from error
+    warnings.warn(f"{found} Running it on the CPU, which is slower.", stacklevel=6)
+    return stage
+
+
+def _judge(stage: Stage, open_on: Callable[[Device], Stage], probe: Probe) -> dict[str, str | None]:
+    """Where the CPU cannot run the probe, the device must at least give numbers, and the same ones twice."""
+    wanted = None
+    cpu_failure = None
+    try:
+        wanted = probe(open_on(Device()))
     except (InputError, ModelError, NumericsError) as error:
-        warnings.warn(f"The {name} on {device.name} cannot be checked against the CPU: {error}", stacklevel=6)
-        return stage
-    if difference <= allowed_difference(stage.precision):
-        return stage
-    warnings.warn(
-        f"{device.name} computes the {name} wrongly (its output is off by {difference:.1%} of its spread). "
-        "Running it on the CPU, which is slower.",
-        stacklevel=6,
-    )
-    return open_on(Device())
+        cpu_failure = str(error)
+    try:
+        worst = max(map(_difference, probe(stage), wanted or probe(stage)))
+    except (InputError, ModelError, NumericsError) as error:
+        return {"fault": str(error).rstrip("."), "cpu failure": cpu_failure}
+    is_right = worst <= allowed_difference(stage.precision, stage.device)
+    fault = None if is_right else f"its output is off by {worst:.1%} of its spread"
+    return {"fault": fault, "cpu failure": cpu_failure}
 
 
 def _difference(got: NDArray[Any], want: NDArray[Any]) -> float:

@@ -75,6 +75,7 @@ class Stage:
         self.session = self._open()
         self.pass_tokens: int | None = None  # a limit, where the device computes longer passes wrongly
         self.precision, self.is_native = "fp32", False  # of most of its weights; whether it uses the native kernels
+        self.is_invariant = False  # a token's results have the same bits whatever else is in its pass
         self.sources: list[str] = []  # the files that it was made from
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
         self.outputs = {arg.name: self._spec(arg) for arg in self.session.get_outputs()}
@@ -112,10 +113,13 @@ class Stage:
             raise device.not_used()
         return session
 
-    def reopened(self, options: ort.SessionOptions, device: Device) -> "Stage":
-        """A second session of the same graph, with as many threads."""
+    def on_cpu(self) -> "Stage":
+        """The same graph on the CPU, for a few passes. Its weights stay mapped, so they take little memory."""
+        options = ort.SessionOptions()
         options.add_session_config_entry(WEIGHTS_FOLDER, str(self.weights_folder))
-        return Stage(self.name, self.graph, device, options, self._threads)
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = False
+        return Stage(self.name, self.graph, Device(), options, self._threads)
 
     def set_capture(self, on: bool) -> None:
         """Opens the session anew if that changes anything, so no binding may be in use.
