@@ -1,39 +1,52 @@
 """Constraints on the generated text, compiled by llguidance. They hold no state, so calls may share one."""
 
 import json
-import reprlib
-import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 from llguidance import LLMatcher
 
 from genloop import arguments
 from genloop.errors import InputError
+from genloop.sampling import lark as lark_source
+from genloop.sampling.compiler import Source, fault_in, serialized, shortened
 from genloop.sampling.matcher import Matcher, Vocabulary
-from genloop.sampling.schemas import doubts
 
 
 class Constraint:
-    def __init__(self, grammar: str, what: str) -> None:
-        self._grammar, self._what = grammar, what
-        self._compiled: weakref.WeakKeyDictionary[Vocabulary, Matcher] = weakref.WeakKeyDictionary()
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-        if failed:
-            raise self._refusal(messages[0])
+    def __init__(self, source: Source, what: str) -> None:
+        self._source = source
+        self._what = what
+        self._compiled: weakref.WeakKeyDictionary[Vocabulary, dict[bool, LLMatcher]] = weakref.WeakKeyDictionary()
+
+    def _require_valid(self) -> None:
+        reason = fault_in(self._source)
+        if reason:
+            raise self._refusal(reason)
 
     def _refusal(self, reason: str) -> InputError:
-        return InputError(f"The {self._what} is invalid or unsupported: {' '.join(reason.split())}. Change that part.")
+        return InputError(f"The {self._what} is invalid or unsupported: {shortened(reason)}. Change that part.")
 
     def matcher(self, vocabulary: Vocabulary, *, leading_space: bool = False) -> Matcher:
         """A new one, before the first token. `leading_space` says that the tokenizer would put a space there."""
-        if vocabulary not in self._compiled:
-            state = LLMatcher(vocabulary.tokenizer, self._grammar, log_level=0)
+        bare = self._start(vocabulary, after_space=False)
+        spaced = self._start(vocabulary, after_space=True) if leading_space else None
+        return Matcher(vocabulary, bare, spaced)
+
+    def _start(self, vocabulary: Vocabulary, *, after_space: bool) -> LLMatcher:
+        """A copy of the compiled grammar. The original is never used, so no run can spoil it."""
+        compiled = self._compiled.setdefault(vocabulary, {})
+        if after_space not in compiled:
+            grammar = serialized(self._source_for(vocabulary), after_space=after_space)
+            state = LLMatcher(vocabulary.tokenizer, grammar, log_level=0)
             if state.is_error():
                 raise self._refusal(state.get_error())
-            self._compiled[vocabulary] = Matcher(state, vocabulary.tokenizer, vocabulary.eos_ids)
-        return self._compiled[vocabulary].copy()
+            compiled[after_space] = state
+        return compiled[after_space].deep_copy()
+
+    def _source_for(self, vocabulary: Vocabulary) -> Source:
+        return self._source
 
     def parse(self, text: str) -> Any:
         """The value of a finished output."""
@@ -48,49 +61,54 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
-def _plain(value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        raise TypeError(f'it holds {reprlib.repr(value)}, where a type is written as {{"type": "string"}}')
-    return dict(value)
+def _regex(pattern: str) -> Source:
+    source: Source = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"][0]
+    return source
 
 
 class JsonSchema(Constraint):
     """JSON that fits a schema or a Pydantic class. Its spacing is fixed, so a model cannot get lost in whitespace."""
 
     def __init__(self, schema: Mapping[str, Any] | type) -> None:
+        from genloop.sampling.schemas import grammar, reading
+
         self._class: Any = None
         if hasattr(schema, "model_json_schema"):
-            self._class = cast(Any, schema)
-        if self._class is None and not isinstance(schema, Mapping):
+            from genloop.sampling.schemas.classes import schema_of
+
+            self._class = schema
+            self._schema = schema_of(schema)
+        elif isinstance(schema, Mapping):
+            self._schema = reading.read(schema)
+        else:
             raise InputError(f"JsonSchema takes a dict or a Pydantic class, not {type(schema).__name__}.")
-        try:
-            source = json.dumps(
-                self._class.model_json_schema() if self._class else schema, default=_plain, allow_nan=False
-            )
-            grammar = LLMatcher.grammar_from_json_schema(
-                source, defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            )
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InputError(f"The JSON schema is not plain JSON: {error}.") from error
-        super().__init__(grammar, "JSON schema")
-        if self._class is None and (doubt := next(doubts(json.loads(source)), None)):
-            warnings.warn(f"In the JSON schema: {doubt}", stacklevel=2)
+        restated = grammar.restated(self._schema, grammar.SPACING, is_validated=True)
+        super().__init__({"json_schema": restated}, "JSON schema")
 
     def parse(self, text: str) -> Any:
+        from genloop.sampling.schemas import validation
+
         try:
-            return json.loads(text) if self._class is None else self._class.model_validate_json(text)
+            value = validation.load(text, self._schema, as_floats=self._class is not None)
         except ValueError as error:
-            raise InputError(
-                f"The output {text!r} fits the schema, but fails a rule that the schema does not state: "
-                f"{' '.join(str(error).split())}. Its tokens are in the sequence."
-            ) from error
+            raise _invalid(text, "fails its schema", error) from error
+        try:
+            return value if self._class is None else self._class.model_validate_json(text)
+        except ValueError as error:
+            raise _invalid(text, "fits the schema, but fails a rule that the schema does not state", error) from error
+
+
+def _invalid(text: str, verdict: str, error: ValueError) -> InputError:
+    quoted = shortened(repr(text))
+    return InputError(f"The output {quoted} {verdict}: {shortened(str(error))}. Its tokens are in the sequence.")
 
 
 class Regex(Constraint):
     """Text that matches a regular expression as a whole. There are no look-arounds and no back-references."""
 
     def __init__(self, pattern: str) -> None:
-        super().__init__(LLMatcher.grammar_from_regex(_text("The pattern", pattern)), "regular expression")
+        super().__init__(_regex(_text("The pattern", pattern)), "regular expression")
+        self._require_valid()
 
 
 class Choice(Constraint):
@@ -101,11 +119,23 @@ class Choice(Constraint):
         if not members:
             raise InputError("Choice needs at least one string.")
         spelled = ("".join(f"\\x{{{ord(character):x}}}" for character in string) for string in members)
-        super().__init__(LLMatcher.grammar_from_regex(f"({'|'.join(spelled)})"), "choice")
+        super().__init__(_regex(f"({'|'.join(spelled)})"), "choice")
+        self._require_valid()
 
 
 class Grammar(Constraint):
     """Text that a Lark grammar's `start` rule derives, in llguidance's dialect."""
 
     def __init__(self, lark: str) -> None:
-        super().__init__(LLMatcher.grammar_from_lark(_text("The grammar", lark)), "grammar")
+        lark_source.refuse_deep(_text("The grammar", lark))
+        super().__init__({"lark_grammar": lark_source.with_schemas(lark, _inline_schema)}, "grammar")
+        self._require_valid()
+
+    def _source_for(self, vocabulary: Vocabulary) -> Source:
+        return {"lark_grammar": lark_source.with_token_ids(self._source["lark_grammar"], vocabulary.added)}
+
+
+def _inline_schema(source: dict[str, Any]) -> dict[str, Any]:
+    from genloop.sampling.schemas import grammar, reading
+
+    return grammar.restated(reading.read(source), {}, is_validated=False)

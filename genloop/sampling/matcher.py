@@ -1,80 +1,56 @@
 """How far a constraint has got, for one run of tokens."""
 
-import json
-import re
-import weakref
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
-import tokenizers
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from genloop.errors import InputError, ModelError
-from genloop.text.tokenizer import Tokenizer
+from genloop.errors import InputError
+from genloop.sampling.vocabulary import Vocabulary, vocabulary_of
 
-
-@dataclass(frozen=True, eq=False)
-class Vocabulary:
-    tokenizer: LLTokenizer
-    eos_ids: tuple[int, ...]
-
-
-class _PlainText:
-    """A tokenizer as llguidance takes one. Its own turns forced text that spells a control token into that token."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, size: int, eos_id: int) -> None:
-        size = max(size, tokenizer.backend.get_vocab_size())
-        parsed = LLTokenizer(_known_form(tokenizer), size, eos_id, slices=[])
-        self.tokens = [parsed.decode_bytes([token]) for token in range(size)]
-        self.special_token_ids = [token for token in range(size) if parsed.is_special_token(token)]
-        self.eos_token_id = eos_id
-        self._tokenizer = weakref.proxy(tokenizer)  # which is the key that this is kept under
-
-    def __call__(self, text: str | bytes) -> list[int]:
-        plain = text.decode() if isinstance(text, bytes) else text
-        return list(self._tokenizer.encode(plain, special=False, continuation=True))
-
-
-def _known_form(tokenizer: Tokenizer) -> str:
-    """llguidance does not know a Metaspace decoder, such as T5's. It knows the steps that mean the same."""
-    source: str = tokenizer.backend.to_str()
-    if not isinstance(decoder := tokenizer.backend.decoder, tokenizers.decoders.Metaspace):
-        return source
-    spaces = {"type": "Replace", "pattern": {"String": decoder.replacement}, "content": " "}
-    steps = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]}
-    return json.dumps(json.loads(source) | {"decoder": steps})
-
-
-_VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Vocabulary] = weakref.WeakKeyDictionary()
-
-
-def vocabulary_of(tokenizer: Tokenizer, size: int, eos_ids: tuple[int, ...]) -> Vocabulary:
-    """Built once for a model. An end token that is ordinary text, such as a full stop, stays text."""
-    if tokenizer not in _VOCABULARIES:
-        ends = tuple(token for token in eos_ids if token in tokenizer.control) or tokenizer.eos_ids or eos_ids
-        if not ends:
-            raise ModelError("This model has no end token, which a constraint needs. Set eos_token_id in its config.")
-        try:
-            wrapper = TokenizerWrapper(_PlainText(tokenizer, size, ends[0]))
-            _VOCABULARIES[tokenizer] = Vocabulary(LLTokenizer(wrapper, eos_token=list(ends)), ends)
-        except ValueError as error:
-            raise ModelError(
-                f"llguidance cannot use this model's tokenizer, so constraints do not work: {error}"
-            ) from error
-    return _VOCABULARIES[tokenizer]
+__all__ = ["Matcher", "Vocabulary", "vocabulary_of"]
 
 
 class Matcher:
-    def __init__(self, state: LLMatcher, tokenizer: LLTokenizer, eos_ids: tuple[int, ...]) -> None:
-        self._state, self._tokenizer, self.eos_ids = state, tokenizer, eos_ids
+    """Where a tokenizer puts a space before the text, that space is no part of the value.
+
+    Then there is a second state, for the grammar behind a space, and the first token decides which one goes on.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, bare: LLMatcher, spaced: LLMatcher | None = None) -> None:
+        self.eos_ids = vocabulary.eos_ids
+        self._vocabulary = vocabulary
+        self._state = bare
+        self._spaced = spaced  # None once the choice is made
+        self._has_space = False
         self._tokens: list[int] = []
+        if spaced is not None:
+            self._choose_for_forced_text(spaced)
+
+    def _choose_for_forced_text(self, spaced: LLMatcher) -> None:
+        """Text that is forced from the start is spelled as the tokenizer spells it: no space before an added token."""
+        first = self._forced_by(self._state)[:1]
+        tokenizer = self._vocabulary.tokenizer
+        if first and (tokenizer.is_special_token(first[0]) or first[0] in self._vocabulary.added.values()):
+            self._choose(has_space=tokenizer.decode_bytes(first).startswith(b" "))
+        elif len(tokenizer.decode_bytes(self._forced_by(spaced))) > 1:
+            self._choose(has_space=True)
+
+    def _choose(self, *, has_space: bool) -> None:
+        if has_space and self._spaced is not None:
+            self._state = self._spaced
+        self._has_space = has_space
+        self._spaced = None
+
+    def _begins_with_space(self, tokens: Sequence[int]) -> bool:
+        return self._vocabulary.tokenizer.decode_bytes([tokens[0]]).startswith(b" ")
 
     def copy(self) -> "Matcher":
-        twin = Matcher(self._state.deep_copy(), self._tokenizer, self.eos_ids)
+        twin = copy.copy(self)
+        twin._state = self._state.deep_copy()
+        twin._spaced = None if self._spaced is None else self._spaced.deep_copy()
         twin._tokens = list(self._tokens)
         return twin
 
@@ -85,38 +61,51 @@ class Matcher:
 
     @property
     def text(self) -> str:
-        return self._tokenizer.decode_str(
-            [token for token in self._tokens if not self._tokenizer.is_special_token(token)]
-        )
+        tokenizer = self._vocabulary.tokenizer
+        text = tokenizer.decode_str([token for token in self._tokens if not tokenizer.is_special_token(token)])
+        return text.removeprefix(" ") if self._has_space else text
 
     def allowed(self) -> NDArray[np.uint32]:
-        mask = np.frombuffer(self._state.compute_bitmask(), np.uint32).copy()
-        self._raise_if_failed()
+        if self._spaced is None:
+            return self._mask(self._state)
+        without_space = self._mask(self._state) & ~self._vocabulary.spaced
+        return without_space | self._mask(self._spaced)
+
+    def _mask(self, state: LLMatcher) -> NDArray[np.uint32]:
+        mask = self._vocabulary.mask(state)
+        self._raise_if_failed(state)
         return mask
 
     def consume(self, tokens: Sequence[int]) -> None:
+        if self._spaced is not None and tokens:
+            self._choose(has_space=self._begins_with_space(tokens))
         self._state.consume_tokens(list(tokens))
-        self._raise_if_failed()
+        self._raise_if_failed(self._state)
         self._tokens += tokens
 
     def forced(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
-        return self._state.compute_ff_tokens()
+        return self._forced_by(self._state) if self._spaced is None else []
+
+    def _forced_by(self, state: LLMatcher) -> list[int]:
+        tokens = self._vocabulary.forced_tokens(state)
+        self._raise_if_failed(state)
+        return tokens
 
     def valid_part(self, tokens: list[int]) -> list[int]:
-        return tokens[: self._state.validate_tokens(tokens)]
+        state = self._state
+        if self._spaced is not None and tokens and self._begins_with_space(tokens):
+            state = self._spaced
+        return tokens[: state.validate_tokens(tokens)]
 
-    def _raise_if_failed(self) -> None:
-        if self._state.is_error():
-            cause = _explained(self._state.get_error().splitlines()[0])
-            raise InputError(f"The constraint cannot go on after {self.text[-60:]!r}: {cause}")
+    def _raise_if_failed(self, state: LLMatcher) -> None:
+        if not state.is_error():
+            return
+        reason = state.get_error().splitlines()[0]
+        raise InputError(f"The constraint cannot go on after {self.text[-60:]!r}: {_explained(reason)}")
 
 
 def _explained(reason: str) -> str:
-    """llguidance's reason. Forced text that the tokenizer turns into its unknown token fails against itself."""
-    if forced := re.search(r"forced bytes: got '(.+?)'; applying 'ÿ'", reason):
-        needed = repr(forced[1]) if forced[1].isascii() else "a character"
-        return f"it needs {needed}, which this model's vocabulary cannot spell. Use another constraint or model."
     if "NoExtensionBias" in reason:
         return "no token of this model's vocabulary fits there. Use another constraint or model."
     return f"{reason}. Simplify it."

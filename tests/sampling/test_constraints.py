@@ -189,16 +189,14 @@ def test_a_real_model(smol):
         ({"animal": "string"}, "'animal' is not a keyword.*Fields go in"),
         ({"type": "object", "propertes": {}}, "Did you mean 'properties'"),
         ({"type": "array", "items": {"type": "string", "max_length": 3}}, "Did you mean 'maxLength'"),
-        ({"properties": {"a": {"type": "integer"}}}, 'Add "type": "object"'),
     ],
 )
-def test_a_schema_that_says_less_than_it_seems(schema, message):
-    with pytest.warns(UserWarning, match=message):
+def test_a_key_that_would_constrain_nothing_is_refused(schema, message):
+    with pytest.raises(genloop.InputError, match=message):
         genloop.JsonSchema(schema)
 
 
-@pytest.mark.filterwarnings("error")
-def test_a_sound_schema_gets_no_warning():
+def test_a_sound_schema_is_taken():
     class Home(pydantic.BaseModel):
         pets: list[Pet] | None = None
         properties: dict[str, int] = {"animal": 1}

@@ -82,3 +82,18 @@ def python(*args, timeout=300, **options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8", timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def wanting(model, text, after):
+    """A sampler that spells `text` from position `after` while the mask lets it, and else takes what ends soonest."""
+    spellings = [model.decode([token], special=True) for token in range(model.vocab_size)]
+
+    def choose(tokens, logits):
+        written = model.decode(tokens[after:].tolist(), special=True)
+        rest = text[len(written) :] if text.startswith(written) else ""
+        allowed = np.flatnonzero(np.isfinite(logits)).tolist()
+        fitting = [token for token in allowed if spellings[token] and rest.startswith(spellings[token])]
+        endings = [token for token in allowed if token in model.eos_ids or spellings[token] in ('"', "}", "]")]
+        return max(fitting, key=lambda token: len(spellings[token])) if fitting else (endings or allowed)[0]
+
+    return choose
