@@ -1,12 +1,18 @@
 """A chat's sequence always spells its messages, and each turn computes only what is new."""
 
+import copy
+import random
+import tracemalloc
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
 from tests.support.helpers import assert_fresh, forcing
-from tests.support.tiny import BOS, EOS
+from tests.support.interrupts import traced
+from tests.support.templates import call, result, said
+from tests.support.tiny import BOS, EOS, write_checkpoint
 
 
 def say(model, text):
@@ -181,3 +187,83 @@ def test_any_conversation(model, plain, actions):
         else:
             chat.regenerate(**options)
     next_turn(chat, plain)
+
+
+def test_regenerate_keeps_a_tool_call_and_its_result(model, plain):
+    chat = genloop.Chat(model)
+    earlier = [said("user", "Warm?"), said("assistant", "", tool_calls=[call({})]), result("21")]
+    chat.messages += earlier
+    for text in ("Yes", "Very"):
+        chat.regenerate(**say(model, text))
+        assert chat.messages == [*earlier, said("assistant", text)]
+    next_turn(chat, plain)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_is_independent(model, plain, duplicate):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "1"))
+    twin = duplicate(chat)
+    twin.messages[0]["content"] = "Uno"
+    twin.send("Two", **say(model, "2"))
+    chat.send("Three", **say(model, "3"))
+    assert contents(chat) == ["One", "1", "Three", "3"]
+    assert contents(twin) == ["Uno", "1", "Two", "2"]
+    next_turn(chat, plain)
+    next_turn(twin, plain)
+
+
+def test_a_sequence_that_is_given_to_a_chat(model, plain, tmp_path):
+    chat = genloop.Chat(model)
+    chat.send("One", **say(model, "1"))
+    other = genloop.load(write_checkpoint(tmp_path, seed=1), device="cpu", precision="fp32")
+    for wrong, message in ((other.sequence("a"), "another model"), ([5], "must be a Sequence")):
+        with pytest.raises(genloop.InputError, match=message):
+            chat.sequence = wrong
+    chat.sequence = model.sequence("something else")
+    next_turn(chat, plain)
+
+
+def test_its_own_sampler_cannot_change_a_chat(model, plain):
+    chat = genloop.Chat(model)
+    for action in (chat.undo, lambda: chat.send("Inner")):
+        with pytest.raises(genloop.InputError, match="middle of a step"):
+            chat.send("Outer", sampler=lambda tokens, logits, action=action: action())
+    assert contents(chat) == ["Outer", "", "Outer", ""]
+    next_turn(chat, plain)
+
+
+def test_after_an_interrupt_the_next_prompt_spells_the_messages(model, plain):
+    def talk(chat):
+        chat.send("Two", **say(model, "a🙂"))
+        chat.regenerate(**say(model, "2"))
+        chat.undo()
+
+    def begun():
+        chat = genloop.Chat(model)
+        chat.send("One", **say(model, "1"))
+        return chat
+
+    whole = begun()
+    length = traced(lambda: talk(whole))
+    for position in random.Random(0).sample(range(length), 100):
+        chat = begun()
+        traced(lambda chat=chat: talk(chat), position)
+        assert contents(chat)[:2] == ["One", "1"]
+        next_turn(chat, plain)
+
+
+def test_memory_is_linear_in_the_turns(tmp_path):
+    model = genloop.load(write_checkpoint(tmp_path, max_position_embeddings=8192), device="cpu", precision="fp32")
+
+    def held_after(turns):
+        tracemalloc.start()
+        chat = genloop.Chat(model)
+        for _ in range(turns):
+            chat.send("x" * 40, **say(model, "1"))
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size
+
+    held_after(100)  # the model's own buffers grow once
+    assert held_after(100) < 5 * held_after(25)

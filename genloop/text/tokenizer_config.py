@@ -47,7 +47,7 @@ class TokenizerConfig:
                 entry.update({flag: listed[flag] for flag in _FLAGS if flag in listed and flag != "special"})
                 entry["special"] = entry["special"] or listed.get("special", False)
             elif spelling in vocabulary or listed["id"] not in taken:  # else the token was renamed since
-                token = vocabulary.get(spelling, listed["id"])
+                token = vocabulary.get(spelling, int(listed["id"]))
                 by_spelling[spelling] = _entry(spelling, token, listed.get("special", False)) | listed | {"id": token}
         for spelling in self._special:
             # A plain word or sign that serves as padding or as an end stays text.

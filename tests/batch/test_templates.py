@@ -43,7 +43,7 @@ def prompts(model, monkeypatch):
     submit = Engine._submit
 
     def noting(self, prompt, *rest, **options):
-        texts.append(model.decode(prompt.ids, special=True))
+        texts.append(model.decode(prompt["input_ids"][0], special=True))
         return submit(self, prompt, *rest, **options)
 
     monkeypatch.setattr(Engine, "_submit", noting)
@@ -111,7 +111,7 @@ def test_as_flags_of_run(source, monkeypatch, flags, text):
     sequence = genloop.Model.sequence
 
     def noting(self, inputs):
-        texts.append(self.decode(inputs.ids, special=True))
+        texts.append(self.decode(inputs["input_ids"][0], special=True))
         return sequence(self, inputs)
 
     monkeypatch.setattr(genloop.Model, "sequence", noting)

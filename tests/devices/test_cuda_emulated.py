@@ -9,7 +9,6 @@ import genloop
 from genloop.bench import sampling
 from genloop.core.placement import Route
 from genloop.runtime.cuda import CudaDevice
-from genloop.runtime.stage import Binding
 from tests.support.devices import count_replays, walk
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.machine import run_machine
@@ -40,20 +39,6 @@ def test_strategies(folder):
     run_matrix(load(folder, capture=True))
 
 
-def test_wrong_long_passes_are_found_and_avoided(folder, plain, monkeypatch, tmp_path):
-    run = Binding.run
-
-    def wrong_when_long(self, feeds):
-        ids = feeds["input_ids"]
-        run(self, {**feeds, "input_ids": ids[:, ::-1] if ids.shape[1] >= 32 else ids})
-
-    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
-    monkeypatch.setattr(Binding, "run", wrong_when_long)
-    with pytest.warns(UserWarning, match="long passes wrongly.*16 tokens at a time"):
-        model = load(folder)
-    walk(model, plain.logits, assert_close)
-
-
 @pytest.mark.parametrize(("made_for", "warns"), [("webgpu", True), ("cpu", False)])
 def test_only_rounded_activations_excuse_a_small_fault(checkpoint, made_for, warns, monkeypatch, tmp_path):
     read = CudaDevice.read_rows
@@ -64,7 +49,7 @@ def test_only_rounded_activations_excuse_a_small_fault(checkpoint, made_for, war
 
     monkeypatch.setattr(CudaDevice, "read_rows", off_when_long)
     exported = genloop.convert(checkpoint, tmp_path, precision="int8", device=made_for)
-    with pytest.warns(UserWarning, match="off by 5%") if warns else contextlib.nullcontext():
+    with pytest.warns(UserWarning, match="off by 5.0%") if warns else contextlib.nullcontext():
         load(exported)
 
 

@@ -28,7 +28,7 @@ def test_two_images_then_a_rewind_into_one(device, family, tmp_path):
         assert_close(seq.logits(), plain.logits(seq.tokens, placed)[-1])
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be checked against the CPU")
+@pytest.mark.filterwarnings("ignore:The vision stage failed its self-check")
 def test_features_are_checked_there_too(device, tmp_path):
     model = genloop.load(write_pipeline(tmp_path, gain=0), device=device)
     with pytest.raises(genloop.NumericsError, match="vision stage gave all-zero"):

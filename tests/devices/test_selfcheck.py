@@ -31,7 +31,11 @@ def spoil(monkeypatch, when=lambda feed, chunk: True, fault=lambda logits: logit
         run(self, chunks, *args)
         for chunk in chunks:
             if not self._stage.device.is_cpu and when(self, chunk):
-                chunk.logits[:] = fault(chunk.logits)
+                rows = chunk.logits
+                if isinstance(rows, np.ndarray):
+                    rows[:] = fault(rows)
+                else:
+                    rows[:] = self._stage.device.cupy.asarray(fault(rows.get()))
 
     monkeypatch.setattr(Feed, "_pass", faulty)
 
@@ -59,7 +63,7 @@ def test_a_sound_device_passes_and_is_checked_once(emulated, world, monkeypatch,
 @pytest.mark.parametrize("kind", ["window", "concat"])
 @pytest.mark.parametrize("factor", [1.05, np.nan])
 def test_a_fault_of_every_route_is_refused_and_remembered(emulated, world, monkeypatch, kind, factor):
-    spoil(monkeypatch, fault=lambda logits: logits * factor)
+    spoil(monkeypatch, fault=lambda logits: logits * np.float32(factor))
     for _ in ("checked", "remembered"):
         with pytest.raises(genloop.DeviceError, match="on every route.*copied at each pass.*device='cpu'"):
             genloop.load(world(kind).path, device="cuda")

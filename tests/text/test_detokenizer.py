@@ -1,5 +1,6 @@
 """Streamed text adds up to the decoded text, with no half characters and no lost spaces."""
 
+import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
@@ -92,3 +93,13 @@ def test_a_character_comes_with_its_last_byte(model):
 def test_a_reply_keeps_its_first_space(spaced_model):
     seq = spaced_model.sequence("Hello")
     assert seq.generate(**forcing(spaced_model.encode("the lo"))).text == " the lo"
+
+
+@pytest.mark.parametrize("byte", [0xFF, 0x80, 0xF0])
+def test_a_long_run_of_invalid_bytes_is_decoded_a_few_at_a_time(spaced_model, monkeypatch, byte):
+    lengths = []
+    decode = spaced_model._tokenizer.decode
+    monkeypatch.setattr(spaced_model._tokenizer, "decode", lambda tokens: lengths.append(len(tokens)) or decode(tokens))
+    ids = [spaced_model.tokenizer.token_to_id(f"<0x{byte:02X}>")] * 500
+    assert "".join(streamed(spaced_model, spaced_model.encode("the"), ids)) == "\ufffd" * 500
+    assert max(lengths) < 10

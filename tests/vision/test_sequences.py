@@ -112,7 +112,7 @@ def test_an_engine_that_sets_requests_aside(either):
 
 
 def test_prefixes_are_shared_by_content(either):
-    model = genloop.load(either.folder, device="cpu")
+    model = genloop.load(either.folder, device="cpu", prefix_reuse=True)
     prompts = [ask(model, RED, text="Who?"), ask(model, RED.copy(), text="Why?"), ask(model, BLUE, text="Why?")]
     results = [model.generate([prompt], max_tokens=3)[0] for prompt in prompts]
     assert [result.tokens for result in results] == [either.plain.greedy(prompt, 3) for prompt in prompts]
@@ -202,7 +202,9 @@ def test_a_chat_remembers_an_image_as_it_was_sent(tiled):
 
 @pytest.mark.parametrize("kept", [True, False])
 def test_a_second_question_computes_only_what_follows_the_image(any_kind, kept):
-    model, first = any_kind.model, ask(any_kind.model, picture(40 + kept), text="One?")
+    is_native = any_kind.kind != "idefics"  # its cross-attention runs on stock operators
+    model = any_kind.model if is_native else genloop.load(any_kind.folder, device="cpu", prefix_reuse=True)
+    first = ask(model, picture(40 + kept), text="One?")
     earlier = [model.sequence(first)]
     earlier[0].logits()
     del earlier[kept:]
