@@ -46,8 +46,14 @@ def check(folder, reference=None, whole=True):
 @pytest.mark.parametrize("name", TEXT)
 def test_a_decoder(name, tmp_path):
     check(converted(tmp_path, name))
-    model = genloop.load(tmp_path / "source", device="cpu", precision="int4")
+
+
+@pytest.mark.parametrize("precision", ["int4", "fp32"])
+@pytest.mark.parametrize("name", TEXT)
+def test_a_decoder_gives_the_same_bits_in_any_pass(name, precision, tmp_path):
+    model = genloop.load(write_architecture(tmp_path, name), device="cpu", precision=precision, prefix_reuse=False)
     assert from_first_chain(ir.load(model._prepared.graph).graph) == ["Chain"]
+    assert model.stages["decoder"].is_invariant
     whole, stepped = model.sequence(TOKENS).logits(), model.sequence(TOKENS[:20])
     for token in TOKENS[20:]:
         stepped.logits()

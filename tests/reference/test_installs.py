@@ -141,6 +141,7 @@ def test_no_import_relies_on_another_packages_dependency():
     sources = "\n".join(path.read_text("utf-8") for path in (ROOT / "genloop").rglob("*.py"))
     modules = set(re.findall(r"^ *(?:import|from(?= \S+ import )) (\w+)", sources, re.MULTILINE))
     modules -= {*sys.stdlib_module_names, "genloop", "cupy", "ray", "onnxruntime_ep_webgpu"}  # the last are extras
+    modules.remove("pydantic")  # imported only for a user's Pydantic class
     declared, providers = set(map(canonical, PROJECT["project"]["dependencies"])), packages_distributions()
     assert {module for module in modules if declared.isdisjoint(map(canonical, providers[module]))} == set()
 
