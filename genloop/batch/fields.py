@@ -4,6 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from genloop.batch.images import IMAGE_COLUMNS
@@ -34,6 +35,7 @@ _OTHER_NAMES = {
 }
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no": False, "0": False, "0.0": False}
 _INTEGER = re.compile(r"([+-]?\d{1,100})(?:[.,]0|\.00)?")
+_SCIENTIFIC = re.compile(r"\d[.,]\d{1,30}[eE]\+?\d{1,2}")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,200 is two numbers, by where one lives
 
@@ -97,10 +99,7 @@ def typed(name: str, value: Any, is_tabular: bool) -> Any:
         return _stops(value)
     text = value.strip()
     if name in _INTEGERS:
-        whole = _INTEGER.fullmatch(text)
-        if not whole:
-            raise _unreadable(name, value, "Write a whole number in plain digits, as in 1000.")
-        return int(whole[1])
+        return _integer(name, text)
     if name in _NUMBERS:
         if not _NUMBER.fullmatch(text) or _GROUPED.fullmatch(text):
             raise _unreadable(name, value, "Write a number with a decimal point, as in 1.25.")
@@ -110,6 +109,17 @@ def typed(name: str, value: Any, is_tabular: bool) -> Any:
             raise _unreadable(name, value, "Write true or false.")
         return _TRUTH[text.lower()]
     return value
+
+
+def _integer(name: str, text: str) -> int:
+    if whole := _INTEGER.fullmatch(text):
+        return int(whole[1])
+    if _SCIENTIFIC.fullmatch(text):
+        number = Decimal(text.replace(",", "."))
+        has_every_digit = int(number.as_tuple().exponent) <= 0  # a spreadsheet may have rounded 1234 to 1.23E+03
+        if has_every_digit and number == int(number):
+            return int(number)
+    raise _unreadable(name, text, "Write a whole number in plain digits, as in 1000.")
 
 
 def _stops(cell: str) -> Any:

@@ -249,3 +249,9 @@ def test_an_answer_of_infinity_is_an_error(batch, model, monkeypatch):
     (record,) = batch("a.jsonl", jsonl({"prompt": "hi", "json_schema": {"type": "number"}}))
     assert record.keys() == {"line", "prompt", "json_schema", "error"}
     assert "Infinity" in record["error"] or "1e999" in record["error"]
+
+
+def test_a_whole_number_with_an_exponent_counts_only_if_no_digit_is_lost(batch):
+    rows = batch("a.csv", "prompt,min_tokens,max_tokens\nhi,4,4.00E+00\nhi,4,1.23E+03\nhi,4,4.50E+00\n")
+    assert rows[0]["new_tokens"] == 4
+    assert all("max_tokens cannot be read" in row["error"] for row in rows[1:])
