@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from genloop.decoding.stream import Stream
     from genloop.drafters import DraftModel, PromptLookup
     from genloop.engine import Engine
+    from genloop.loader import load
     from genloop.loading.sources import convert
     from genloop.model import Model
-    from genloop.opening import load
     from genloop.runtime.stage import Stage
     from genloop.sampling.constraints import Choice, Grammar, JsonSchema, Regex
     from genloop.sampling.processors import (
@@ -49,7 +49,7 @@ _LAZY = {
     "engine": ["Engine"],
     "loading.sources": ["convert"],
     "model": ["Model"],
-    "opening": ["load"],
+    "loader": ["load"],
     "runtime.stage": ["Stage"],
     "sampling.constraints": ["Choice", "Grammar", "JsonSchema", "Regex"],
     "sampling.processors": [

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop import store
 from genloop.core.content import token_ids
 from genloop.core.given import NOTHING, Encoded, Given, array_digest
 from genloop.core.ports import Ports
@@ -20,6 +19,7 @@ from genloop.loading.decoder import Decoder
 from genloop.loading.hub import fetch_adapter
 from genloop.runtime.dtypes import is_float
 from genloop.runtime.stage import Stage
+from genloop.storage import store
 from genloop.text.tokenizer import Tokenizer
 
 MAX_SOURCE_TOKENS = 4096  # an encoder's memory grows with the square of this

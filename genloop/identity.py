@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import onnxruntime as ort
 
-from genloop import store
 from genloop.converter.format import FORMAT_FILE
 from genloop.core.placement import Route
-from genloop.files import read_json
 from genloop.loading.decoder import Decoder
 from genloop.loading.prepare import preparing_code
 from genloop.runtime.stage import Stage
-from genloop.watching import Stamps, stamp, watching
+from genloop.storage import store
+from genloop.storage.files import read_json
+from genloop.storage.watching import Stamps, stamp, watching
 
 if TYPE_CHECKING:
     from genloop.core.saving import Identity

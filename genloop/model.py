@@ -18,16 +18,16 @@ from genloop.core.context import Context
 from genloop.core.given import Given
 from genloop.core.reading import read_logits
 from genloop.core.selfcheck import choose_route
+from genloop.core.vetting import open_encoder
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all
 from genloop.errors import InputError, ModelError, NumericsError
 from genloop.identity import identity_of
 from genloop.loading.decoder import open_decoder
-from genloop.loading.manifest import Manifest
 from genloop.loading.session import Settings
 from genloop.loading.sources import Source
-from genloop.loading.stages import open_encoder
+from genloop.manifest import Manifest
 from genloop.runtime.device import Device
 from genloop.sequence import Sequence
 from genloop.text.messages import Messages

@@ -6,16 +6,16 @@ from typing import Any, NoReturn
 
 from genloop import arguments
 from genloop.core.content import token_ids
+from genloop.core.vetting import vetted
 from genloop.decoding.options import Options
 from genloop.errors import InputError, ModelError
 from genloop.loading.layouts.frames import FrameManifest
-from genloop.loading.manifest import Manifest
-from genloop.loading.native.library import choose_library
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
-from genloop.loading.vetting import vetted
+from genloop.manifest import Manifest
 from genloop.model import Model
 from genloop.runtime.device import Device
+from genloop.runtime.library import choose_library
 from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
 from genloop.speech.audio import RATE, Audio, AudioSource
 from genloop.speech.choosing import processed

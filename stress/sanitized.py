@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from genloop.loading.native import library
+from genloop.runtime import library
 
 library._BUILT = Path(os.environ["SANITIZED_KERNELS"])
 

@@ -11,7 +11,7 @@ _SCALE = float(os.environ.get("GENLOOP_STRESS_SCALE", "1"))
 
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["genloop.opening", "genloop.converter.folder", "genloop.loading.rewriting", "filelock", "pytest", "hypothesis"]
+    ["genloop.loader", "genloop.converter.folder", "genloop.graph.pipeline", "filelock", "pytest", "hypothesis"]
 )
 
 

@@ -16,7 +16,7 @@ import pytest
 
 import genloop
 from genloop.cli.main import main
-from genloop.loading.native import library
+from genloop.runtime import library
 from stress.support import SEED, Child, finish, litter, scaled
 from tests.support.helpers import some_tokens
 from tests.support.tiny import write_checkpoint
@@ -61,7 +61,7 @@ def cold_logits(source):
 def own_cache(path):
     """A cold cache, but for the kernels."""
     library.choose_library("native")
-    if (built := genloop.store.cache_root() / "kernels").exists():
+    if (built := genloop.storage.store.cache_root() / "kernels").exists():
         shutil.copytree(built, path / "kernels")
     return path
 

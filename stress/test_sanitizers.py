@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from genloop.loading.native.library import SOURCES, instruction_sets
 from genloop.runtime.compiler import compile_library
+from genloop.runtime.library import SOURCES, instruction_sets
 from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs Linux and gcc")

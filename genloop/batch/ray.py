@@ -16,7 +16,7 @@ from genloop.batch.reading import Row
 from genloop.batch.results import carried
 from genloop.batch.rows import Answer, RowRunner
 from genloop.errors import GenloopError
-from genloop.opening import load
+from genloop.loader import load
 
 _WINDOW = 50_000  # rows handed to Ray at a time
 _BLOCK = 64

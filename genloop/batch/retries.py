@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from genloop.atomic import replacing
 from genloop.batch.output_files import beside, in_the_way, is_foreign, permissions
+from genloop.storage.atomic import replacing
 
 _BEGINNING = b'{"replaces": '
 

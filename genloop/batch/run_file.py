@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from genloop.atomic import replacing
 from genloop.batch.output_files import beside, in_the_way, is_foreign, permissions, real_path
 from genloop.errors import InputError
+from genloop.storage.atomic import replacing
 
 FORMAT = 2
 _SINCE_FORMAT_2 = ("tokenizer", "template")

@@ -17,7 +17,7 @@ from genloop.cli.generating import drafter_named
 from genloop.cli.main import DEFAULT_MODEL as DEFAULT_MODEL
 from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
-from genloop.files import write_json
+from genloop.storage.files import write_json
 
 _OURS, _LOOPS = "genloop.bench.runner:GenloopRunner", "genloop.bench.loops"
 
@@ -100,8 +100,8 @@ def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[st
 
 def _suits_a_plain_loop(model: genloop.Model) -> bool:
     """Whether the unchanged graph takes any number of tokens, and nothing but them and a cache."""
-    from genloop.loading.graph_file import GraphFile
-    from genloop.loading.rewrites.nodes import required_inputs
+    from genloop.graph.file import GraphFile
+    from genloop.graph.nodes import required_inputs
 
     manifest, names = model._manifest, model._manifest.names
     usual = {names.ids, names.mask, names.positions, *dict(names.cache)}
@@ -112,7 +112,7 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
     import onnxruntime as ort
 
     from genloop.bench.limits import multiplies_per_token, multiply_rate, read_bandwidth
-    from genloop.loading.native.library import choose_library
+    from genloop.runtime.library import choose_library
 
     names = [contender.name for contender in suite.contenders]
     bandwidth, graph = read_bandwidth(threads), model._manifest.decoder

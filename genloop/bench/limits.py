@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from genloop.bench.workloads import timed
-from genloop.loading.native.library import Library
+from genloop.runtime.library import Library
 
 _BYTES = 512 << 20  # far more than any cache
 

@@ -10,8 +10,8 @@ from genloop.decoding.results import Generation
 from genloop.decoding.stream import Stream
 from genloop.drafters import DraftModel, PromptLookup
 from genloop.errors import ModelError
+from genloop.loader import load
 from genloop.model import Model
-from genloop.opening import load
 
 
 def load_model(args: argparse.Namespace) -> Model:

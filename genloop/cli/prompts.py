@@ -9,7 +9,7 @@ from typing import Any
 from genloop.batch.reading import not_text
 from genloop.batch.records import parse_json
 from genloop.errors import InputError
-from genloop.files import decode_text
+from genloop.storage.files import decode_text
 
 MAX_PROMPT_BYTES = 64 << 20
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from genloop.atomic import replacing
 from genloop.cli.generating import load_model
 from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES
 from genloop.errors import InputError
 from genloop.progress import is_visible
 from genloop.speech.audio import Audio
 from genloop.speech.transcript import FORMATS, OnProgress, without_controls
+from genloop.storage.atomic import replacing
 
 _HEAD_BYTES = 1 << 16
 _MODEL_TEXTS = (*TEXT_FILES, *PIPELINE_FILES, FORMAT_FILE, "genai_config.json", "tokens.txt", "vocab.txt")

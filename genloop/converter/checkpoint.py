@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from genloop.converter.format import WEIGHTS, WEIGHTS_INDEX, shard_names
 from genloop.errors import ModelError
-from genloop.files import damaged, require_file
+from genloop.storage.files import damaged, require_file
 
 _FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "F64": np.float64}
 _SLAB = 1 << 20  # numbers checked at a time

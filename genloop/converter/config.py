@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.files import damaged, positive_setting
+from genloop.storage.files import damaged, positive_setting
 
 
 @dataclass(frozen=True)

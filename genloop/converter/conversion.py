@@ -11,7 +11,7 @@ from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.decoder import CROSS, PAST, PRESENT
 from genloop.converter.forms import Form
 from genloop.converter.layers import Layers
-from genloop.converter.weights import WeightFile
+from genloop.graph.weights import WeightFile
 
 _PER_LAYER = (("past", PAST), ("present", PRESENT), ("cross", CROSS))
 

@@ -12,7 +12,7 @@ from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
 from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, PIPELINE_FILES, TEXT_FILES, end_tokens, no_tokenizer
 from genloop.converter.forms import Form
-from genloop.files import damaged, read_json, read_text, write_json
+from genloop.storage.files import damaged, read_json, read_text, write_json
 
 
 def check_convertible(config: dict[str, Any], source: Path | str) -> None:

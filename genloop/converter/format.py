@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.files import damaged, read_json
+from genloop.storage.files import damaged, read_json
 
 FORMAT_FILE = "genloop.json"
 FORMAT_VERSION = 1

@@ -8,9 +8,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from genloop.converter.forms import Form
-from genloop.converter.quantize import BLOCK, quantize
-from genloop.converter.weights import WeightFile
 from genloop.errors import ModelError
+from genloop.graph.quantize import BLOCK, quantize
+from genloop.graph.weights import WeightFile
 
 _CONTRIB = {
     "GroupQueryAttention",

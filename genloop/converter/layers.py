@@ -11,8 +11,8 @@ from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.config import Config
 from genloop.converter.forms import Form
 from genloop.converter.graph import Graph, Matrix
-from genloop.converter.quantize import BLOCK
-from genloop.converter.weights import WeightFile
+from genloop.graph.quantize import BLOCK
+from genloop.graph.weights import WeightFile
 from genloop.progress import track
 
 # transformers' names, and the function that each stands for.

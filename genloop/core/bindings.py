@@ -11,7 +11,7 @@ from genloop.core.cache import Cache, Slot
 from genloop.core.capture import CapturePolicy
 from genloop.core.stepper import Stepper
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import CACHE, TOTAL_LENGTH
+from genloop.manifest import CACHE, TOTAL_LENGTH
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import NO_CAPTURE, Binding
 

@@ -18,7 +18,7 @@ from genloop.core.planning import Planner
 from genloop.core.prefixes import LivePrefixes, Marks
 from genloop.errors import NumericsError
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import PLACES, TOTAL_LENGTH
+from genloop.manifest import PLACES, TOTAL_LENGTH
 from genloop.runtime.device import Rows
 
 # Encodes the images of some inputs. Returns the other inputs, and the images.
@@ -38,7 +38,9 @@ class Context:
         self.device, self.cache = self._placement.device, feed.cache
         self.ports, self.embedder, self._planner = feed.ports, feed.embedder, Planner(decoder, feed.ports)
         is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
-        self._steps = is_plain and stage.device.is_cpu and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
+        self._steps = (
+            is_plain and stage.device.reads_inputs_in_place and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
+        )
         self._is_invariant = all(each.is_invariant for each in (stage, decoder.embedding) if each)
         self._is_float32 = decoder.prepared.precision == "fp32"
         self._prefix_reuse = prefix_reuse

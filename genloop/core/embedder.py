@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from genloop.core.chunks import Chunk
 from genloop.core.given import Span
 from genloop.errors import InputError
-from genloop.loading.manifest import FEATURE_ROWS, FEATURES, TensorNames
+from genloop.manifest import FEATURE_ROWS, FEATURES, TensorNames
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Binding, Stage
 

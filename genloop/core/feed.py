@@ -13,7 +13,7 @@ from genloop.core.chunks import Chunk
 from genloop.core.embedder import Embedder
 from genloop.core.ports import Ports
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import LOGIT_ROWS
+from genloop.manifest import LOGIT_ROWS
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 

@@ -5,7 +5,7 @@ import numpy as np
 from genloop.core.bindings import Feeds
 from genloop.core.chunks import Chunk
 from genloop.core.feed import Feed
-from genloop.loading.manifest import PLACES
+from genloop.manifest import PLACES
 
 
 class PackedFeed(Feed):

@@ -5,7 +5,7 @@ import numpy as np
 from genloop.core.bindings import Feeds
 from genloop.core.chunks import PASS_TOKENS, Chunk
 from genloop.core.feed import Feed
-from genloop.loading.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
+from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
 class PaddedFeed(Feed):

@@ -16,7 +16,7 @@ from genloop.core.feed import Feed
 from genloop.core.packed import PackedFeed
 from genloop.core.padded import PaddedFeed
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import PLACES
+from genloop.manifest import PLACES
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Binding
 

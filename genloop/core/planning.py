@@ -6,7 +6,7 @@ from genloop.core.chunks import PASS_TOKENS, Chunk, Read
 from genloop.core.ports import Ports
 from genloop.errors import DeviceError, ModelError
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import PLACES
+from genloop.manifest import PLACES
 
 
 class Planner:

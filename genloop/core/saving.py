@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from genloop.atomic import replacing
 from genloop.core.content import token_ids
 from genloop.core.context import Context
 from genloop.core.given import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
 from genloop.core.sequence import CachedSequence
 from genloop.errors import InputError, ModelError
-from genloop.files import require_file
 from genloop.runtime.device import Device
+from genloop.storage.atomic import replacing
+from genloop.storage.files import require_file
 
 FORMAT = "genloop.sequence"
 PLAIN, WITH_GIVEN = "1", "2"  # versions; the first is written wherever it is enough

@@ -10,18 +10,18 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop import store
 from genloop.core.cache import Slot
 from genloop.core.chunks import Read
 from genloop.core.context import Context
 from genloop.core.given import Given
 from genloop.core.placement import Route
+from genloop.core.vetting import allowed_difference
 from genloop.errors import DeviceError, GenloopError, ModelError, NumericsError
-from genloop.files import read_json, write_json
 from genloop.loading.decoder import Decoder
-from genloop.loading.manifest import TOTAL_LENGTH
-from genloop.loading.vetting import allowed_difference
+from genloop.manifest import TOTAL_LENGTH
 from genloop.runtime.dtypes import is_float
+from genloop.storage import store
+from genloop.storage.files import read_json, write_json
 
 # Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
 _SCRIPT = [(5, 3), (6, 4), (7, 5), (8, 6), (9, 7), (10, 8), (13, 9), (11, 7)]
@@ -55,7 +55,7 @@ def choose_route(decoder: Decoder) -> Route:
     """Raises a DeviceError if no route is right."""
     stage = decoder.stage
     name = stage.device.name
-    if stage.device.is_cpu:
+    if not stage.device.needs_self_check:
         return Route.ALTERNATING if decoder.prepared.obstacle else Route.SHARED
     entry = _checked(decoder, _routes(decoder))
     verdict = Verdict(**read_json(entry / _RESULT))

@@ -7,7 +7,7 @@ import numpy as np
 
 from genloop.core.cache import Slot
 from genloop.errors import ModelError
-from genloop.loading.manifest import Pairs
+from genloop.manifest import Pairs
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage, TensorSpec
 

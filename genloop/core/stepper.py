@@ -6,7 +6,7 @@ A pass streams the weights through the processor's caches, so the Python after i
 import numpy as np
 from numpy.typing import ArrayLike
 
-from genloop.loading.manifest import LAST_POSITIONS, LOGIT_ROWS, PLACES, TOKEN_COUNTS, TOTAL_LENGTH, Manifest
+from genloop.manifest import LAST_POSITIONS, LOGIT_ROWS, PLACES, TOKEN_COUNTS, TOTAL_LENGTH, Manifest
 from genloop.runtime.stage import Binding, Stage
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.files import damaged, read_json
+from genloop.storage.files import damaged, read_json
 
 # Other inits, such as PiSSA, take the adapter's first value out of the base weights.
 _HARMLESS_INITS = ("none", "true", "false", "gaussian", "orthogonal", "eva", "mica", "nora")

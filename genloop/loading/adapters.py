@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop import arguments, store
+from genloop import arguments
 from genloop.errors import InputError, ModelError
-from genloop.files import damaged, require_file
+from genloop.graph.projections import projections
 from genloop.loading.adapter_config import AdapterConfig, unsupported
 from genloop.loading.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS, no_adapter
 from genloop.loading.decoder import Decoder
 from genloop.loading.failures import explaining_memory
-from genloop.loading.manifest import LORA_DOWN, LORA_UP
-from genloop.loading.projections import projections
 from genloop.loading.snapshots import checked_revision, is_hub_id
+from genloop.manifest import LORA_DOWN, LORA_UP
 from genloop.runtime.device import Buffer
+from genloop.storage import store
+from genloop.storage.files import damaged, require_file
 
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}

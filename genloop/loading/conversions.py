@@ -6,15 +6,15 @@ import json
 import os
 from pathlib import Path
 
-from genloop import atomic, store
 from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES, log_kept
 from genloop.converter.forms import Form, form_for
 from genloop.errors import InputError
-from genloop.files import explaining_failures
 from genloop.loading.layouts import genai
 from genloop.loading.layouts.wanted import Wanted
-from genloop.loading.manifest import Manifest
-from genloop.watching import note, watching
+from genloop.manifest import Manifest
+from genloop.storage import atomic, store
+from genloop.storage.files import explaining_failures
+from genloop.storage.watching import note, watching
 
 # Files whose mere appearance changes a conversion.
 _OPTIONAL = ("model.safetensors", "model.safetensors.index.json", *TEXT_FILES, *PIPELINE_FILES)
@@ -29,7 +29,7 @@ def converted(checkpoint: Path, wanted: Wanted) -> Manifest:
         _write(checkpoint, folder, form)
         return []
 
-    lease = store.leased("converted", [checkpoint, form, store.code_digest("converter")], build)
+    lease = store.leased("converted", [checkpoint, form, store.code_digest("converter", "graph")], build)
     log_kept(lease.path)
     return dataclasses.replace(genai.read(lease.path, {}), lease=lease)
 

@@ -11,18 +11,18 @@ import numpy as np
 
 from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
-from genloop.loading.manifest import COSINES, SINES, Manifest, table_file
-from genloop.loading.native.library import Library, choose_library
 from genloop.loading.prepare import Prepared, prepare_decoder
 from genloop.loading.session import Settings, open_prepared, recipe_for
 from genloop.loading.stages import declared_types, open_stage
 from genloop.loading.windows import with_stated_windows
+from genloop.manifest import COSINES, SINES, Manifest, table_file
 from genloop.runtime.device import Buffer, Device
+from genloop.runtime.library import Library, choose_library
 from genloop.runtime.stage import Stage
-from genloop.watching import Stamps, watching
+from genloop.storage.watching import Stamps, watching
 
 if TYPE_CHECKING:
-    from genloop.loading.graph_file import GraphFile
+    from genloop.graph.file import GraphFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ def _open_twin(
 
 
 def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, adapted: tuple[str, ...]) -> Decoder:
-    library = choose_library(settings.kernels) if device.is_cpu else None
+    library = choose_library(settings.kernels) if device.runs_native_kernels else None
     prepared = prepare_decoder(source, dataclasses.replace(recipe_for(device, library, settings), adapted=adapted))
     manifest = prepared.completed(source)
     if settings.kernels == "native" and not prepared.native:
@@ -106,7 +106,7 @@ def _embedding(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage 
 
 
 def _merge(manifest: Manifest, file: "GraphFile") -> None:
-    from genloop.loading.rewrites.merge import merge_features
+    from genloop.graph.optimize.merge import merge_features
 
     merge_features(file.model.graph, manifest.names)
 
@@ -120,6 +120,6 @@ def _first_pass(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage
 
 
 def _trim_logits(manifest: Manifest, file: "GraphFile") -> None:
-    from genloop.loading.rewrites.logit_rows import wanted_logit_rows
+    from genloop.graph.optimize.logit_rows import wanted_logit_rows
 
     wanted_logit_rows(file.model.graph, manifest)

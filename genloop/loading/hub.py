@@ -8,13 +8,13 @@ from typing import Any
 from genloop.converter.format import FORMAT_FILE, TEXT_FILES, WEIGHTS, WEIGHTS_INDEX, no_tokenizer, shard_names
 from genloop.converter.forms import form_for
 from genloop.errors import ModelError
-from genloop.files import read_json
 from genloop.loading import contents
 from genloop.loading.contents import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from genloop.loading.layouts import Export, choose, genai, transformers_js
 from genloop.loading.layouts.variants import model_name
 from genloop.loading.layouts.wanted import Files, Wanted
 from genloop.loading.snapshots import Snapshot, remembered
+from genloop.storage.files import read_json
 
 _DATA = re.compile(r".*\.(onnx[._]data.*|data|weights)")
 _PROCESSORS = ("preprocessor_config.json", "processor_config.json", "image_processor.json", "normalizer.json")

@@ -3,8 +3,8 @@
 import hashlib
 from pathlib import Path
 
-from genloop import store
-from genloop.files import read_json, require_file, write_json
+from genloop.storage import store
+from genloop.storage.files import read_json, require_file, write_json
 
 
 def files_digest(files: list[str]) -> str:

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime as ort
 
-from genloop import store
-from genloop.entries import Lease
-from genloop.files import write_json
-from genloop.loading.manifest import Manifest, Recipe, TensorNames
+from genloop.manifest import Manifest, Recipe, TensorNames
+from genloop.storage import store
+from genloop.storage.entries import Lease
+from genloop.storage.files import write_json
 
 if TYPE_CHECKING:
-    from genloop.loading.graph_file import GraphFile
+    from genloop.graph.file import GraphFile
 
 _FACTS = "prepared.json"
 _COPY = "source.data"  # and a number: the copies of the user's data files
@@ -53,8 +53,8 @@ class Prepared:
 
 def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
     def rewrite(folder: Path, scratch: Path) -> dict[str, Any]:
-        from genloop.loading.graph_file import GraphFile
-        from genloop.loading.rewriting import rewrite_decoder
+        from genloop.graph.file import GraphFile
+        from genloop.graph.pipeline import rewrite_decoder
 
         file = GraphFile(manifest.decoder)
         _leave_source(file, manifest, folder)
@@ -67,9 +67,9 @@ def prepare_stage(
     role: str, manifest: Manifest, recipe: Recipe, edit: Edit | None, output_types: Mapping[str, int]
 ) -> Prepared:
     def rewrite(folder: Path, scratch: Path) -> dict[str, Any]:
-        from genloop.loading.graph_file import GraphFile
-        from genloop.loading.normalize import encoder_graph
-        from genloop.loading.rewriting import rewrite_stage
+        from genloop.graph.file import GraphFile
+        from genloop.graph.normalize import encoder_graph
+        from genloop.graph.pipeline import rewrite_stage
 
         feeds_decoder = role == "encoder" and not manifest.walks_frames
         file = encoder_graph(manifest) if feeds_decoder else GraphFile(manifest.stages.get(role, manifest.decoder))
@@ -83,7 +83,7 @@ def prepare_stage(
 
 def preparing_code() -> str:
     """The digest of the code that prepares a graph. It is read at the first load, and an upgrade leaves it as it is."""
-    return store.code_digest("loading", "converter")
+    return store.code_digest("graph", "loading")
 
 
 def _leave_source(file: "GraphFile", manifest: Manifest, folder: Path) -> None:

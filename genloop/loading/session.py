@@ -10,10 +10,10 @@ import onnxruntime as ort
 from genloop import arguments
 from genloop.converter.forms import PRECISIONS, Precision
 from genloop.errors import InputError
-from genloop.loading.manifest import Recipe
-from genloop.loading.native.library import Library
 from genloop.loading.prepare import Prepared
+from genloop.manifest import Recipe
 from genloop.runtime.device import Device
+from genloop.runtime.library import Library
 from genloop.runtime.stage import WEIGHTS_FOLDER, Stage
 
 ROLES = ("decoder", "embedding", "vision", "encoder", "joint")
@@ -63,7 +63,7 @@ def recipe_for(device: Device, library: Library | None, settings: Settings) -> R
         attends_in_float32=device.attends_in_float32,
         honours_windows=device.honours_windows,
         steps_apart=settings.options is not None and settings.options.enable_profiling,
-        widen=narrow if device.is_cpu else (),
+        widen=() if device.computes_in_16_bits else narrow,
         # A user's options may go on to serve other sessions, so they must not be told where this model's weights are.
         own_weights=settings.options is not None or not _FINDS_WEIGHTS_ELSEWHERE,
     )
@@ -83,7 +83,7 @@ def open_prepared(role: str, prepared: Prepared, device: Device, library: Librar
     stage = Stage(role, prepared.graph, device, options, settings.threads)
     stage.weights_folder = Path(prepared.weights_folder or prepared.graph.parent)
     stage.precision, stage.is_native, stage.sources = prepared.precision, prepared.native, prepared.sources
-    stage.is_invariant = prepared.invariant and device.is_cpu
+    stage.is_invariant = prepared.invariant and device.runs_native_kernels
     return stage
 
 

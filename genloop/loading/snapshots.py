@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from genloop import store
 from genloop.errors import GenloopError, InputError, ModelError
-from genloop.files import read_json, write_json
 from genloop.loading.failures import hub_failure
 from genloop.progress import is_visible
+from genloop.storage import store
+from genloop.storage.files import read_json, write_json
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _RETRIES = 3  # after 1, 2 and 4 seconds, or when the hub says

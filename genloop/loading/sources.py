@@ -11,15 +11,15 @@ from genloop import arguments
 from genloop.converter.format import PIPELINE_FILES, TEXT_FILES, WEIGHTS_INDEX
 from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
 from genloop.errors import InputError, ModelError
-from genloop.files import read_json
 from genloop.loading import contents
 from genloop.loading.conversions import converted, require_free, write_conversion
 from genloop.loading.failures import explaining_memory
 from genloop.loading.hub import Repository, fetch_model
 from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
 from genloop.loading.layouts.wanted import Files, Wanted
-from genloop.loading.manifest import Manifest
 from genloop.loading.snapshots import checked_revision, is_hub_id
+from genloop.manifest import Manifest
+from genloop.storage.files import read_json
 
 Source = str | os.PathLike[str]
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from genloop.converter.format import MAX_LAYERS
-from genloop.files import read_json
 from genloop.loading.layouts import configs, genai
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
+from genloop.storage.files import read_json
 
 Layers = tuple[int, ...] | None  # None where nothing tells which they are
 

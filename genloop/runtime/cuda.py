@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from genloop.errors import DeviceError
 from genloop.runtime import forks
 from genloop.runtime.cuda_kernels import CudaKernels
-from genloop.runtime.device import Device, Rows, is_on
+from genloop.runtime.device import Accelerator, Rows, is_on
 from genloop.runtime.dtypes import ONNX_TYPES
 
 _EXTRA = "`pip install 'genloop[cuda]'`"
@@ -31,12 +31,13 @@ class CudaBuffer:
         return tuple(self.array.shape)
 
 
-class CudaDevice(Device):
+class CudaDevice(Accelerator):
     """Opening it needs only CuPy and a driver. `require_provider` checks onnxruntime's side."""
 
     kind = "cuda"
     provider = "CUDAExecutionProvider"
-    is_cpu, samples, attends_in_float32 = False, True, False
+    samples = True
+    attends_in_float32 = False
     is_numbered = True
     memory_kind = "cuda"  # as IOBinding spells it
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
-from genloop.files import kernel_sources
+from genloop.storage.files import kernel_sources
 
 NO_TOKEN_LEFT, NAN_LOGIT = -1, -2
 OPTIONS = ("--std=c++17",)

@@ -29,7 +29,12 @@ class Device:
 
     name = kind = "cpu"
     provider = CPU_PROVIDER
-    is_cpu = True
+    is_cpu = True  # for this package alone. The layers above ask what a device can do
+    runs_native_kernels = True
+    reads_inputs_in_place = True  # a bound input may be rewritten between runs, without binding it again
+    computes_in_16_bits = False  # it has fast operators for float16
+    gains_from_batching = False  # large inputs, such as an image's tiles, are quicker together than one by one
+    needs_self_check = False  # its results are compared with the CPU's before they are trusted
     is_numbered = False  # its name may pick one of several, as "cuda:1" does
     holds_cache = True  # the provider can work on a cache that stays bound
     has_views = True  # some rows of a buffer can be bound by themselves
@@ -198,11 +203,22 @@ class Device:
         return host
 
 
-class ProviderDevice(Device):
+class Accelerator(Device):
+    """What every device other than the CPU has in common."""
+
+    is_cpu = False
+    runs_native_kernels = False
+    reads_inputs_in_place = False
+    computes_in_16_bits = True
+    gains_from_batching = True
+    needs_self_check = True
+
+
+class ProviderDevice(Accelerator):
     """Any other execution provider. It is given host buffers, which onnxruntime copies at each pass."""
 
     kind = "cpu"  # of the graphs that suit it
-    is_cpu = holds_cache = honours_token_counts = keeps_float32 = False
+    holds_cache = honours_token_counts = keeps_float32 = False
 
     def __init__(self, provider: str, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)

@@ -14,11 +14,11 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop import store
 from genloop.errors import DeviceError
 from genloop.runtime import forks
-from genloop.runtime.device import Device, Rows
+from genloop.runtime.device import Accelerator, Rows
 from genloop.runtime.dtypes import ONNX_TYPES
+from genloop.storage import store
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,8 +28,8 @@ class Handle:
     dtype: np.dtype[Any]
 
 
-class OpaqueDevice(Device, ABC):
-    is_cpu = has_views = honours_token_counts = False
+class OpaqueDevice(Accelerator, ABC):
+    has_views = honours_token_counts = False
     exclusive = threading.RLock()  # WebGPU's sessions share one command encoder, and crash if two threads use it
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:

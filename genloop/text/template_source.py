@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from genloop.errors import InputError, ModelError
-from genloop.files import read_json, read_text
+from genloop.storage.files import read_json, read_text
 
 if TYPE_CHECKING:
     from jinja2 import Template

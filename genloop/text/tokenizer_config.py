@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from genloop.files import read_json
+from genloop.storage.files import read_json
 
 Entry = dict[str, Any]  # an added token, as tokenizer.json lists it
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from genloop import store
 from genloop.errors import ModelError
-from genloop.files import damaged, read_text
+from genloop.storage import store
+from genloop.storage.files import damaged, read_text
 from genloop.text.tokenizer_config import TokenizerConfig
 
 _NAME = "tokenizer.json"

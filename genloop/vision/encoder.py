@@ -14,7 +14,7 @@ from genloop.runtime.stage import Stage
 from genloop.vision.recent import Recent
 
 if TYPE_CHECKING:
-    from genloop.loading.graph_file import GraphFile
+    from genloop.graph.file import GraphFile
 
 PIXELS, PIXEL_MASK, SIZES = "pixel_values", "pixel_attention_mask", "image_sizes"
 FEATURE_BYTES = 256 << 20  # kept for images that may come again
@@ -69,7 +69,7 @@ class Encoder:
                 "Crop the image instead, or use an export that takes one."
             )
         apart = SIZES not in feeds  # a graph that is told the size joins the tiles itself
-        if not (apart and (stage.device.is_cpu or self.fixed_tiles == 1)):
+        if not (apart and (not stage.device.gains_from_batching or self.fixed_tiles == 1)):
             features = stage.run_held(self._declared(feeds))[self.output]
             self._check(stage.device.download(features), tiles if apart else 1)
             return features

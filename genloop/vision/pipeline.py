@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from genloop.core.content import Inputs
 from genloop.core.given import Span
+from genloop.core.vetting import vetted
 from genloop.errors import ContextLengthError, InputError, ModelError
-from genloop.loading.manifest import Manifest
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
-from genloop.loading.vetting import vetted
+from genloop.manifest import Manifest
 from genloop.runtime.device import Device
 from genloop.text.messages import Messages
 from genloop.text.template import PLAIN, ChatTemplate, TemplateOptions

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from genloop.errors import ModelError
-from genloop.files import read_json
+from genloop.storage.files import read_json
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _GENAI_NAMES = {"mean": "image_mean", "std": "image_std", "rescale_factor": "rescale_factor", "num_crops": "num_crops"}

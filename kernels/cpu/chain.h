@@ -1,7 +1,7 @@
 // A chain is a list of steps over float tensors, from one step to a whole decoder, that runs as one graph node.
 //
 // Steps name tensors by register: first the node's float inputs, then its outputs, then temporaries. A call first
-// checks every step against the real shapes, and only then runs any. genloop/loading/native/steps.py writes the lists.
+// checks every step against the real shapes, and only then runs any. genloop/graph/native/steps.py writes the lists.
 #pragma once
 
 #include "matmul.h"

@@ -11,12 +11,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.converter import graph, quantize
+from genloop.converter import graph
 from genloop.converter.architectures import ARCHITECTURES
 from genloop.converter.architectures.llama import Llama
 from genloop.converter.folder import check_convertible
 from genloop.converter.forms import Form
-from genloop.converter.weights import WeightFile
+from genloop.graph import quantize
+from genloop.graph.weights import WeightFile
 from genloop.loading.sources import find_manifest
 from tests.support.architectures import PIPELINES, TEXT, long_rope, write_architecture
 from tests.support.conversion_cases import FULL, NEW_LLAVA_NAMES, SLIDING, renamed

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.converter.weights import WeightFile
+from genloop.graph.weights import WeightFile
 from tests.support.helpers import assert_close, copy_of, edit_json, some_tokens
 from tests.support.llama import VARIANTS, llama_logits
 from tests.support.plain import PlainModel

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from genloop.converter.quantize import quantize
+from genloop.graph.quantize import quantize
 
 
 def restored(weight, bits):

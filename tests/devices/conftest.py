@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from genloop.loading.manifest import TOTAL_LENGTH
+from genloop.manifest import TOTAL_LENGTH
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import CPU_PROVIDER, Device
 from genloop.runtime.stage import Stage

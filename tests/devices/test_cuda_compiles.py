@@ -6,8 +6,8 @@ from importlib import metadata
 
 import pytest
 
-from genloop.files import kernel_sources
 from genloop.runtime.cuda_kernels import OPTIONS, source_of
+from genloop.storage.files import kernel_sources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the dev extra has NVRTC only on Linux")
 

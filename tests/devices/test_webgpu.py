@@ -180,7 +180,7 @@ def test_self_check_falls_back_and_remembers(broken, route, folder, plain, monke
 
 def test_a_graph_that_cannot_be_captured_still_runs(folder, plain, monkeypatch, tmp_path):
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
-    monkeypatch.setattr("genloop.loading.rewriting.direct_lengths", lambda graph, manifest: False)
+    monkeypatch.setattr("genloop.graph.pipeline.direct_lengths", lambda graph, manifest: False)
     model = load(folder)
     assert model._context.route is Route.SHARED
     walk(model, plain.logits, assert_close)

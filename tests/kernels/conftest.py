@@ -1,6 +1,6 @@
 import pytest
 
-from genloop.loading.native.library import choose_library, instruction_sets
+from genloop.runtime.library import choose_library, instruction_sets
 
 
 @pytest.fixture(params=instruction_sets())

@@ -6,11 +6,11 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.loading.graph_file import GraphFile
-from genloop.loading.native.encoders import native_encoder
-from genloop.loading.native.library import choose_library
-from genloop.loading.rewrites.nodes import attribute, nodes_of
-from genloop.loading.rewrites.surgery import remove_dead_nodes
+from genloop.graph.file import GraphFile
+from genloop.graph.native.encoders import native_encoder
+from genloop.graph.nodes import attribute, nodes_of
+from genloop.graph.surgery import remove_dead_nodes
+from genloop.runtime.library import choose_library
 from tests.support.architectures import TEXT, write_architecture
 from tests.support.helpers import some_tokens
 from tests.support.kinds import add_input, edited, op

@@ -4,9 +4,9 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from genloop.loading.manifest import CACHE, PLACES
-from genloop.loading.native.steps import Attention, Norm, put_step
-from genloop.loading.rewrites.surgery import add_input
+from genloop.graph.native.steps import Attention, Norm, put_step
+from genloop.graph.surgery import add_input
+from genloop.manifest import CACHE, PLACES
 from tests.support.native import add_node, constant, new_graph, normalized, open_session, random
 
 CAPACITY = 400

@@ -9,9 +9,9 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.loading.native import library as libraries
-from genloop.loading.rewrites.nodes import nodes_of
+from genloop.graph.nodes import nodes_of
 from genloop.runtime import compiler
+from genloop.runtime import library as libraries
 from tests.support.native import constant, edit_graph
 from tests.support.plain import PlainModel, log_softmax
 from tests.support.tiny import write_checkpoint

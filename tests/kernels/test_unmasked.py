@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from genloop.loading.native.steps import Unmasked, put_step
+from genloop.graph.native.steps import Unmasked, put_step
 from tests.support.native import add_node, assert_close, constant, dense, new_graph, open_session, random
 
 HEADS = 3

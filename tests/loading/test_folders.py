@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 import genloop
-from genloop.converter.weights import WeightFile
+from genloop.graph.weights import WeightFile
 from genloop.loading.layouts import choose
 from genloop.loading.layouts.wanted import Wanted
 from tests.support import kinds

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import genloop
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 from genloop.speech.whisper.source import Window
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import onnx_ir as ir
 import onnxruntime as ort
 
-from genloop.loading.graph_file import GraphFile
-from genloop.loading.native.chains import join_steps
-from genloop.loading.native.encoders import native_encoder
-from genloop.loading.native.linear import native_matmuls
+from genloop.graph.file import GraphFile
+from genloop.graph.native.chains import join_steps
+from genloop.graph.native.encoders import native_encoder
+from genloop.graph.native.linear import native_matmuls
 
 FLOAT = ir.DataType.FLOAT
 

@@ -9,7 +9,7 @@ from genloop.errors import ModelError
 from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
 from genloop.loading.layouts.variants import model_name, no_variant, pick_variant, rivals
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 
 
 class Layout(Protocol):

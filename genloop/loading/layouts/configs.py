@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from genloop.converter.format import end_tokens
-from genloop.files import damaged, positive_setting, read_json
 from genloop.loading.layouts.wanted import Graphs
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
+from genloop.storage.files import damaged, positive_setting, read_json
 
 WHISPER_START = "<|startoftranscript|>"
 _CONTEXT = ("max_target_positions", "max_position_embeddings", "n_positions", "n_ctx", "max_seq_len", "seq_length")

@@ -7,7 +7,7 @@ from typing import Any
 
 from genloop.errors import ModelError
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 
 _SUFFIXES = {"fp32": "", "int8": ".int8", "fp16": ".fp16", "bf16": ".bf16", "int4": ".int4"}
 

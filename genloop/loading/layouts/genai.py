@@ -5,10 +5,10 @@ from typing import Any
 
 from genloop.converter.format import FORMAT_FILE, MAX_LAYERS, check_format
 from genloop.errors import ModelError
-from genloop.files import damaged, positive_setting, read_json
 from genloop.loading.layouts import configs, genai_transducer
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest, Pairs, TensorNames
+from genloop.manifest import Manifest, Pairs, TensorNames
+from genloop.storage.files import damaged, positive_setting, read_json
 
 CONFIG = "genai_config.json"
 _STAGES = ("vision", "embedding", "encoder")

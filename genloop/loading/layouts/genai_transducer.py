@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.files import damaged
 from genloop.loading.layouts import frames
-from genloop.loading.manifest import Manifest, TensorNames
+from genloop.manifest import Manifest, TensorNames
+from genloop.storage.files import damaged
 
 _SECTIONS = {"encoder": "encoder", "decoder": "decoder", "joint": "joiner"}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from genloop.loading.layouts import configs, genai
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 
 _FOLDERS = {
     "decoder": ("decoder",),

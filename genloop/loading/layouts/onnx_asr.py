@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from genloop.errors import ModelError
-from genloop.files import read_json
 from genloop.loading.layouts import configs, frames
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
+from genloop.storage.files import read_json
 
 _TYPES = ("nemo-conformer-ctc", "nemo-conformer-rnnt", "nemo-conformer-tdt")
 _SETTINGS = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from genloop.loading.layouts import configs
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 
 _SPLIT = "decoder_with_past_model"
 _DECODERS = ("decoder_model_merged", "model", _SPLIT, "decoder_model")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from genloop.loading.layouts import frames
 from genloop.loading.layouts.wanted import Files, Graphs, Wanted
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 
 
 def pick(files: Files, wanted: Wanted) -> Graphs | None:

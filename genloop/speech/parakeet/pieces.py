@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from genloop.files import damaged, read_text
+from genloop.storage.files import damaged, read_text
 from genloop.text.tokenizer import Tokenizer
 
 SPACE = "\u2581"

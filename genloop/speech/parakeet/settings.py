@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.files import damaged, positive_setting
 from genloop.loading.layouts.frames import FrameManifest
 from genloop.runtime.stage import Stage
 from genloop.speech.audio import RATE
 from genloop.speech.features import ParakeetFeatures
+from genloop.storage.files import damaged, positive_setting
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from genloop.decoding.beams import MAX_WIDTH, beam_search
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.errors import InputError
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 from genloop.sampling.sampler import Chooser, Processor, Sampler, checked_processors, greedy
 from genloop.sequence import Sequence
 from genloop.speech.choosing import processed

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from genloop.errors import InputError, ModelError
-from genloop.files import damaged, positive_setting, read_json
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 from genloop.speech.audio import RATE, Audio, AudioSource, Samples
 from genloop.speech.features import HOP, Features, whisper_features
+from genloop.storage.files import damaged, positive_setting, read_json
 
 _LARGE_V3_VOCABULARY = 51866  # the models that have it are those with 128 mels
 _MAX_MELS, _MAX_POSITIONS = 512, 32768

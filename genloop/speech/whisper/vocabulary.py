@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from genloop.errors import InputError, ModelError
-from genloop.files import damaged, read_json
-from genloop.loading.manifest import Manifest
+from genloop.manifest import Manifest
 from genloop.speech.whisper.languages import language_code
+from genloop.storage.files import damaged, read_json
 
 TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_END = 50256  # GPT-2's. Those models have the language tokens too, but were never taught them

@@ -1,0 +1,1 @@
+"""ONNX in, ONNX out. `pipeline.py` lists the passes."""

@@ -1,0 +1,114 @@
+"""Joins neighbouring steps into Chain nodes: within one there is no node overhead, and threads never disperse."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop.graph.native.packing import PackedWeights
+from genloop.graph.native.rowwise import selected_from
+from genloop.graph.native.steps import NONE, Attention, Linear, Select, put_step, step_of
+from genloop.graph.nodes import named, nodes_of
+from genloop.graph.surgery import remove_dead_nodes
+from genloop.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES
+
+_MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
+
+
+def native_selects(graph: ir.Graph) -> None:
+    """Gathering the wanted rows becomes a step too, where it would otherwise cut a chain in two."""
+    for node in nodes_of(graph, "Gather"):
+        if (x := selected_from(node)) is not None and all(map(step_of, node.outputs[0].consumers())):
+            put_step(graph, Select(), [x], node.outputs[0])
+    remove_dead_nodes(graph)
+
+
+def join_steps(graph: ir.Graph, path: Path, lanes: int, *, apart: bool) -> None:
+    """Packs the weights into `path`. With `apart`, each step stays a node, which onnxruntime's profiler can time."""
+    blob = ir.val("genloop.weights", ir.DataType.UINT8)
+    with path.open("wb") as file:
+        weights = PackedWeights(file, lanes)
+        for index, run in enumerate(list(_runs(graph, apart))):
+            _replace_by_chain(graph, run, index, weights, blob)
+        size = weights.size
+    if size:
+        blob.shape = ir.Shape([size])
+        blob.const_value = ir.ExternalTensor(
+            path.name, 0, size, ir.DataType.UINT8, shape=blob.shape, name="genloop.weights", base_dir=path.parent
+        )
+        graph.register_initializer(blob)
+    graph.opset_imports[NATIVE_DOMAIN] = 1
+    graph.sort()
+    remove_dead_nodes(graph)
+
+
+def _runs(graph: ir.Graph, apart: bool) -> Iterator[list[ir.Node]]:
+    """A run ends where a step needs a stock node that needs the run. Other stock nodes can go before or after it."""
+    run: list[ir.Node] = []
+    inside: set[ir.Node] = set()
+    after: set[ir.Node] = set()
+    shared: set[ir.Value] = set()  # with the rest of the graph
+    for node in graph:
+        is_step, before = step_of(node) is not None, set(node.predecessors())
+        if is_step:
+            ends = apart or bool(before & after) or len(shared) >= _MAX_OPERANDS
+        else:
+            ends = node.op_type in ("If", "Loop", "Scan")  # their inputs do not tell all that they read
+        if run and ends:
+            yield run
+            run, inside, after, shared = [], set(), set(), set()
+        if is_step:
+            run.append(node)
+            inside.add(node)
+            shared.update(value for value in node.inputs if value is not None and value.producer() not in inside)
+            result = node.outputs[0]
+            if result.is_graph_output() or not all(map(step_of, result.consumers())):
+                shared.add(result)
+        elif before & inside or before & after:
+            after.add(node)
+    if run:
+        yield run
+
+
+def _operands(run: list[ir.Node]) -> list[ir.Value]:
+    made = {node.outputs[0] for node in run}
+    return list(dict.fromkeys(v for node in run for v in node.inputs if v is not None and v not in made))
+
+
+def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: PackedWeights, blob: ir.Value) -> None:
+    inputs, results = _operands(run), [node.outputs[0] for node in run]
+    outputs = [v for v in results if v.is_graph_output() or any(user not in run for user in v.consumers())]
+    registers = {value: number for number, value in enumerate(inputs + outputs)}
+    last_use = {value: position for position, node in enumerate(run) for value in node.inputs}
+    first_temporary, packed_before, code = len(registers), weights.size, b""
+    steps = [step for node in run if (step := step_of(node))]
+    for position, (node, step, result) in enumerate(zip(run, steps, results, strict=True)):
+        if result not in registers:
+            busy = {number for value, number in registers.items() if last_use.get(value, -1) >= position}
+            registers[result] = next(number for number in itertools.count(first_temporary) if number not in busy)
+        code += step.encode(registers[result], [NONE if v is None else registers[v] for v in node.inputs], weights)
+
+    fed, kinds = named(graph.inputs), set(map(type, steps))
+    fixed = [
+        blob if weights.size > packed_before else None,
+        fed[PLACES] if Attention in kinds else None,
+        fed[LOGIT_ROWS] if Select in kinds else None,
+        fed[CACHE] if Attention in kinds else None,
+    ]
+    attributes = {"steps": np.frombuffer(code, "<i8").tolist(), "layout": [weights.lanes, max(registers.values()) + 1]}
+    fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]
+    name = f"{_label(steps[0]) if len(steps) == 1 else 'chain'}#{index}"
+    graph.insert_before(
+        run[-1], ir.node("Chain", fixed + inputs, attributes, domain=NATIVE_DOMAIN, outputs=fresh, name=name)
+    )
+    ir.convenience.replace_all_uses_with(outputs, fresh, replace_graph_outputs=True)
+    graph.remove(run, safe=True)
+
+
+def _label(step: object) -> str:
+    if not isinstance(step, Linear):
+        return type(step).__name__.lower()
+    matrix = step.matrices[0]
+    return f"{'gated' if len(step.matrices) == 2 else 'linear'} {matrix.inputs} to {matrix.columns}"

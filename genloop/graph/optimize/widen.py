@@ -1,0 +1,60 @@
+"""Has a 16-bit graph compute in float32, for a processor that has no such arithmetic."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop.graph.file import map_tensors
+from genloop.graph.nodes import attribute
+from genloop.graph.surgery import drop_cast
+from genloop.graph.weights import WeightFile
+
+_FLOAT = ir.DataType.FLOAT
+_NARROW = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "stash_type", "softmax_precision")
+
+
+def widen(model: ir.Model, names: Collection[str], scratch: Path) -> list[str]:
+    """Returns those of the named types that the graph had. The widened weights are written into `scratch`."""
+    narrow, found = {_NARROW[name] for name in names}, set[ir.DataType]()
+
+    def widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        if tensor.dtype not in narrow:
+            return tensor
+        found.add(tensor.dtype)
+        return weights.add(tensor.name or "", tensor.numpy().astype(np.float32))
+
+    with (scratch / "widened.data").open("wb") as file:
+        weights = WeightFile(file)
+        map_tensors(model, widened)
+    for graph in model.graphs():
+        for value in (*graph.inputs, *graph.initializers.values(), *(v for node in graph for v in node.outputs)):
+            if value.dtype in narrow:
+                found.add(value.dtype)
+                value.dtype = _FLOAT
+        for node in list(graph):
+            for name in (name for name in _TYPE_ATTRIBUTES if attribute(node, name) in narrow):
+                found.add(ir.DataType(attribute(node, name)))
+                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+    if found:
+        _drop_idle_casts(model.graph)
+    return [name for name, dtype in _NARROW.items() if dtype in found]
+
+
+# These give the type of their first input.
+_KEEP_TYPE = {"MatMul", "MatMulNBits", "Add", "Mul", "Gather", "Concat", "GroupQueryAttention", "Reshape"}
+_KEEP_TYPE |= {"SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization", "LayerNormalization", "Gelu"}
+
+
+def _drop_idle_casts(graph: ir.Graph) -> None:
+    """Casts between 16 and 32 bits now do nothing, and would hide patterns from later passes."""
+    floats = {value for value in (*graph.inputs, *graph.initializers.values()) if value.dtype == _FLOAT}
+    for node in list(graph):
+        is_cast = node.op_type == "Cast" and attribute(node, "to") == _FLOAT
+        floats.update(value for value in node.outputs if value.dtype == _FLOAT)
+        if is_cast or (node.op_type in _KEEP_TYPE and node.inputs[0] in floats):
+            floats.update(node.outputs)
+        if is_cast and node.inputs[0] in floats:
+            drop_cast(graph, node)

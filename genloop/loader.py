@@ -1,0 +1,69 @@
+"""`genloop.load`: picks a device, and opens the kind of model that the source holds."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import onnxruntime as ort
+
+from genloop import arguments
+from genloop.converter.forms import Precision
+from genloop.errors import DeviceError, InputError, ModelError
+from genloop.loading.session import Settings
+from genloop.loading.sources import Origin, Source
+from genloop.model import Model
+from genloop.runtime.device import Device
+from genloop.runtime.devices import automatic_devices, open_device
+
+_log = logging.getLogger("genloop")
+
+
+@arguments.explains_options
+def load(
+    source: Source,
+    *,
+    revision: str | None = None,
+    subfolder: Source | None = None,
+    device: str = "auto",
+    precision: Precision = None,
+    threads: int | None = None,
+    kernels: str = "auto",
+    session_options: ort.SessionOptions | None = None,
+    provider_options: Mapping[str, Any] | None = None,
+    prefix_reuse: bool | Literal["auto"] = "auto",
+) -> Model:
+    """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached.
+
+    `revision` is a branch, tag or commit on the hub. `subfolder` names one model of several, there or on disk.
+    """
+    origin = Origin(source, revision, subfolder)
+    settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
+    if provider_options is not None and not isinstance(provider_options, Mapping):
+        raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
+    if device != "auto" or kernels == "native":
+        return _load(origin, open_device("cpu" if device == "auto" else device, provider_options), settings)
+    for kind, candidate in automatic_devices(provider_options):
+        try:
+            if isinstance(candidate, DeviceError):
+                raise candidate
+            model = _load(origin, candidate, settings)
+        except (DeviceError, ModelError) as error:
+            if kind == "cpu":
+                raise
+            # A GPU that is there and still goes unused deserves notice.
+            _log.log(logging.INFO if error is candidate else logging.WARNING, "Not using %s: %s", kind, error)
+        else:
+            break
+    _log.info("Running on %s, with %s operators.", model.device, model.kernels)
+    return model
+
+
+def _load(origin: Origin, device: Device, settings: Settings) -> Model:
+    if settings.kernels == "native" and not device.runs_native_kernels:
+        raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
+    with origin.opened(device.kind, settings.precision) as manifest:
+        if manifest.walks_frames:
+            from genloop.recognizer import Recognizer
+
+            return Recognizer(manifest, device, settings)
+        return Model(manifest, device, settings)

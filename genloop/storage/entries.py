@@ -1,0 +1,130 @@
+"""One entry of the disk cache: how it is sealed, checked, held and removed."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import sys
+import time
+import weakref
+import zlib
+from pathlib import Path
+
+from genloop.storage.atomic import sync
+from genloop.storage.files import write_json
+from genloop.storage.watching import Stamps, first_changed, stamp
+
+if sys.platform != "win32":  # Windows needs no lock: it refuses to remove a file that is open
+    import fcntl
+
+CONTENTS = "contents.json"  # every whole entry has it, and a lease keeps it open
+_MARK = "genloop.entry"  # an empty file, which shows that genloop made the folder
+_NAME = re.compile(r"[0-9a-f]{20}(-\d+)?")  # the key's digest, and a number if that name was taken
+_USE_PRECISION = 3600  # seconds; an entry's modification time is its last use
+
+
+class Lease:
+    """While this lives, no process removes or replaces the entry."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        descriptor = os.open(path / CONTENTS, os.O_RDONLY)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):  # a disk on which nothing can lock
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
+        if not os.path.samestat(os.fstat(descriptor), (path / CONTENTS).stat()):
+            raise FileNotFoundError(f"{path} was replaced while the lease waited for its lock")
+
+    def note_use(self) -> None:
+        with contextlib.suppress(OSError):  # a read-only cache
+            if time.time() - self.path.stat().st_mtime > _USE_PRECISION:
+                os.utime(self.path)
+
+
+def seal(folder: Path, sources: Stamps) -> None:
+    """Records what a new entry holds and was made from. All of it is on the disk before the entry gets its name."""
+    files = {}
+    for path in folder.iterdir():
+        if path.is_file():
+            _settle(path)
+            files[path.name] = {"stamp": stamp(path), "checksum": _checksum(path)}
+    write_json(folder / CONTENTS, {"files": files, "sources": sources})
+    (folder / _MARK).touch()
+    _settle(folder / CONTENTS)
+    _settle(folder / _MARK)
+
+
+def _settle(path: Path) -> None:
+    with contextlib.suppress(OSError):  # a disk without modes
+        path.chmod(path.stat().st_mode & 0o700)
+    sync(path)
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def sources_if_intact(entry: Path) -> Stamps | None:
+    """What an entry was made from, unless that has changed or the entry is damaged.
+
+    One of its files is read only if its stamp differs, as it also does after a copy or a chmod.
+    """
+    try:
+        contents = json.loads((entry / CONTENTS).read_bytes())
+        sources: Stamps = contents["sources"]
+        if first_changed(sources):
+            return None
+        for name, sealed in contents["files"].items():
+            if stamp(entry / name) != sealed["stamp"] and _checksum(entry / name) != sealed["checksum"]:
+                return None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return sources
+
+
+def is_ours(entry: Path) -> bool:
+    """GENLOOP_CACHE may name a folder that also holds the user's files, under any name."""
+    try:
+        if not _NAME.fullmatch(entry.name) or entry.is_symlink():
+            return False
+        if (entry / _MARK).exists():
+            return True
+        # Version 0.1 left no mark, but a list of the entry's files.
+        contents = json.loads((entry / CONTENTS).read_bytes())
+        names = {path.name for path in entry.iterdir()}
+        return set(contents) == {"sizes", "sources", "stamps"} and names <= {CONTENTS, *contents["sizes"]}
+    except (OSError, ValueError, TypeError):
+        return False
+
+
+def size_of(entry: Path) -> int:
+    return sum(path.stat().st_size for path in entry.iterdir())
+
+
+def remove(entry: Path) -> None:
+    """For an entry that is ours, under its key's lock. Raises an OSError if it is leased."""
+    (entry / _MARK).touch()  # it goes last, so that what a kill leaves is still known as ours
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:  # a killed removal took it
+        if sys.platform != "win32":
+            fcntl.flock(stack.enter_context((entry / CONTENTS).open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        (entry / CONTENTS).unlink()
+    for path in entry.iterdir():
+        if path.name != _MARK and path.is_file():
+            path.unlink()
+    shutil.rmtree(entry)
+
+
+def lock_path(entry: Path) -> Path:
+    """Whoever builds or removes an entry of this key holds that lock."""
+    return entry.with_name(f"{entry.name.partition('-')[0]}.lock")
+
+
+def partial_path(entry: Path) -> Path:
+    """Where an entry is built."""
+    return entry.with_name(f".{entry.name}.partial")
