@@ -10,12 +10,12 @@ import numpy as np
 
 from genloop import arguments
 from genloop.core.content import piece_of_inputs, token_ids
-from genloop.core.given import Piece
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.run import Run
 from genloop.decoding.stream import Stream
 from genloop.errors import ContextLengthError, GenloopError, InputError
+from genloop.executor.conditioning import Piece
 from genloop.loading.sources import Source
 from genloop.model import Model
 from genloop.sequence import Sequence

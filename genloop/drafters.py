@@ -5,11 +5,11 @@ import threading
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.core.given import NOTHING
-from genloop.core.sequence import CachedSequence
+from genloop.arrays import shared_length
+from genloop.core.state import CachedSequence
 from genloop.errors import InputError
+from genloop.executor.conditioning import NOTHING
 from genloop.model import Model
-from genloop.prefix import shared_length
 
 
 class PromptLookup:

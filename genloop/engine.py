@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from genloop import arguments
 from genloop.core.content import Content
 from genloop.core.context import Context
-from genloop.core.sequence import CachedSequence
+from genloop.core.state import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.decoding.scheduler import Progress, Request, Scheduler

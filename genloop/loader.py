@@ -63,7 +63,7 @@ def _load(origin: Origin, device: Device, settings: Settings) -> Model:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
     with origin.opened(device.kind, settings.precision) as manifest:
         if manifest.walks_frames:
-            from genloop.recognizer import Recognizer
+            from genloop.speech.parakeet.recognizer import Recognizer
 
             return Recognizer(manifest, device, settings)
         return Model(manifest, device, settings)

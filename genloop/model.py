@@ -11,19 +11,19 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.conditions import Conditions
-from genloop.core.cache import Slot
+from genloop.core.conditioner import Conditions
 from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import Context
-from genloop.core.given import Given
-from genloop.core.reading import read_logits
-from genloop.core.selfcheck import choose_route
+from genloop.core.identity import identity_of
+from genloop.core.logits import read_logits
+from genloop.core.self_check import choose_route
 from genloop.core.vetting import open_encoder
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.engine import Engine, generate_all
 from genloop.errors import InputError, ModelError, NumericsError
-from genloop.identity import identity_of
+from genloop.executor.conditioning import Given
+from genloop.kv.cache import Slot
 from genloop.loading.decoder import open_decoder
 from genloop.loading.session import Settings
 from genloop.loading.sources import Source

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from genloop import arguments
 from genloop.core.context import Context
-from genloop.core.sequence import CachedSequence
+from genloop.core.state import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run

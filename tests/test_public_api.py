@@ -15,8 +15,8 @@ from genloop.batch.ray import Generate
 from genloop.batch.rows import OPTIONS, RowRunner
 from genloop.cli.main import _parser
 from genloop.decoding.options import Options
-from genloop.recognizer import Recognizer
 from genloop.speech import whisper
+from genloop.speech.parakeet.recognizer import Recognizer
 from genloop.speech.whisper.attempts import GENERATE_OPTIONS
 from genloop.vision.options import IMAGE_OPTIONS
 

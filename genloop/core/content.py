@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.context import Context
-from genloop.core.given import IMAGE_MASK, Piece, Span
 from genloop.errors import InputError
+from genloop.executor.conditioning import IMAGE_MASK, Piece, Span
 
 _BOOLS = {bool, np.bool_}
 _REMEDIES = {"U": " Pass one str, or several to model.generate.", "f": " Of logits, append the argmax()."}  # by dtype

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core import states
-from genloop.core.cache import Slot
-from genloop.core.chunks import Chunk, Read
-from genloop.core.feed import Feed
-from genloop.core.given import Span
-from genloop.core.placement import Placement, Route
-from genloop.core.planning import Planner
-from genloop.core.prefixes import LivePrefixes, Marks
+from genloop.core.planner import Planner
 from genloop.errors import NumericsError
+from genloop.executor.conditioning import Span
+from genloop.executor.passes import Chunk, Read
+from genloop.executor.placement import Placement, Route
+from genloop.executor.runner import Feed
+from genloop.kv import recurrent
+from genloop.kv.cache import Slot
+from genloop.kv.prefixes import LivePrefixes, Marks
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES, TOTAL_LENGTH
 from genloop.runtime.device import Rows
@@ -94,7 +94,7 @@ class Context:
             slot = read.slot
             slot.cached = min(slot.cached, len(read.tokens) - len(read.logits))
             if self._is_hybrid:
-                states.fall_back(slot)
+                recurrent.fall_back(slot)
             if long and self._planner.picks_tables and slot.cached < self._threshold:
                 slot.cached = 0
         waiting = [read for read in reads if read.remaining]

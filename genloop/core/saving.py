@@ -16,9 +16,9 @@ from safetensors.numpy import save_file
 
 from genloop.core.content import token_ids
 from genloop.core.context import Context
-from genloop.core.given import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
-from genloop.core.sequence import CachedSequence
+from genloop.core.state import CachedSequence
 from genloop.errors import InputError, ModelError
+from genloop.executor.conditioning import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
 from genloop.runtime.device import Device
 from genloop.storage.atomic import replacing
 from genloop.storage.files import require_file

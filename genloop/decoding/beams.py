@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from genloop import arguments
-from genloop.core.reading import read_logits
-from genloop.core.sequence import CachedSequence, Logits
+from genloop.core.logits import read_logits
+from genloop.core.state import CachedSequence, Logits
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats
 from genloop.errors import InputError
 from genloop.logprobs import log_normalizer
-from genloop.sampling.picker import apply_bitmask
+from genloop.sampling.bitmask import apply_bitmask
 from genloop.sampling.sampler import Processor, checked_processors, greedy, process
 from genloop.text.stops import Stop
 

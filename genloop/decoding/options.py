@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from genloop import arguments
-from genloop.decoding.pacing import MAX_DRAFT
+from genloop.decoding.speculation import MAX_DRAFT
 from genloop.errors import InputError
 from genloop.sampling.processors import RepetitionPenalty
 from genloop.sampling.sampler import Chooser, Sampler, Tokens

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.sequence import CachedSequence, OpenConstraint
+from genloop.core.state import CachedSequence, OpenConstraint
 from genloop.decoding.options import Options
 from genloop.decoding.results import FinishReason, Generation, Stats, Step
-from genloop.sampling.picker import allow_all, forbid
+from genloop.sampling.bitmask import allow_all, forbid
 from genloop.sampling.sampler import Tokens
 from genloop.text.detokenizer import Detokenizer
 

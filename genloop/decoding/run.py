@@ -11,16 +11,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from genloop.core.content import token_ids
-from genloop.core.reading import read_ahead
-from genloop.core.sequence import CachedSequence
+from genloop.core.logits import read_ahead
+from genloop.core.state import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
-from genloop.decoding.pacing import MAX_DRAFT, Pacer
 from genloop.decoding.results import Generation, Stats, Step
+from genloop.decoding.speculation import MAX_DRAFT, Pacer
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
+from genloop.sampling.bitmask import is_allowed, picker_for
 from genloop.sampling.draws import Journal, current_step
-from genloop.sampling.picker import is_allowed, picker_for
 
 _MAX_FORCED = 64
 

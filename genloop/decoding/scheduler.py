@@ -7,14 +7,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from genloop.core.chunks import PASS_TOKENS
+from genloop.arrays import shared_length
 from genloop.core.context import Context
-from genloop.core.sequence import CachedSequence
+from genloop.core.state import CachedSequence
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.run import Run, compute
 from genloop.errors import InputError
-from genloop.prefix import shared_length
+from genloop.executor.passes import PASS_TOKENS
 
 _PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what those who are decoding must wait for
 _WORTH_WAITING = 32  # tokens of a prefix that another request is still computing

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import Rows
-from genloop.sampling.picker import Picker, checked_token
+from genloop.sampling.bitmask import Picker, checked_token
 from genloop.sampling.processors import SparseProcessor
 from genloop.sampling.sampler import Chooser, Processor, Sampler, Tokens, checked_logits, greedy
 

@@ -2,7 +2,7 @@
 
 import copy
 
-from genloop.prefix import shared_length
+from genloop.arrays import shared_length
 from genloop.text.tokenizer import History, Tokenizer
 
 _REPLACEMENT = "\ufffd"

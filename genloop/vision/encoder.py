@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.given import array_digest
 from genloop.errors import InputError, ModelError, NumericsError
+from genloop.executor.conditioning import array_digest
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Stage
 from genloop.vision.recent import Recent

@@ -15,8 +15,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from genloop import arguments
-from genloop.core.given import array_digest
 from genloop.errors import GenloopError, InputError
+from genloop.executor.conditioning import array_digest
 from genloop.vision.arrays import as_array, channels_last, eight_bits
 from genloop.vision.messages import is_url
 

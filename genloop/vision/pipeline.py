@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.content import Inputs
-from genloop.core.given import Span
 from genloop.core.vetting import vetted
 from genloop.errors import ContextLengthError, InputError, ModelError
+from genloop.executor.conditioning import Span
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
 from genloop.manifest import Manifest

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 import genloop
-from genloop.core.placement import Route
-from genloop.core.states import MAX_SNAPSHOTS
+from genloop.executor.placement import Route
+from genloop.kv.recurrent import MAX_SNAPSHOTS
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.plain import PlainModel

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.core.prefixes import PrefixIndex
-from genloop.prefix import shared_length
+from genloop.arrays import shared_length
+from genloop.kv.prefixes import PrefixIndex
 from tests.support import kinds
 from tests.support.helpers import some_tokens
 from tests.support.interrupts import traced

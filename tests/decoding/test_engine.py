@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.core import cache, placement
+from genloop.executor import placement
+from genloop.kv import cache
 from genloop.runtime.device import Device
 from tests.support.helpers import assert_fresh, copy_of, some_tokens
 from tests.support.machine import run_machine

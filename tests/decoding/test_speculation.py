@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.decoding.pacing import MAX_DRAFT, Pacer
+from genloop.decoding.speculation import MAX_DRAFT, Pacer
 from tests.support.helpers import FRANCE, PARIS, assert_fresh, copy_of, edit_json, greedy_tokens, some_tokens
 from tests.support.tiny import sentencepiece_tokenizer, write_checkpoint
 

@@ -1,6 +1,6 @@
 import pytest
 
-from genloop.core.capture import MAX_GRAPHS, STEPS_BEFORE_CAPTURE, CapturePolicy
+from genloop.executor.capture import MAX_GRAPHS, STEPS_BEFORE_CAPTURE, CapturePolicy
 
 
 @pytest.fixture

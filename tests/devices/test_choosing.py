@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.core.placement import Route
+from genloop.executor.placement import Route
 from genloop.runtime import webgpu
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice

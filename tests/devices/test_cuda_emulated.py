@@ -7,7 +7,7 @@ import pytest
 
 import genloop
 from genloop.bench import sampling
-from genloop.core.placement import Route
+from genloop.executor.placement import Route
 from genloop.runtime.cuda import CudaDevice
 from tests.support.devices import count_replays, walk
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens

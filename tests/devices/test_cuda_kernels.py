@@ -10,7 +10,7 @@ import genloop
 from genloop.logprobs import logprob
 from genloop.runtime.cuda_kernels import NAN_LOGIT, NO_TOKEN_LEFT
 from genloop.runtime.device import Device
-from genloop.sampling.picker import Picker, allow_all, apply_bitmask, forbid, picker_for
+from genloop.sampling.bitmask import Picker, allow_all, apply_bitmask, forbid, picker_for
 from genloop.sampling.processors import Edit
 
 SIZES = [1, 31, 300, 1025, 8193, 150_000]

@@ -6,7 +6,7 @@ import pytest
 
 import genloop
 from genloop.bench import sampling
-from genloop.core.placement import Route
+from genloop.executor.placement import Route
 from genloop.runtime.cuda import CudaDevice
 from tests.support.devices import assert_near, count_replays, walk
 from tests.support.helpers import some_tokens

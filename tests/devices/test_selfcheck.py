@@ -7,8 +7,8 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.core.feed import Feed
-from genloop.core.placement import Route
+from genloop.executor.placement import Route
+from genloop.executor.runner import Feed
 from genloop.runtime import webgpu
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
 from genloop.runtime.stage import Binding, Stage

@@ -10,8 +10,8 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.core.bindings import Bindings
-from genloop.core.placement import Route
+from genloop.executor.bindings import Bindings
+from genloop.executor.placement import Route
 from genloop.runtime.devices import open_device
 from genloop.runtime.stage import NO_CAPTURE
 from genloop.runtime.webgpu import WebGpuDevice

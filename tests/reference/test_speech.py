@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import genloop
-from genloop.core.given import array_digest
+from genloop.executor.conditioning import array_digest
 from genloop.speech.features import ParakeetFeatures, whisper_features
 from genloop.speech.whisper.vocabulary import Vocabulary
 from scripts import exports

@@ -10,7 +10,7 @@ import soundfile
 from genloop import Segment, Transcript
 from genloop.cli import transcribe
 from genloop.cli.main import main
-from genloop.recognizer import Recognizer
+from genloop.speech.parakeet.recognizer import Recognizer
 from tests.support.parakeet import melody, tuned_weights, write_parakeet
 from tests.support.recordings import encoded, recorded
 

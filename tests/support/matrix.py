@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 import genloop
-from genloop.prefix import shared_length
+from genloop.arrays import shared_length
 from tests.support.tiny import EOS
 
 PROMPT = "the other one, the other two, the other"

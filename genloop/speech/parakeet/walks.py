@@ -7,7 +7,7 @@ import numpy as np
 
 from genloop.errors import NumericsError
 from genloop.logprobs import logprob
-from genloop.sampling.picker import checked_token
+from genloop.sampling.bitmask import checked_token
 from genloop.sampling.sampler import Chooser, Logits
 from genloop.speech.parakeet.encoding import Frames
 from genloop.speech.parakeet.transducer import Transducer

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from genloop.core.given import IMAGE_MASK
+from genloop.executor.conditioning import IMAGE_MASK
 from genloop.vision.encoder import PIXELS
 from genloop.vision.families.base import Family, Ids, Placed, Tiled
 from genloop.vision.options import ImageOptions

@@ -2,7 +2,7 @@
 
 import weakref
 
-from genloop.decoding.pass_cost import PassCost
+from genloop.core.pass_cost import PassCost
 
 MAX_DRAFT = 16
 _MARGIN = 1.04  # a draft must promise this much more than a plain step

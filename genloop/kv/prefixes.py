@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.prefix import shared_length
+from genloop.arrays import shared_length
 
 K = TypeVar("K", bound=Hashable)
 Marks = NDArray[np.int64]  # a number for each token: see `Given.marks`

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from genloop.core.chunks import Read
-from genloop.core.sequence import CachedSequence
+from genloop.core.state import CachedSequence
+from genloop.executor.passes import Read
 from genloop.runtime.device import Rows
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from genloop.core.chunks import PASS_TOKENS, Chunk, Read
-from genloop.core.ports import Ports
 from genloop.errors import DeviceError, ModelError
+from genloop.executor.decoder_io import Ports
+from genloop.executor.passes import PASS_TOKENS, Chunk, Read
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.chunks import Chunk
-from genloop.core.given import Span
 from genloop.errors import InputError
+from genloop.executor.conditioning import Span
+from genloop.executor.passes import Chunk
 from genloop.manifest import FEATURE_ROWS, FEATURES, TensorNames
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Binding, Stage

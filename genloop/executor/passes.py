@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.cache import Slot
-from genloop.core.given import Span
+from genloop.executor.conditioning import Span
+from genloop.kv.cache import Slot
 from genloop.runtime.device import Rows
 
 PASS_TOKENS = 256  # the most tokens in one pass: bounds scratch memory, and the wait after Ctrl-C

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import onnxruntime as ort
 
 from genloop.converter.format import FORMAT_FILE
-from genloop.core.placement import Route
+from genloop.executor.placement import Route
 from genloop.loading.decoder import Decoder
 from genloop.loading.prepare import preparing_code
 from genloop.runtime.stage import Stage

@@ -9,12 +9,12 @@ import itertools
 import weakref
 from collections.abc import Sized
 
-from genloop.core.alternating import AlternatingFeed
-from genloop.core.cache import Slot
-from genloop.core.capture import CapturePolicy
-from genloop.core.feed import Feed
-from genloop.core.packed import PackedFeed
-from genloop.core.padded import PaddedFeed
+from genloop.executor.alternating import AlternatingFeed
+from genloop.executor.capture import CapturePolicy
+from genloop.executor.packed import PackedFeed
+from genloop.executor.padded import PaddedFeed
+from genloop.executor.runner import Feed
+from genloop.kv.cache import Slot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 from genloop.runtime.device import Device

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from genloop.core import states
-from genloop.core.bindings import Bindings, Feeds
-from genloop.core.cache import Slot
-from genloop.core.capture import CapturePolicy
-from genloop.core.chunks import Chunk
-from genloop.core.embedder import Embedder
-from genloop.core.ports import Ports
+from genloop.executor.bindings import Bindings, Feeds
+from genloop.executor.capture import CapturePolicy
+from genloop.executor.decoder_io import Ports
+from genloop.executor.embedder import Embedder
+from genloop.executor.passes import Chunk
+from genloop.kv import recurrent
+from genloop.kv.cache import Slot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import LOGIT_ROWS
 from genloop.runtime.device import Buffer, Device
@@ -28,7 +28,7 @@ class Feed(ABC):
         self._decoder, self._stage, self._manifest, self._device = decoder, stage, manifest, device
         self.ports = Ports(decoder)
         self.embedder = decoder.embedding and Embedder(decoder.embedding, stage, manifest.names)
-        self._states = states.States(stage, manifest.names.states, device) if manifest.names.states else None
+        self._states = recurrent.States(stage, manifest.names.states, device) if manifest.names.states else None
         self._bindings, self._may_replay = Bindings(decoder, device, policy), policy is not None
         self.cache, self.stepper = self._bindings.cache, self._bindings.stepper
         self._outputs: dict[tuple[int, ...], Buffer] = {}
@@ -106,7 +106,7 @@ class Feed(ABC):
         else:
             binding.run(feeds)
         if state:
-            states.remember(chunk.slot, len(chunk.history), state)
+            recurrent.remember(chunk.slot, len(chunk.history), state)
         return output
 
     def _most(self, long: bool) -> int:

@@ -5,8 +5,8 @@ Each pass writes new buffers and nothing changes them later, so a snapshot costs
 
 import numpy as np
 
-from genloop.core.cache import Slot
 from genloop.errors import ModelError
+from genloop.kv.cache import Slot
 from genloop.manifest import Pairs
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage, TensorSpec

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.content import token_ids
-from genloop.core.given import NOTHING, Encoded, Given, array_digest
-from genloop.core.ports import Ports
 from genloop.errors import ContextLengthError, InputError, NumericsError
+from genloop.executor.conditioning import NOTHING, Encoded, Given, array_digest
+from genloop.executor.decoder_io import Ports
 from genloop.loading.adapters import Adapter, adapter_stamps, find_adapter, read_adapter
 from genloop.loading.decoder import Decoder
 from genloop.loading.hub import fetch_adapter

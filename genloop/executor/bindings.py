@@ -7,9 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from genloop.core.cache import Cache, Slot
-from genloop.core.capture import CapturePolicy
-from genloop.core.stepper import Stepper
+from genloop.executor.capture import CapturePolicy
+from genloop.executor.executor import Stepper
+from genloop.kv.cache import Cache, Slot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import CACHE, TOTAL_LENGTH
 from genloop.runtime.device import Buffer, Device

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.cache import Slot
-from genloop.core.chunks import PASS_TOKENS, Read
+from genloop.arrays import shared_length
 from genloop.core.content import Content, piece_of_inputs, token_ids
 from genloop.core.context import Context
-from genloop.core.given import NOTHING, Given, Piece
 from genloop.errors import ContextLengthError, InputError
+from genloop.executor.conditioning import NOTHING, Given, Piece
+from genloop.executor.passes import PASS_TOKENS, Read
+from genloop.kv.cache import Slot
 from genloop.logprobs import logprob
-from genloop.prefix import shared_length
 from genloop.runtime.device import Rows
 from genloop.text.tokenizer import Tokenizer
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from genloop.core.bindings import Feeds
-from genloop.core.chunks import PASS_TOKENS, Chunk
-from genloop.core.feed import Feed
+from genloop.executor.bindings import Feeds
+from genloop.executor.passes import PASS_TOKENS, Chunk
+from genloop.executor.runner import Feed
 from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 

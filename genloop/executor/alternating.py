@@ -9,9 +9,9 @@ import math
 import weakref
 from typing import Any
 
-from genloop.core.cache import Slot
-from genloop.core.chunks import Chunk
-from genloop.core.padded import PaddedFeed
+from genloop.executor.padded import PaddedFeed
+from genloop.executor.passes import Chunk
+from genloop.kv.cache import Slot
 from genloop.runtime.device import Buffer
 from genloop.runtime.stage import Binding, Stage
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.given import IMAGE_MASK, IMAGES, Callback, Given, Span, continued
 from genloop.errors import InputError
+from genloop.executor.conditioning import IMAGE_MASK, IMAGES, Callback, Given, Span, continued
 from genloop.loading.decoder import Decoder
 from genloop.runtime.device import Buffer
 

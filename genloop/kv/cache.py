@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.given import NOTHING, Given
-from genloop.core.prefixes import Marks, PrefixIndex
+from genloop.executor.conditioning import NOTHING, Given
+from genloop.kv.prefixes import Marks, PrefixIndex
 from genloop.runtime.device import Buffer, Device
 
 BLOCK = 16  # capacities and copies are whole blocks of positions

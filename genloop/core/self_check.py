@@ -10,13 +10,13 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.core.cache import Slot
-from genloop.core.chunks import Read
 from genloop.core.context import Context
-from genloop.core.given import Given
-from genloop.core.placement import Route
 from genloop.core.vetting import allowed_difference
 from genloop.errors import DeviceError, GenloopError, ModelError, NumericsError
+from genloop.executor.conditioning import Given
+from genloop.executor.passes import Read
+from genloop.executor.placement import Route
+from genloop.kv.cache import Slot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import TOTAL_LENGTH
 from genloop.runtime.dtypes import is_float
