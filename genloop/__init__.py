@@ -14,12 +14,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from genloop.chat import Chat
     from genloop.core.content import Inputs
-    from genloop.decoding.beams import beam_search
     from genloop.decoding.results import Generation, Stats, Step
-    from genloop.decoding.scheduler import Progress, Request
-    from genloop.decoding.stream import Stream
+    from genloop.decoding.run import Stream
     from genloop.drafters import DraftModel, PromptLookup
-    from genloop.engine import Engine
+    from genloop.engine import Engine, Progress, Request
     from genloop.loader import load
     from genloop.loading.sources import convert
     from genloop.model import Model
@@ -34,19 +32,17 @@ if TYPE_CHECKING:
         RepetitionPenalty,
     )
     from genloop.sampling.sampler import Sampler
-    from genloop.sequence import Sequence
+    from genloop.sequence import Sequence, beam_search
     from genloop.speech.transcript import Segment, Transcript
 
 # Imported on first use, so that `import genloop` loads neither NumPy nor onnxruntime.
 _LAZY = {
     "chat": ["Chat"],
     "core.content": ["Inputs"],
-    "decoding.beams": ["beam_search"],
     "decoding.results": ["Generation", "Stats", "Step"],
-    "decoding.scheduler": ["Progress", "Request"],
-    "decoding.stream": ["Stream"],
+    "decoding.run": ["Stream"],
     "drafters": ["DraftModel", "PromptLookup"],
-    "engine": ["Engine"],
+    "engine": ["Engine", "Progress", "Request"],
     "loading.sources": ["convert"],
     "model": ["Model"],
     "loader": ["load"],
@@ -61,7 +57,7 @@ _LAZY = {
         "RepetitionPenalty",
     ],
     "sampling.sampler": ["Sampler"],
-    "sequence": ["Sequence"],
+    "sequence": ["Sequence", "beam_search"],
     "speech.transcript": ["Segment", "Transcript"],
 }
 

@@ -8,7 +8,7 @@ import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from genloop.errors import InputError, UnknownOptionError
 
@@ -71,9 +71,9 @@ class Checked(Generic[R]):
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, instance: object, owner: type | None = None) -> R:
-        value: R = self if instance is None else vars(instance)[self._name]  # type: ignore[assignment]
-        return value
+    if TYPE_CHECKING:  # without a __get__, Python reads the instance's own dict, at no cost
+
+        def __get__(self, instance: object, owner: type | None = None) -> R: ...
 
     def __set__(self, instance: object, value: Any) -> None:
         vars(instance)[self._name] = None if value is None and self._optional else self._check(self._name, value)

@@ -9,16 +9,15 @@ from typing import Any, Self
 import numpy as np
 
 from genloop import arguments
-from genloop.core.content import piece_of_inputs, token_ids
+from genloop.core.content import checked_inputs, token_ids
+from genloop.core.state import CheckedContent
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Run, Stream
 from genloop.errors import ContextLengthError, GenloopError, InputError
-from genloop.executor.conditioning import Piece
 from genloop.loading.sources import Source
-from genloop.model import Model
-from genloop.sequence import Sequence
+from genloop.model import Model, parts_of
+from genloop.sequence import Sequence, context_of, state_of
 from genloop.text.messages import Message, copied, fields_of
 from genloop.text.reply import Reply
 from genloop.text.template import PLAIN, ChatTemplate, TemplateOptions
@@ -29,7 +28,7 @@ class _Exchange:
     """One turn's share of the rendered conversation, and the tokens and images that stand for it."""
 
     text: str  # from the end of the reply before
-    prompt: Piece
+    prompt: CheckedContent
     reply: Reply
     position: int  # of the reply's message
     message: Message  # as it was generated
@@ -47,15 +46,15 @@ class _Prompt:
 
     earlier: list[_Exchange]
     text: str
-    rest: Piece
+    rest: CheckedContent
 
     @property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[CheckedContent]:
         return [*_pieces(self.earlier), self.rest]
 
 
-def _pieces(exchanges: list[_Exchange]) -> list[Piece]:
-    return [piece for each in exchanges for piece in (each.prompt, Piece(each.reply.tokens[: each.used]))]
+def _pieces(exchanges: list[_Exchange]) -> list[CheckedContent]:
+    return [piece for each in exchanges for piece in (each.prompt, CheckedContent(each.reply.tokens[: each.used]))]
 
 
 def _role(message: Any) -> Any:
@@ -65,8 +64,8 @@ def _role(message: Any) -> Any:
 class _Turn(Stream):
     """A reply's stream, which keeps the reply's message up to date."""
 
-    def __init__(self, run: Run, template: ChatTemplate, prompt: _Prompt, position: int) -> None:
-        super().__init__(run)
+    def __init__(self, run: Run, sequence: Sequence, template: ChatTemplate, prompt: _Prompt, position: int) -> None:
+        super().__init__(run, sequence)
         self.message: Message = {"role": "assistant", "content": ""}
         self.is_superseded = False
         self._template = template
@@ -100,7 +99,7 @@ class _Turn(Stream):
         output = self._run.output
         history = np.concatenate([piece.ids for piece in prompt.pieces])
         tokens = [step.token for step in output.steps]
-        reply = Reply.of(self._run.sequence._tokenizer, history, tokens, output.text)
+        reply = Reply.of(self._run.context.tokenizer, history, tokens, output.text)
         message = {"role": "assistant", **self._template.reply_fields(reply.text)}
         return [*prompt.earlier, _Exchange(prompt.text, prompt.rest, reply, self._position, message, len(tokens))]
 
@@ -117,16 +116,17 @@ class Chat:
             raise InputError(f"Chat takes a model from genloop.load(), not {type(model).__name__}.")
         if system is not None and not isinstance(system, str):
             raise InputError(f"system must be a str, not {type(system).__name__}.")
-        model._template.require()
         self._model = model
+        self._parts = parts_of(model)
+        self._parts.template.require()
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._sequence = model.sequence(adapter=adapter)
-        self._given = self._sequence._slot.given
+        self._conditioning = state_of(self._sequence).conditioning  # without images
         self._past: _Turn | list[_Exchange] = []  # the latest turn knows those before it
 
     def __copy__(self) -> Self:
         """An independent chat with the same messages. What is cached is copied, not recomputed."""
-        twin = object.__new__(type(self))
+        twin: Self = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin._messages = [copied(message) for message in self.messages]
         twin._sequence = self._sequence.fork()
@@ -160,12 +160,13 @@ class Chat:
     def sequence(self, sequence: Sequence) -> None:
         if not isinstance(sequence, Sequence):
             raise InputError(f"chat.sequence must be a Sequence, not {type(sequence).__name__}.")
-        if sequence._context is not self._model._context:
+        context = self._parts.context
+        if context_of(sequence) is not context:
             raise InputError(
                 "That sequence belongs to another model. To change models, make a new Chat and give it these messages."
             )
-        sequence._require_open()
-        if sequence._slot.given.key != self._given.key:
+        context.require_open(state_of(sequence))
+        if state_of(sequence).conditioning.key != self._conditioning.key:
             raise InputError("That sequence has another adapter or other inputs than the chat. Make it with the same.")
         self._refuse_reentry()
         self._end_turn()
@@ -183,17 +184,18 @@ class Chat:
         content: Any = text
         if content is None:
             raise InputError("A message's content must be a str or a list of parts, not None.")
-        if self._model._vision:
+        if self._parts.vision:
             from genloop.vision.images import snapshot
             from genloop.vision.messages import image_list
             from genloop.vision.options import IMAGE_OPTIONS
 
             # Each is kept as it is now: a file or an array may change before the next turn.
             sizes = {name: options.pop(name) for name in IMAGE_OPTIONS if name in options}
-            if parts := [{"type": "image", "image": snapshot(image), **sizes} for image in image_list(images)]:
-                content = [*parts, {"type": "text", "text": text}]
+            image_parts = [{"type": "image", "image": snapshot(image), **sizes} for image in image_list(images)]
+            if image_parts:
+                content = [*image_parts, {"type": "text", "text": text}]
         else:
-            self._model._refuse_images(images)
+            self._parts.refuse_images(images)
         return self._reply([*self.messages, {"role": "user", "content": content}], options)
 
     def regenerate(self, **options: Any) -> Generation:
@@ -217,7 +219,8 @@ class Chat:
         if earlier:
             earlier[-1] = dataclasses.replace(earlier[-1], used=len(earlier[-1].reply.tokens))
         pieces = _pieces(earlier)
-        if remaining and _role(remaining[-1]) == "assistant" and not (earlier and earlier[-1].position == question - 1):
+        ends_with_own_reply = earlier and earlier[-1].position == question - 1
+        if remaining and _role(remaining[-1]) == "assistant" and not ends_with_own_reply:
             with contextlib.suppress(GenloopError):  # messages that are wrong can be undone too
                 pieces = self._prompt(remaining, TemplateOptions(add_generation_prompt=False)).pieces
                 pieces = pieces if _length(pieces) <= self._model.context_length else []
@@ -257,23 +260,27 @@ class Chat:
                 f"With this message the chat has {_length(pieces)} tokens, past the context length of "
                 f"{model.context_length}. Shorten it, undo earlier turns, or start a new chat."
             )
-        Run(model.sequence(0), checked)  # a constraint or drafter that does not suit fails before any change
+        context = self._parts.context
+        Run(
+            context, state_of(model.sequence(0)), checked
+        )  # an unsuitable constraint or drafter fails before any change
         self._end_turn()
         self._hold(pieces)
-        self._sequence._open_constraint = None  # a reply starts its constraint anew, also when it replaces one
-        turn = _Turn(Run(self._sequence, checked), model._template, prompt, len(messages))
+        state = state_of(self._sequence)
+        state.open_constraint = None  # a reply starts its constraint anew, also when it replaces one
+        turn = _Turn(Run(context, state, checked), self._sequence, self._parts.template, prompt, len(messages))
         self._messages[:] = [*messages, turn.message]
         self._past = turn
         return turn
 
     def _prompt(self, messages: list[Message], options: TemplateOptions) -> _Prompt:
         """The rest starts where a reply's own tokens end. An edited reply is encoded along with its prompt."""
-        model = self._model
-        vision = model._vision
+        parts = self._parts
+        vision = parts.vision
         if vision:
             rendered, pictures = vision.render(messages, None, options)
         else:
-            rendered = model._template.render(messages, options)
+            rendered = parts.template.render(messages, options)
         earlier = []
         offset = 0
         for exchange in self._exchanges():
@@ -287,18 +294,22 @@ class Chat:
         tail = rendered[offset:]
         if vision:
             unseen = pictures[vision.count_pictures(rendered[:offset]) :]
-            rest = piece_of_inputs(vision.encode(tail, unseen, continuation=offset > 0), model._context)
+            rest = checked_inputs(parts.context, vision.encode(tail, unseen, continuation=offset > 0))
         else:
-            rest = Piece(token_ids(model._template.encode(tail, continuation=offset > 0), model.vocab_size))
+            rest = CheckedContent(
+                token_ids(parts.template.encode(tail, continuation=offset > 0), parts.context.vocab_size)
+            )
         return _Prompt(earlier, tail, rest)
 
-    def _hold(self, pieces: list[Piece]) -> None:
+    def _hold(self, pieces: list[CheckedContent]) -> None:
         """Makes the sequence hold these, keeping the cache for the part that it already has."""
-        wanted = self._model._empty(self._given)
+        context = self._parts.context
+        wanted = context.new_state(self._conditioning)
         for piece in pieces:
-            wanted.append(piece)
-        self._sequence._become(wanted)
+            wanted.extend(piece)
+        context.require_open(state_of(self._sequence))
+        state_of(self._sequence).become(wanted)
 
 
-def _length(pieces: list[Piece]) -> int:
+def _length(pieces: list[CheckedContent]) -> int:
     return sum(len(piece.ids) for piece in pieces)

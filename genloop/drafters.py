@@ -1,15 +1,21 @@
-"""Built-in drafters. Each follows the history that it is shown, so a rewind or fork needs no notice."""
+"""The built-in drafters. A new one is a class with `propose(tokens, limit)`, listed in genloop/__init__.py.
+
+Each follows the history that it is shown, so a rewind or fork needs no notice. decoding/run.py checks the drafts.
+"""
 
 import threading
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
-from genloop.arrays import shared_length
-from genloop.core.state import CachedSequence
+from genloop.arrays import Tokens, shared_length
+from genloop.core.content import checked_content
+from genloop.core.context import Context
+from genloop.core.logits import next_logits
+from genloop.core.state import SequenceState
 from genloop.errors import InputError
-from genloop.executor.conditioning import NOTHING
-from genloop.model import Model
+from genloop.executor.conditioning import UNCONDITIONED
+from genloop.model import Model, parts_of
 
 
 class PromptLookup:
@@ -35,7 +41,8 @@ class PromptLookup:
             self._follow(np.array(tokens, np.int64))
             history = self._tokens
             starts = self._followers.get((history[-2], history[-1]), []) if len(history) > 2 else []
-            matched, start = max(((self._match(at), at) for at in starts[-self._CANDIDATES :]), default=(0, 0))
+            matches = [(self._match(start), start) for start in starts[-self._CANDIDATES :]]
+            matched, start = max(matches, default=(0, 0))  # the longest, and of those the latest
             # A short match is often chance, so it earns a short draft. A draft may run on into itself, as a cycle does.
             period = len(history) - start
             return [history[start + offset % period] for offset in range(min(limit, 2 * matched - 2))]
@@ -45,8 +52,10 @@ class PromptLookup:
         longest = min(start, self._LONGEST_MATCH)
         return shared_length(self._tokens[start - longest : start][::-1], self._tokens[-longest:][::-1])
 
-    def _follow(self, tokens: NDArray[np.int64]) -> None:
-        history, shared = self._tokens, shared_length(self._seen, tokens)
+    def _follow(self, tokens: Tokens) -> None:
+        """Updates the index to these tokens, from where they differ from the last ones."""
+        history = self._tokens
+        shared = shared_length(self._seen, tokens)
         self._seen = self._seen[:0]  # so that after an interrupt the next call starts over
         if not shared:
             history.clear()
@@ -69,39 +78,49 @@ class DraftModel:
         if not isinstance(model, Model):
             raise InputError(f"DraftModel takes a model from genloop.load(), not {type(model).__name__}.")
         self.model = model
-        # An encoder-decoder's sequence has to wait for the source of the one that it drafts for.
-        self._sequence = model._empty(NOTHING) if "encoder" in model.stages else model.sequence()
+        self._parts = parts_of(model)
+        # An encoder-decoder has to wait for the source of the sequence that it drafts for.
+        conditioning = UNCONDITIONED if "encoder" in model.stages else self._parts.conditioner.make()
+        self._state = self._parts.context.new_state(conditioning)
         self._vocab_size = model.vocab_size  # the two models may pad their vocabularies differently
         self._lock = threading.Lock()
 
     def __copy__(self) -> "DraftModel":
         return type(self)(self.model)
 
-    def check_target(self, sequence: CachedSequence) -> None:
-        ours, theirs = self.model._tokenizer, sequence._tokenizer
+    def check_target(self, context: Context, state: SequenceState) -> None:
+        """A `Run` calls this before it asks for drafts for that sequence."""
+        ours = self._parts.tokenizer
+        theirs = context.tokenizer
         if ours.fingerprint != theirs.fingerprint:
             raise InputError(
                 f"The draft model's vocabulary ({ours.backend.get_vocab_size()} tokens) is not the model's "
                 f"({theirs.backend.get_vocab_size()} tokens). Draft with a model of the same family, or PromptLookup()."
             )
-        self._vocab_size = min(self._vocab_size, sequence._context.vocab_size)
+        self._vocab_size = min(self._vocab_size, context.vocab_size)
         if "encoder" in self.model.stages:
-            encoded = sequence._slot.given.encoded
+            encoded = state.conditioning.encoder_output
             with self._lock:
-                self._sequence = self.model.sequence(source=encoded and encoded.source)
+                conditioning = self._parts.conditioner.make(source=encoded.source if encoded else None)
+                self._state = self._parts.context.new_state(conditioning)
 
     def propose(self, tokens: ArrayLike, limit: int) -> list[int]:
         history = np.asarray(tokens, np.int64)
         limit = min(limit, self.model.context_length - len(history))
         if limit <= 0 or not len(history) or history.max() >= self.model.vocab_size:
             return []
+        context = self._parts.context
         with self._lock:
-            sequence, shared = self._sequence, shared_length(self._sequence._history(), history)
-            sequence.rewind(to=shared)
-            sequence.append(history[shared:])
+            state = self._state
+            shared = shared_length(state.history(), history)
+            state.truncate(shared)
+            state.extend(checked_content(context, state, history[shared:]))
+            draft = []
             for _ in range(limit):
-                sequence.append(int(sequence.logits()[: self._vocab_size].argmax()))
-                if sequence._history()[-1] in self.model.eos_ids:
+                logits = context.device.to_host(next_logits(context, state), copy=False)
+                token = int(logits[: self._vocab_size].argmax())
+                state.append(token)
+                draft.append(token)
+                if token in self.model.eos_ids:
                     break
-            draft: list[int] = sequence._history()[len(history) :].tolist()
             return draft

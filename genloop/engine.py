@@ -1,28 +1,83 @@
-"""The public face of continuous batching."""
+"""The public face of continuous batching. decoding/scheduler.py does the work."""
 
-import copy
-import numbers
-import reprlib
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 from genloop import arguments
 from genloop.core.content import Content
-from genloop.core.context import Context
-from genloop.core.state import CachedSequence
 from genloop.decoding.options import Options
-from genloop.decoding.results import Generation
-from genloop.decoding.scheduler import Progress, Request, Scheduler
+from genloop.decoding.results import Generation, Step
+from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
 from genloop.errors import InputError
-from genloop.sampling.sampler import Sampler
-from genloop.sequence import Sequence
+from genloop.model import Model, new_job, parts_of
+from genloop.sequence import Sequence, state_of
 
 
-class _Model(Protocol):
-    _context: Context
+class Request:
+    """A submitted generation. Once `done`, it has a `result`, an `error`, or was `cancelled`."""
 
-    def _prompted(self, prompt: Content) -> Sequence: ...
+    def __init__(self, job: Job, sequence: Sequence, on_result: "weakref.WeakMethod[Callable[[], None]]") -> None:
+        self._job = job
+        self._on_result = on_result  # tells the engine that a result is asked for
+        self.sequence = sequence
+
+    def __repr__(self) -> str:
+        if not self.done:
+            status = "open"
+        elif self.cancelled:
+            status = "cancelled"
+        else:
+            status = "failed" if self.error else "finished"
+        return f"<Request, {status}, with {len(self.steps)} new tokens>"
+
+    @property
+    def done(self) -> bool:
+        self._catch_up()
+        return self._job.done
+
+    @property
+    def result(self) -> Generation | None:
+        outcome = self._outcome()
+        return outcome if isinstance(outcome, Generation) else None
+
+    @property
+    def error(self) -> Exception | None:
+        outcome = self._outcome()
+        return outcome if isinstance(outcome, Exception) else None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.done and self._job.outcome is None
+
+    @property
+    def steps(self) -> list[Step]:
+        self._catch_up()
+        return self._job.steps
+
+    @property
+    def text(self) -> str:
+        self._outcome()
+        return "".join(step.text for step in self.steps)
+
+    def _outcome(self) -> Generation | Exception | None:
+        on_result = self._on_result()
+        if on_result and not self._job.done:
+            on_result()
+        return self._job.outcome if self.done else None
+
+    def _catch_up(self) -> None:
+        catch_up = self._job.state.catch_up
+        if catch_up and not self._job.done:
+            catch_up()
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    request: Request
+    step: Step
 
 
 class Engine:
@@ -35,17 +90,20 @@ class Engine:
     cache_bytes = arguments.Checked(arguments.integer_from(1))
 
     @arguments.explains_options
-    def __init__(self, model: _Model, max_batch: int = 8, cache_bytes: int | None = None) -> None:
-        if not isinstance(getattr(model, "_context", None), Context) or isinstance(model, CachedSequence):
+    def __init__(self, model: Model, max_batch: int = 8, cache_bytes: int | None = None) -> None:
+        if not isinstance(model, Model):
             raise InputError(f"Engine takes a model from genloop.load(), not {type(model).__name__}.")
+        context = parts_of(model).context
         self._model = model
         self.max_batch = max_batch
-        if cache_bytes is None:
-            cache_bytes = max(model._context.device.free_bytes() // 2, 1)
-        self.cache_bytes = cache_bytes
-        self._scheduler = Scheduler(model._context)
+        self.cache_bytes = default_cache_bytes(context) if cache_bytes is None else cache_bytes
+        self._scheduler = Scheduler(context)
         self._unread: deque[Progress] = deque()  # what a loop over `run` has not taken yet
-        self._owes_run = False
+        self._is_run_unread = False  # `run` was called, and no loop over it has begun
+        self._owes_run = False  # and none can begin, since its iterator has been dropped
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("An engine cannot be pickled or copied. Make another with genloop.Engine(model).")
 
     @property
     def pending(self) -> int:
@@ -55,20 +113,17 @@ class Engine:
 
     def submit(self, prompt: Content | Sequence, **options: Any) -> Request:
         """Queues a prompt, or a Sequence to continue. The options are those of `Sequence.generate`, checked now."""
-        return self._submit(prompt, Options(**options))
-
-    def _submit(self, prompt: Content | Sequence, options: Options) -> Request:
+        checked = Options(**options)
         self._catch_up()
-        if not isinstance(prompt, CachedSequence):
-            return self._scheduler.add(self._model._prompted(prompt), options, owned=True)
-        if prompt._context is not self._model._context:
-            raise InputError("This sequence belongs to another model. Submit its tokens instead.")
-        return self._scheduler.add(prompt, options, owned=False)
+        job, sequence = new_job(self._model, prompt, checked)
+        request = Request(job, sequence, weakref.WeakMethod(self._run_if_promised))
+        self._scheduler.add(job, request)
+        return request
 
     def step(self) -> list[Progress]:
         """Runs one pass, and returns the tokens that came of it. There may be none, while prompts are being read."""
         self._catch_up()
-        self._unread += self._scheduler.step(self.max_batch, self.cache_bytes)
+        self._step()
         progress = list(self._unread)
         self._unread.clear()
         return progress
@@ -76,22 +131,48 @@ class Engine:
     def run(self) -> Iterator[Progress]:
         """Steps until nothing is pending. A loop over it gets each token as it comes.
 
-        Without a loop, the requests finish as soon as they, their sequences or the engine are next used.
+        Without a loop, the requests finish when a result is next read. If what this returns is not kept, any use of
+        the requests, their sequences or the engine does that.
         """
-        return _Running(self)
+        self._is_run_unread = True
+        return _Running(self._next_progress, self._end_run)
+
+    def cancel(self, request: Request) -> None:
+        """Ends a request. The tokens that it has are kept."""
+        if not isinstance(request, Request):
+            raise InputError(f"cancel takes what submit returned, not {type(request).__name__}.")
+        self._catch_up()
+        if not self._scheduler.cancel(state_of(request.sequence), request) and not request.done:
+            raise InputError("This request belongs to another engine. Cancel it there.")
+
+    def _step(self) -> None:
+        self._is_run_unread = False
+        steps = self._scheduler.step(self.max_batch, self.cache_bytes)
+        self._unread += [Progress(request, step) for request, step in steps]
 
     def _next_progress(self) -> Progress:
+        self._is_run_unread = False
         while not self._unread:
             if not self._scheduler.has_work:
                 raise StopIteration
-            self._unread += self._scheduler.step(self.max_batch, self.cache_bytes)
+            self._step()
         return self._unread.popleft()
 
+    def _run_if_promised(self) -> None:
+        """A later loop over `run` still gets the tokens."""
+        if self._is_run_unread and not self._owes_run:
+            while len(self._scheduler):
+                self._step()
+
+    def _end_run(self, was_ignored: bool) -> None:
+        self._is_run_unread = False
+        if was_ignored:
+            self._owe_run(True)
+
     def _owe_run(self, is_owed: bool) -> None:
-        catch_up: Callable[[], None] | None = self._catch_up if is_owed else None
         self._owes_run = is_owed
-        for sequence in self._scheduler.sequences:
-            sequence._catch_up = catch_up
+        for state in self._scheduler.states:
+            state.catch_up = self._catch_up if is_owed else None
 
     def _catch_up(self) -> None:
         if self._owes_run:
@@ -99,19 +180,13 @@ class Engine:
             while self._scheduler.has_work:
                 self.step()
 
-    def cancel(self, request: Request) -> None:
-        """Ends a request. The tokens that it has are kept."""
-        if not isinstance(request, Request):
-            raise InputError(f"cancel takes what submit returned, not {type(request).__name__}.")
-        self._catch_up()
-        self._scheduler.cancel(request)
-
 
 class _Running(Iterator[Progress]):
     """What `Engine.run` returns."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, next_progress: Callable[[], Progress], on_end: Callable[[bool], None]) -> None:
+        self._next_progress = next_progress
+        self._on_end = on_end
         self._is_read = False
 
     def __repr__(self) -> str:
@@ -119,43 +194,14 @@ class _Running(Iterator[Progress]):
 
     def __next__(self) -> Progress:
         self._is_read = True
-        return self._engine._next_progress()
+        return self._next_progress()
 
     def close(self) -> None:
         """Leaves the requests where they are."""
         self._is_read = True
+        self._on_end(False)
 
     def __del__(self) -> None:
         # The work is not done here: a finalizer swallows Ctrl-C, and may be called in the middle of a pass.
         if not self._is_read:
-            self._engine._owe_run(True)
-
-
-def generate_all(engine: Engine, prompts: Iterable[Content | Sequence], options: Options) -> list[Generation]:
-    """If a prompt fails, the others still finish. Its error is then raised, with their Generations as `.results`."""
-    members = arguments.items("prompts", prompts, "prompts")
-    if any(isinstance(member, numbers.Integral) for member in members):
-        ids = [int(member) if isinstance(member, numbers.Integral) else member for member in members]
-        raise InputError(
-            f"prompts must be a list of prompts, and holds token ids. For one prompt, pass {reprlib.repr([ids])}; "
-            f"for prompts of one token each, {reprlib.repr([[each] for each in ids])}."
-        )
-    requests = []
-    for index, prompt in enumerate(members):
-        own = copy.copy(options)
-        if isinstance(options.sampler, Sampler):
-            own.sampler = options.sampler.spawn(index)
-        if hasattr(options.drafter, "__copy__"):  # one that follows a history serves one request best
-            own.drafter = copy.copy(options.drafter)
-        try:
-            requests.append(engine._submit(prompt, own))
-        except InputError as error:
-            raise type(error)(f"Prompt {index}: {error}") from None
-    while engine.pending:
-        engine.step()
-    for index, request in enumerate(requests):
-        if request.error:
-            request.error.add_note(f"This is prompt {index}. What the others generated is in this error's .results.")
-            vars(request.error)["results"] = [each.result for each in requests]
-            raise request.error
-    return [request.result for request in requests if request.result]
+            self._on_end(True)

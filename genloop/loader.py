@@ -12,6 +12,7 @@ from genloop.errors import DeviceError, InputError, ModelError
 from genloop.loading.session import Settings
 from genloop.loading.sources import Origin, Source
 from genloop.model import Model
+from genloop.parts import ModelParts
 from genloop.runtime.device import Device
 from genloop.runtime.devices import automatic_devices, open_device
 
@@ -65,5 +66,5 @@ def _load(origin: Origin, device: Device, settings: Settings) -> Model:
         if manifest.walks_frames:
             from genloop.speech.parakeet.recognizer import Recognizer
 
-            return Recognizer(manifest, device, settings)
-        return Model(manifest, device, settings)
+            return Model(Recognizer(manifest, device, settings))
+        return Model(ModelParts(manifest, device, settings))

@@ -1,7 +1,6 @@
-"""What belongs to a model as a whole."""
+"""The public `Model`. It checks arguments, and leaves the work to its `ModelParts`."""
 
-import contextlib
-import dataclasses
+import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -11,32 +10,22 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.conditioner import Conditions
 from genloop.core.content import Content, Inputs, token_ids
-from genloop.core.context import Context
-from genloop.core.identity import identity_of
-from genloop.core.logits import read_logits
-from genloop.core.self_check import choose_route
-from genloop.core.vetting import open_encoder
+from genloop.core.logits import batch_logits
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
-from genloop.engine import Engine, generate_all
-from genloop.errors import InputError, ModelError, NumericsError
-from genloop.executor.conditioning import Given
-from genloop.kv.cache import Slot
-from genloop.loading.decoder import open_decoder
-from genloop.loading.session import Settings
+from genloop.decoding.run import Run
+from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
+from genloop.errors import InputError, ModelError
 from genloop.loading.sources import Source
-from genloop.manifest import Manifest
-from genloop.runtime.device import Device
-from genloop.sequence import Sequence
+from genloop.parts import ModelParts, takes_audio
+from genloop.sequence import Sequence, context_of, state_of
 from genloop.text.messages import Messages
-from genloop.text.template import ChatTemplate, template_options
-from genloop.text.tokenizer import Tokenizer
+from genloop.text.template import template_options
 
 if TYPE_CHECKING:
+    from genloop.speech.parakeet.recognizer import Recognizer
     from genloop.speech.transcript import Transcript
-    from genloop.vision.pipeline import Vision
 
 _PREPARE_OPTIONS = (
     "messages",
@@ -51,66 +40,55 @@ _PREPARE_OPTIONS = (
 class Model:
     """Made by `genloop.load`. Threads may share it."""
 
-    def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
-        tokenizer = Tokenizer(manifest.folder)
-        decoder = open_decoder(manifest, device, settings)
-        named_ends = (token for token in tokenizer.eos_ids if token < decoder.manifest.vocab_size)
-        manifest = dataclasses.replace(decoder.manifest, eos_ids=tuple(dict.fromkeys([*manifest.eos_ids, *named_ends])))
-        decoder = dataclasses.replace(decoder, manifest=manifest)
-        self.vocab_size = manifest.vocab_size
-        self.context_length = manifest.context_length
-        self.eos_ids = manifest.eos_ids
-        self.device = device.name
-        self.kernels = "native" if decoder.library else "stock"
-        self.instruction_set = decoder.library.instruction_set if decoder.library else None
-        self.precision = decoder.prepared.precision
-        self._manifest, self._prepared, self._tokenizer = manifest, decoder.prepared, tokenizer
-        self._template = ChatTemplate(manifest.folder, tokenizer, manifest.context_length, manifest.title)
-
-        route = choose_route(decoder)
-        device = Device() if decoder.stage.pass_tokens else device  # an encoder is one long pass
-        self._vision: Vision | None = None
-        if "vision" in manifest.stages:
-            from genloop.vision import pipeline
-
-            self._vision = pipeline.Vision(manifest, device, settings, tokenizer, self._template)
-        encoder = open_encoder(manifest, device, settings, decoder.stage) if "encoder" in manifest.stages else None
-        if encoder and manifest.start_id is not None:
-            tokenizer.bos = [manifest.start_id]
-        others = [stage for stage in (self._vision and self._vision.stage, encoder, decoder.embedding) if stage]
-        self.stages = {stage.name: stage for stage in (*others, decoder.first_pass, decoder.stage) if stage}
-
-        self._context = Context(decoder, route, self._vision.split if self._vision else None, settings.prefix_reuse)
-        self._conditions = Conditions(decoder, encoder, tokenizer, self._context.ports)
-        self._identity = identity_of(decoder, others, route)
-        if "native matmuls" in decoder.prepared.rewrites and not self._context.ports.inputs:
-            # One pass pages the mapped weights in, so that the first sequence is as quick and as small as later ones.
-            with contextlib.suppress(NumericsError):
-                Context(decoder, route).next_logits(Slot(), np.zeros(1, np.int64), 1)
+    def __init__(self, backend: "ModelParts | Recognizer") -> None:
+        self._backend = backend
+        self.stages = backend.stages
+        if isinstance(backend, ModelParts):
+            main_stage = backend.decoder.stage
+            library = backend.decoder.library
+            self.vocab_size = backend.manifest.vocab_size
+            self.context_length = backend.manifest.context_length
+            self.eos_ids = backend.manifest.eos_ids
+        else:
+            main_stage = backend.stages["encoder"]
+            library = backend.library
+            self.vocab_size = len(backend.pieces.spellings)
+            self.context_length = 0
+            self.eos_ids = ()
+            self.loop = backend.loop.name
+            self.pieces = backend.pieces.spellings
+            self.blank_id = backend.pieces.blank
+        self.device = main_stage.device.name
+        self.precision = main_stage.precision
+        self.kernels = "native" if library else "stock"
+        self.instruction_set = library.instruction_set if library else None
 
     def __repr__(self) -> str:
-        return f"<Model {self._manifest.title}: {self.precision} on {self.device}>"
+        return f"<Model {self._backend.manifest.title}: {self.precision} on {self.device}>"
 
     def __reduce__(self) -> NoReturn:
         raise InputError("A model cannot be pickled or copied. Load it in each process; threads can share one.")
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
-        return self._tokenizer.backend
+        return parts_of(self).tokenizer.backend
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template.exists
+        return isinstance(self._backend, ModelParts) and self._backend.template.exists
 
     @arguments.explains_options
     def encode(self, text: str, special: bool = True) -> list[int]:
         """Adds no BOS. With `special=False`, a control token's spelling is plain text."""
-        return self._tokenizer.encode(text, special=special)
+        return parts_of(self).tokenizer.encode(text, special=special)
 
     @arguments.explains_options
     def decode(self, tokens: Iterable[int] | int, special: bool = False) -> str:
         """With `special=True`, control tokens are shown."""
-        return self._tokenizer.decode(token_ids(tokens, self.vocab_size).tolist(), special=special)
+        ids = token_ids(tokens, self.vocab_size).tolist()
+        if isinstance(self._backend, ModelParts):
+            return self._backend.tokenizer.decode(ids, special=special)
+        return self._backend.pieces.decode(ids, special)
 
     def prepare(
         self,
@@ -133,24 +111,14 @@ class Model:
             add_generation_prompt: whether to end with the header of the assistant's reply.
             continue_final_message: leaves the last message open, so that the model goes on with it.
         """
-        arguments.refuse_unknown(options, [*_PREPARE_OPTIONS, *(self._vision.options if self._vision else ())])
+        parts = parts_of(self)
+        arguments.refuse_unknown(options, [*_PREPARE_OPTIONS, *(parts.vision.options if parts.vision else ())])
         template = template_options(tools, chat_template_kwargs, add_generation_prompt, continue_final_message)
-        if self._vision:
-            return self._vision.prepare(messages, images, template, **options)
-        self._refuse_images(images)
-        ids = self._template.encode(self._template.render(messages, template))
+        if parts.vision:
+            return parts.vision.prepare(messages, images, template, **options)
+        parts.refuse_images(images)
+        ids = parts.template.encode(parts.template.render(messages, template))
         return Inputs(input_ids=np.array([ids], np.int64))
-
-    def _text_digests(self) -> dict[str, str]:
-        """Digests of what turns text and messages into ids, and of what ends a reply."""
-        return {"tokenizer": self._tokenizer.digest(self.eos_ids), "template": self._template.digest}
-
-    def _refuse_images(self, images: Any) -> None:
-        if images is not None and not (isinstance(images, list | tuple) and not images):
-            raise InputError(
-                f"{self._manifest.title} has no vision stage, so it takes no images, and was given "
-                f"images={reprlib.repr(images)}. Load a vision model, such as HuggingFaceTB/SmolVLM-256M-Instruct."
-            )
 
     @arguments.explains_options
     def sequence(
@@ -171,23 +139,14 @@ class Model:
             outputs: further outputs that are computed at each step, for `seq.output`.
             source: an encoder's text, its audio (with `sample_rate`, for an array), or its inputs by name.
         """
-        sequence = self._empty(self._conditions.given(adapter, inputs, source, sample_rate), outputs)
-        if content is not None or source is not None:
-            sequence.append(self._tokenizer.bos if content is None else content)
+        parts = parts_of(self)
+        state = parts.context.new_state(parts.conditioner.make(adapter, inputs, source, sample_rate), outputs)
+        sequence = Sequence(parts.context, state, parts.identity)
+        if content is not None:
+            sequence.append(content)
+        elif source is not None:
+            sequence.append(parts.tokenizer.bos)
         return sequence
-
-    def _empty(self, given: Given, outputs: Iterable[str] = ()) -> Sequence:
-        sequence = Sequence(self._context, self._tokenizer, self._identity)
-        sequence._slot.given, sequence._watched = given, self._context.ports.checked_outputs(outputs)
-        return sequence
-
-    @property
-    def _takes_audio(self) -> bool:
-        return "encoder" in self.stages and "input_ids" not in self.stages["encoder"].inputs
-
-    def _prompted(self, prompt: Any) -> Sequence:
-        """To an encoder-decoder, a prompt is its source."""
-        return self.sequence(source=prompt) if "encoder" in self.stages else self.sequence(prompt)
 
     def transcribe(
         self,
@@ -199,13 +158,14 @@ class Model:
         **options: Any,
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
-        if not self._takes_audio:
-            raise ModelError(f"{self._manifest.title} is not a speech model. Load Whisper or Parakeet.")
+        backend = self._backend
+        if not isinstance(backend, ModelParts):
+            return backend.transcribe(audio, sample_rate, language, task, timestamps, **options)
+        if not takes_audio(self.stages):
+            raise ModelError(f"{backend.manifest.title} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 
-        return transcribe(
-            self, audio, sample_rate=sample_rate, language=language, task=task, timestamps=timestamps, **options
-        )
+        return transcribe(backend.conditioner, audio, sample_rate, language, task, timestamps, **options)
 
     def generate(
         self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
@@ -214,7 +174,22 @@ class Model:
 
         No template is applied. With a `Sampler`, prompt i draws from `sampler.spawn(i)`.
         """
-        return generate_all(Engine(self, max_batch), prompts, Options(**options))
+        context = parts_of(self).context
+        max_batch = arguments.integer("max_batch", max_batch, least=1)
+        checked = Options(**options)
+        scheduler = Scheduler(context)
+        jobs = []
+        for index, prompt in enumerate(_listed_prompts(prompts)):
+            try:
+                job, sequence = new_job(self, prompt, checked.for_prompt(index))
+                scheduler.add(job, sequence)
+            except InputError as error:
+                raise type(error)(f"Prompt {index}: {error}") from None
+            jobs.append(job)
+        cache_bytes = default_cache_bytes(context)
+        while len(scheduler):
+            scheduler.step(max_batch, cache_bytes)
+        return _results(jobs)
 
     @arguments.explains_options
     def restore(
@@ -224,26 +199,81 @@ class Model:
 
         `adapter` says where its adapter is, if that has moved. `inputs` has its callbacks, which no file holds.
         """
-        from genloop.core.saving import SavedSequence
+        from genloop.core.saving import restore
 
-        saved = SavedSequence(arguments.path("path", path), self._identity)
-        sequence = self._empty(saved.given(self._conditions.given, adapter, inputs), saved.outputs)
-        saved.fill(sequence)
-        return sequence
+        parts = parts_of(self)
+        state = restore(parts.conditioner, arguments.path("path", path), parts.identity, adapter, inputs)
+        return Sequence(parts.context, state, parts.identity)
 
     def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
         """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together."""
-        members = arguments.items("sequences", sequences, "Sequence objects")
-        for index, member in enumerate(members):
+        context = parts_of(self).context
+        states = []
+        for index, member in enumerate(arguments.items("sequences", sequences, "Sequence objects")):
             if not isinstance(member, Sequence):
                 raise InputError(
                     f"Item {index} is a {type(member).__name__}. Make it a Sequence with model.sequence()."
                 )
-            if member._context is not self._context:
+            if context_of(member) is not context:
                 raise InputError(f"Sequence {index} belongs to another model. Use model.sequence(seq.tokens).")
-            member._require_tokens()
-        if not members:
+            context.require_tokens(state_of(member))
+            states.append(state_of(member))
+        if not states:
             return np.empty((0, self.vocab_size), np.float32)
-        rows = {member: row for row, member in enumerate(dict.fromkeys(members))}
-        logits = self._context.device.to_host(read_logits(list(rows), [1] * len(rows)), copy=False)
-        return logits if len(rows) == len(members) else logits[[rows[member] for member in members]]
+        row_of = {state: row for row, state in enumerate(dict.fromkeys(states))}  # one may be listed twice
+        logits = batch_logits(context, list(row_of))
+        return logits if len(row_of) == len(states) else logits[[row_of[state] for state in states]]
+
+
+# The rest is for genloop's own modules.
+
+
+def backend_of(model: Model) -> "ModelParts | Recognizer":
+    return model._backend
+
+
+def parts_of(model: Model) -> ModelParts:
+    """Whatever needs tokens and sequences starts here."""
+    backend = backend_of(model)
+    if not isinstance(backend, ModelParts):
+        raise ModelError(
+            f"{backend.manifest.title} is a speech recognizer, which has no sequences of tokens. "
+            "Use model.transcribe, or `genloop transcribe`."
+        )
+    return backend
+
+
+def sequence_for_prompt(model: Model, prompt: Any) -> Sequence:
+    """To an encoder-decoder, a prompt is its source."""
+    return model.sequence(source=prompt) if "encoder" in model.stages else model.sequence(prompt)
+
+
+def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple[Job, Sequence]:
+    """A job that continues a sequence, or one for a prompt with a new sequence of its own."""
+    context = parts_of(model).context
+    sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
+    if context_of(sequence) is not context:
+        raise InputError("This sequence belongs to another model. Submit its tokens instead.")
+    return Job(Run(context, state_of(sequence), options), owns_state=sequence is not prompt), sequence
+
+
+def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:
+    members = arguments.items("prompts", prompts, "prompts")
+    if any(isinstance(member, numbers.Integral) for member in members):
+        ids = [int(member) if isinstance(member, numbers.Integral) else member for member in members]
+        raise InputError(
+            f"prompts must be a list of prompts, and holds token ids. For one prompt, pass {reprlib.repr([ids])}; "
+            f"for prompts of one token each, {reprlib.repr([[each] for each in ids])}."
+        )
+    return members
+
+
+def _results(jobs: list[Job]) -> list[Generation]:
+    """If a job failed, its error is raised, with the others' Generations as `.results`."""
+    results = [job.outcome if isinstance(job.outcome, Generation) else None for job in jobs]
+    for index, job in enumerate(jobs):
+        if isinstance(job.outcome, Exception):
+            job.outcome.add_note(f"This is prompt {index}. What the others generated is in this error's .results.")
+            vars(job.outcome)["results"] = results
+            raise job.outcome
+    return [result for result in results if result is not None]

@@ -1,41 +1,163 @@
-"""The public Sequence: the cached state, and the loops that run on it."""
+"""The public `Sequence` and `beam_search`. They check their arguments, and leave the work to core/ and decoding/."""
 
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from genloop import arguments
+from genloop.arrays import Logits
+from genloop.core.content import Content, checked_content
 from genloop.core.context import Context
-from genloop.core.state import CachedSequence
+from genloop.core.identity import Identity
+from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
+from genloop.core.state import SequenceState
+from genloop.decoding import beams, scoring
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
-from genloop.text.tokenizer import Tokenizer
+from genloop.decoding.run import Run, Stream
+from genloop.errors import InputError
+from genloop.runtime.device import Rows
+from genloop.sampling.sampler import Processor, checked_processors
+from genloop.text.stops import Stop
 
 if TYPE_CHECKING:
-    from genloop.core.saving import Identity
+    from genloop.sampling.constraints import Constraint
 
 
-class Sequence(CachedSequence):
-    """A run of tokens. After any mix of operations, its logits equal those of a fresh run over its tokens."""
+class Sequence:
+    """A run of tokens. After any mix of operations, its logits equal those of a fresh run over its tokens.
 
-    def __init__(self, context: Context, tokenizer: Tokenizer, identity: Callable[[], "Identity"]) -> None:
-        super().__init__(context, tokenizer)
+    One thread uses a sequence at a time. Any number of threads may use a model's different sequences.
+    """
+
+    def __init__(self, context: Context, state: SequenceState, identity: Identity) -> None:
+        self._context = context
         self._identity = identity
+        self._state = state
 
-    def _empty_twin(self) -> Self:
-        return type(self)(self._context, self._tokenizer, self._identity)
+    def __len__(self) -> int:
+        if self._state.catch_up:
+            self._state.catch_up()
+        return self._state.length
+
+    def __repr__(self) -> str:
+        state = self._state
+        status = "closed" if state.closed else f"{state.slot.cached} cached"
+        return f"<Sequence of {state.length} tokens, {status}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        state = getattr(self, "_state", None)  # Ctrl-C may have cut `__init__` short
+        if state is not None and state.conditioning.images and state.slot.cached:
+            self._context.last_dropped = state
+
+    def __copy__(self) -> Self:
+        return self.fork()
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.fork()
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("A sequence cannot be pickled. Use seq.save and model.restore, or send seq.tokens.")
+
+    @property
+    def tokens(self) -> tuple[int, ...]:
+        length = len(self)
+        return tuple(self._state.ids[:length].tolist())
+
+    @property
+    def text(self) -> str:
+        return self._context.tokenizer.decode(self.tokens)
+
+    def append(self, content: Content) -> None:
+        """Adds an id, ids, a str or `Inputs`. It is checked now, and computed when logits are needed."""
+        context = self._context
+        context.require_open(self._state)
+        if type(content) is int and 0 <= content < context.vocab_size:
+            self._state.append(content)
+        else:
+            self._state.extend(checked_content(context, self._state, content))
+
+    @arguments.explains_options
+    def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:
+        """Drops the last `steps` tokens, or all but the first `to`."""
+        self._context.require_open(self._state)
+        if (steps is None) == (to is None):
+            raise InputError("Pass either a number of steps, or a length as to=.")
+        length = self._state.length
+        kept = length - arguments.integer("steps", steps) if to is None else arguments.integer("to", to)
+        if not 0 <= kept <= length:
+            asked = f"by {steps} steps" if to is None else f"to length {to}"
+            raise InputError(f"Cannot rewind {asked}: the sequence has {length} tokens, so pass 0 to {length}.")
+        if kept < length:
+            self._state.truncate(kept)
+
+    def fork(self) -> Self:
+        """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
+        self._context.require_open(self._state)
+        return type(self)(self._context, self._context.fork(self._state), self._identity)
+
+    def close(self) -> None:
+        """Gives the cache row back. The tokens stay readable."""
+        self._context.close(self._state)
+
+    def logits(self, last: int | None = None, **unknown: Never) -> Logits:
+        """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
+        if unknown:
+            arguments.refuse_unknown(unknown, ["last"])
+        context = self._context
+        state = self._state
+        if last is None:
+            return context.device.to_host(next_logits(context, state), copy=True)
+        context.require_tokens(state)
+        if not 1 <= arguments.integer("last", last) <= state.length:
+            raise InputError(f"last must be from 1 to the sequence's {state.length} tokens, not {last}.")
+        return last_logits(context, state, int(last))
+
+    def device_logits(self) -> Rows:
+        """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
+        return next_logits(self._context, self._state)
+
+    def logits_at(self, n: int) -> Logits:
+        """The row after `tokens[: n + 1]`. A negative `n` counts from the end."""
+        self._context.require_tokens(self._state)
+        length = self._state.length
+        if not -length <= arguments.integer("n", n) < length:
+            raise InputError(f"There is no position {n}: the sequence has {length} tokens.")
+        end = int(n) % length + 1
+        if end == length:
+            return self.logits()
+        row: Logits = logits_before(self._context, self._state, end, 1)[0].copy()
+        return row
+
+    def output(self, name: str) -> NDArray[Any]:
+        """Another of the decoder's outputs at the last token. Unless it is among `outputs=`, that costs a step."""
+        self._context.require_tokens(self._state)
+        self._context.io.checked_outputs([name])
+        return extra_output(self._context, self._state, name)
+
+    def score(self, content: Content) -> NDArray[np.float32]:
+        """The log-probability of each token of a continuation. The sequence is left as it was."""
+        self._context.require_tokens(self._state)
+        return scoring.score(self._context, self._state, checked_content(self._context, self._state, content))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the tokens and their cache to one file, atomically, for `model.restore`."""
         from genloop.core.saving import save
 
-        save(self, arguments.path("path", path), self._identity())
+        save(self._context, self._state, arguments.path("path", path), self._identity)
 
     def stream(self, max_tokens: int = 256, **options: Any) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""
-        return Stream(Run(self, Options(max_tokens=max_tokens, **options)))
+        return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)), self)
 
     def generate(self, max_tokens: int = 256, **options: Any) -> Generation:
         """Appends tokens until an end token, a stop, `max_tokens` or the end of the context.
@@ -49,3 +171,36 @@ class Sequence(CachedSequence):
             draft_tokens: a fixed draft length. Without one, the length adapts.
         """
         return self.stream(max_tokens, **options).finish()
+
+
+def state_of(sequence: Sequence) -> SequenceState:
+    """For genloop's own modules."""
+    return sequence._state
+
+
+def context_of(sequence: Sequence) -> Context:
+    """For genloop's own modules."""
+    return sequence._context
+
+
+@arguments.explains_options
+def beam_search(
+    seq: Sequence,
+    width: int = 4,
+    max_tokens: int = 64,
+    length_penalty: float = 1.0,
+    processors: Iterable[Processor] = (),
+    stop: Stop | Iterable[Stop] = (),
+    constraint: "Constraint | None" = None,
+) -> list[Generation]:
+    """Up to `width` continuations, best first. `seq` is left as it is.
+
+    A score is the sum of the log-probabilities after the processors, divided by `length ** length_penalty`.
+    """
+    if not isinstance(seq, Sequence):
+        raise InputError(f"beam_search takes a Sequence, not {type(seq).__name__}. Make one with model.sequence().")
+    width = beams.checked_width("width", width)
+    penalty = arguments.number("length_penalty", length_penalty, "from -20 to 20", lambda value: abs(value) <= 20)
+    checked = checked_processors(processors)
+    options = Options(max_tokens=max_tokens, stop=stop, constraint=constraint)
+    return beams.search(context_of(seq), state_of(seq), options, width, checked, penalty)

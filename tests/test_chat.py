@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import assert_fresh, forcing
 from tests.support.interrupts import traced
 from tests.support.templates import call, result, said
@@ -26,13 +27,13 @@ def contents(chat):
 def next_turn(chat, plain):
     """Starts another turn, and checks the prompt that the model gets. Returns how many tokens were computed for it."""
     model = chat.model
-    before = model._context.computed_tokens
+    before = parts_of(model).context.computed_tokens
     chat.stream("Next")
     want = model.prepare(chat.messages[:-1])["input_ids"][0]
     assert model.decode(chat.sequence.tokens, special=True) == model.decode(want, special=True)
     assert chat.sequence.tokens.count(EOS) == len(chat.messages) - 1
     assert_fresh(chat.sequence, plain)
-    return model._context.computed_tokens - before
+    return parts_of(model).context.computed_tokens - before
 
 
 def test_send(model, plain):
@@ -102,10 +103,10 @@ def test_regenerate(model, plain):
     chat = genloop.Chat(model)
     chat.send("One", **say(model, "1"))
     chat.send("Two", **say(model, "wrong"))
-    before = model._context.computed_tokens
+    before = parts_of(model).context.computed_tokens
     assert chat.regenerate(**say(model, "2")).text == "2"
     assert contents(chat) == ["One", "1", "Two", "2"]
-    assert model._context.computed_tokens - before == 2  # the prompt's last token, and "2"
+    assert parts_of(model).context.computed_tokens - before == 2  # the prompt's last token, and "2"
     next_turn(chat, plain)
 
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import FRANCE, PARIS, assert_close, forcing
 
 pytestmark = pytest.mark.real
@@ -53,8 +54,8 @@ def test_encoding(smol):
 def test_a_reply_that_encodes_differently(smol):
     chat = genloop.Chat(smol)
     assert smol.encode(chat.send("Hi", **forcing([2860, 271])).text) == [7042]
-    held, before = chat.sequence.tokens, smol._context.computed_tokens
+    held, before = chat.sequence.tokens, parts_of(smol).context.computed_tokens
     chat.send("And?", max_tokens=1)
     assert chat.sequence.tokens[: len(held) + 2] == (*held, 2, 198)
-    assert smol._context.computed_tokens - before == len(chat.sequence) - len(held)
+    assert parts_of(smol).context.computed_tokens - before == len(chat.sequence) - len(held)
     assert_equals_fresh(smol, chat.sequence)

@@ -13,10 +13,9 @@ from genloop.batch.images import row_images, with_located_images
 from genloop.batch.reading import Row
 from genloop.batch.records import parse_json
 from genloop.decoding.options import Options, named_options
-from genloop.decoding.scheduler import Request
-from genloop.engine import Engine
+from genloop.engine import Engine, Request
 from genloop.errors import GenloopError, InputError
-from genloop.model import Model
+from genloop.model import Model, parts_of
 from genloop.vision.options import IMAGE_OPTIONS, image_options
 
 _WINDOW = 64  # rows held for each place in the batch, while an earlier row is still running
@@ -42,9 +41,15 @@ class RowRunner:
     @property
     def settings(self) -> dict[str, Any]:
         """What shapes the answers, besides the rows themselves and the last bits of the arithmetic."""
-        model = self._model
-        weights = {"model": model._identity().model, "precision": model.precision}
-        return weights | model._text_digests() | {"raw": self._raw} | self._defaults
+        parts = parts_of(self._model)
+        return {
+            "model": parts.identity.model,
+            "precision": self._model.precision,
+            "tokenizer": parts.tokenizer.digest(self._model.eos_ids),
+            "template": parts.template.digest,
+            "raw": self._raw,
+            **self._defaults,
+        }
 
     def answers(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Answer]]:
         engine = self._engine
@@ -64,11 +69,13 @@ class RowRunner:
 
     def _submit(self, row: Row) -> Request | str:
         try:
-            return self._engine._submit(*self._request_parts(row))
+            prompt, options = self._request_parts(row)
+            return self._engine.submit(prompt, **options)
         except Exception as error:  # whatever a row holds, it fails alone
             return _described(error)
 
-    def _request_parts(self, row: Row) -> tuple[Any, Options]:
+    def _request_parts(self, row: Row) -> tuple[Any, dict[str, Any]]:
+        """The prompt, and the options of `generate`."""
         given = given_fields(row.fields)
         images = row_images(given, self._image_folder)
         if images and "vision" not in self._model.stages:
@@ -77,7 +84,8 @@ class RowRunner:
         own = {name: typed(name, given[name], row.is_tabular) for name in names}
         settings = self._settings_with(own)
         stream = None if "seed" in own else row.index
-        options = Options(**named_options(settings, stream), constraint=_constraint(settings))
+        options = named_options(settings, stream) | {"constraint": _constraint(settings)}
+        Options(**options)  # a bad one is reported before any image is read
         if ("prompt" in given) == ("messages" in given):
             raise InputError("A row needs either a prompt or messages.")
         if "messages" in given:

@@ -5,13 +5,15 @@ import sys
 from typing import Any
 
 from genloop.cli.main import load_options
-from genloop.decoding.options import Drafter, Options, named_options
+from genloop.decoding.options import Options, named_options
 from genloop.decoding.results import Generation
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Stream
+from genloop.decoding.speculation import Drafter
 from genloop.drafters import DraftModel, PromptLookup
 from genloop.errors import ModelError
 from genloop.loader import load
 from genloop.model import Model
+from genloop.parts import takes_audio
 
 
 def load_model(args: argparse.Namespace) -> Model:
@@ -21,7 +23,7 @@ def load_model(args: argparse.Namespace) -> Model:
 
 def load_text_model(args: argparse.Namespace) -> Model:
     model = load_model(args)
-    if model._takes_audio:
+    if takes_audio(model.stages):
         raise ModelError(f"{args.model} is a speech model, so it takes no prompt. Use `genloop transcribe`.")
     return model
 

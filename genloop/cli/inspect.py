@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from genloop.cli.generating import load_model
-from genloop.model import Model
+from genloop.loading.prepare import Prepared
+from genloop.model import Model, backend_of, parts_of
 from genloop.runtime.devices import describe_devices
 from genloop.runtime.stage import TensorSpec
 
@@ -16,15 +17,16 @@ def execute(args: argparse.Namespace) -> None:
             print(f"{name:<10} {state}")
         return
     model = load_model(args)
+    manifest = backend_of(model).manifest
     facts: dict[str, object] = {
-        "folder": model._manifest.folder,
-        "layout": model._manifest.layout,
+        "folder": manifest.folder,
+        "layout": manifest.layout,
         "precision": model.precision,
         "device": model.device,
         "kernels": f"native ({model.instruction_set})" if model.instruction_set else model.kernels,
         "vocabulary": f"{model.vocab_size} tokens",
     }
-    if not model._manifest.walks_frames:
+    if not manifest.walks_frames:
         facts |= _decoder_facts(model)
     for name, value in facts.items():
         print(f"{name:<15} {value or 'none'}")
@@ -36,23 +38,25 @@ def execute(args: argparse.Namespace) -> None:
 
 
 def _decoder_facts(model: Model) -> dict[str, object]:
-    manifest = model._manifest
+    parts = parts_of(model)
+    manifest = parts.manifest
+    prepared = parts.decoder.prepared
     return {
         "context length": f"{model.context_length} tokens",
-        "long rope": manifest.long_rope and f"past {manifest.long_rope} tokens",
+        "long rope": f"past {manifest.long_rope} tokens" if manifest.long_rope else None,
         "end tokens": ", ".join(f"{token} {model.decode([token], special=True)!r}" for token in model.eos_ids),
         "chat template": "yes" if model.has_chat_template else "no",
-        "cache": f"{model._context.cache.bytes_per_token} bytes per token",
-        "runs with": model._context.route.value,
-        "because": _why(model),
-        "rewrites": ", ".join(model._prepared.rewrites),
+        "cache": f"{parts.context.cache.bytes_per_token} bytes per token",
+        "runs with": parts.context.route.value,
+        "because": _why(prepared),
+        "rewrites": ", ".join(prepared.rewrites),
     }
 
 
-def _why(model: Model) -> str:
-    if model._prepared.obstacle:
-        return f"past and present cannot share a buffer: {model._prepared.obstacle}"
-    if "shared cache" in model._prepared.rewrites:
+def _why(prepared: Prepared) -> str:
+    if prepared.obstacle:
+        return f"past and present cannot share a buffer: {prepared.obstacle}"
+    if "shared cache" in prepared.rewrites:
         return "its concatenating attention matches GroupQueryAttention exactly, and was rewritten"
     return "its attention is GroupQueryAttention, which writes in place"
 

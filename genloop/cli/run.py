@@ -12,12 +12,11 @@ from genloop import arguments
 from genloop.cli.generating import drafter_named, generation_options, load_text_model, print_figures, print_stream
 from genloop.cli.images import read_images, require_vision, user_content
 from genloop.cli.prompts import read_json_flag, read_prompt, template_options
-from genloop.decoding.beams import beam_search
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Stream
 from genloop.errors import InputError
-from genloop.logprobs import log_normalizer
-from genloop.model import Model
-from genloop.sequence import Sequence
+from genloop.model import Model, sequence_for_prompt
+from genloop.sampling.sampler import log_normalizer
+from genloop.sequence import Sequence, beam_search
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -40,7 +39,7 @@ def execute(args: argparse.Namespace) -> None:
         options["drafter"] = drafter_named(args.draft, device=model.device, threads=args.threads)
     if args.raw or not (images or model.has_chat_template):
         _refuse_template_flags(args)
-        sequence = model._prompted(prompt)
+        sequence = sequence_for_prompt(model, prompt)
     else:
         messages = [] if args.system is None else [{"role": "system", "content": args.system}]
         messages.append({"role": "user", "content": user_content(images, prompt)})

@@ -1,1 +1,1 @@
-"""Sequences, their cache, and the one caller of the decoder."""
+"""Sequences as data, and the `Context` that computes their logits. Start with state.py and context.py."""

@@ -1,17 +1,21 @@
-"""What can be appended to a sequence, and its checks."""
+"""Checks and encodes what users append to a sequence: ids, text, or named arrays with images."""
 
+import dataclasses
 import reprlib
 from collections import UserDict
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Container, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.arrays import Tokens
 from genloop.core.context import Context
+from genloop.core.state import CheckedContent, SequenceState
 from genloop.errors import InputError
-from genloop.executor.conditioning import IMAGE_MASK, Piece, Span
+from genloop.executor.conditioning import IMAGE_MASK, ImageSpan
+
+Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any]
 
 _BOOLS = {bool, np.bool_}
 _REMEDIES = {"U": " Pass one str, or several to model.generate.", "f": " Of logits, append the argmax()."}  # by dtype
@@ -21,16 +25,28 @@ class Inputs(UserDict[str, NDArray[Any]]):
     """Named arrays for a model, to be inspected or edited before they are appended."""
 
     def __repr__(self) -> str:
-        arrays = {name: np.asarray(value) for name, value in self.items()}
-        rows = [("name", "shape", "dtype"), *((n, str(list(a.shape)), str(a.dtype)) for n, a in arrays.items())]
-        names, shapes = (max(len(row[column]) for row in rows) for column in (0, 1))
-        return "\n".join(f"{name:<{names}}  {shape:<{shapes}}  {dtype}" for name, shape, dtype in rows)
+        rows = [("name", "shape", "dtype")]
+        for name, value in self.items():
+            array = np.asarray(value)
+            rows.append((name, str(list(array.shape)), str(array.dtype)))
+        name_width = max(len(row[0]) for row in rows)
+        shape_width = max(len(row[1]) for row in rows)
+        return "\n".join(f"{name:<{name_width}}  {shape:<{shape_width}}  {dtype}" for name, shape, dtype in rows)
 
 
-Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any] | Piece
+def checked_content(context: Context, state: SequenceState, content: Content) -> CheckedContent:
+    """`content` as it would continue that state, which stays as it is."""
+    if isinstance(content, Mapping):
+        return checked_inputs(context, content, state.conditioning.inputs)
+    if isinstance(content, str):
+        context.tokenizer.refuse_oversize(content, context.length)
+        content = context.tokenizer.encode_after(state.history(), content)
+    elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1 and not _are_floats(content):
+        state.require_room(len(content))  # before a huge list is converted
+    return CheckedContent(token_ids(content, context.vocab_size))
 
 
-def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
+def token_ids(value: Any, vocab_size: int) -> Tokens:
     """An id or a flat run of ids, in a new array. Each is checked before any narrowing could wrap it."""
     if isinstance(value, str | bytes | bytearray | set | frozenset | Mapping):
         raise InputError(f"Token ids must be integers in order, not {type(value).__name__} {reprlib.repr(value)}.")
@@ -42,12 +58,17 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
         raise InputError(f"Token ids must be a flat list, not {reprlib.repr(value)}.") from error
     if ids.ndim != 1:
         raise InputError(f"Token ids must be 1-D, not of shape {list(ids.shape)}. Use a sequence for each row.")
-    if isinstance(value, list | int) and all(type(n) is int for n in (value if isinstance(value, list) else [value])):
-        ids = ids if ids.dtype.kind in "iu" else np.atleast_1d(np.array(value, object))  # too large for 64 bits
-    elif ids.size and (ids.dtype.kind not in "iu" or (isinstance(value, list) and _BOOLS & set(map(type, value)))):
+
+    has_integer_dtype = ids.dtype.kind in "iu"
+    members = value if isinstance(value, list) else [value]
+    if all(type(member) is int for member in members):
+        if not has_integer_dtype:  # too large for 64 bits
+            ids = np.array(members, object)
+    elif ids.size and (not has_integer_dtype or _BOOLS & set(map(type, members))):
         if isinstance(ids[0], Mapping):
             raise InputError("Messages are not token ids. Apply the chat template with model.prepare(messages).")
         raise InputError(f"Token ids must be integers, not {reprlib.repr(value)}.{_REMEDIES.get(ids.dtype.kind, '')}")
+
     outside = np.flatnonzero((ids < 0) | (ids >= vocab_size))
     if outside.size:
         raise InputError(
@@ -57,49 +78,61 @@ def token_ids(value: Any, vocab_size: int) -> NDArray[np.int64]:
     return ids.astype(np.int64)
 
 
-def piece_of_inputs(inputs: Mapping[str, Any], context: Context, fixed: Container[str] = ()) -> Piece:
+def checked_inputs(context: Context, inputs: Mapping[str, Any], fixed: Container[str] = ()) -> CheckedContent:
     """The content of `Inputs`, or of what a transformers tokenizer or processor returns for one text.
 
-    `fixed` names the inputs that the sequence was given for its whole life.
+    Its images are encoded now. `fixed` names the inputs that the sequence was given for its whole life.
     """
-    ports, spans = context.ports, list[Span]()
-    if context.read_images:
-        inputs, spans = context.read_images(inputs)
-    if unknown := [name for name in inputs if name not in ("input_ids", "attention_mask", *ports.token_axes)]:
-        raise InputError(f"This model takes no input {unknown[0]!r}. Remove it from the inputs.")
-    for name in (name for name in inputs if name in fixed):
-        raise InputError(f"This sequence has {name!r} from its inputs=. Pass it there or with the content, not both.")
+    io = context.io
+    images: list[ImageSpan] = []
+    if context.encode_images:
+        inputs, images = context.encode_images(inputs)
+    for name in inputs:
+        if name not in ("input_ids", "attention_mask", *io.token_axes):
+            raise InputError(f"This model takes no input {name!r}. Remove it from the inputs.")
+    for name in inputs:
+        if name in fixed:
+            raise InputError(
+                f"This sequence has {name!r} from its inputs=. Pass it there or with the content, not both."
+            )
     ids = _ids_of_inputs(inputs, context.vocab_size)
-    rows = {name: ports.rows(name, inputs[name]) for name in ports.token_axes if name in inputs and len(ids)}
-    for name in (name for name in rows if len(rows[name]) != len(ids)):
-        raise InputError(f"{name} has {len(rows[name])} positions and input_ids has {len(ids)}. Edit them together.")
+    token_inputs = {name: io.tokens_first(name, inputs[name]) for name in io.token_axes if name in inputs and len(ids)}
+    for name, rows in token_inputs.items():
+        if len(rows) != len(ids):
+            raise InputError(f"{name} has {len(rows)} positions and input_ids has {len(ids)}. Edit them together.")
     if context.embedder:
-        context.embedder.check(spans)
-    if ports.sees_images and (spans or IMAGE_MASK in rows):
-        rows[IMAGE_MASK] = _image_mask(rows.get(IMAGE_MASK), spans)
-    return Piece(
-        ids, tuple(replace(each, features=context.stage.device.holding(each.features)) for each in spans), rows
-    )
+        context.embedder.check_width(images)
+    if io.attends_to_images and (images or IMAGE_MASK in token_inputs):
+        token_inputs[IMAGE_MASK] = _image_mask(token_inputs.get(IMAGE_MASK), images)
+    device = context.decoder.stage.device
+    on_device = tuple(dataclasses.replace(image, features=device.holding(image.features)) for image in images)
+    return CheckedContent(ids, on_device, token_inputs)
 
 
-def _image_mask(mask: NDArray[Any] | None, spans: list[Span]) -> NDArray[Any]:
-    """A column for each image."""
-    if mask is None or mask.shape[1] < len(spans) or mask[:, len(spans) :].any():
+def _are_floats(content: object) -> bool:
+    """Such as logits that were appended by mistake, for which an error about the length would mislead."""
+    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
+
+
+def _image_mask(mask: NDArray[Any] | None, images: list[ImageSpan]) -> NDArray[Any]:
+    """[tokens, images], without any further columns of zeros."""
+    if mask is None or mask.shape[1] < len(images) or mask[:, len(images) :].any():
         width = "none" if mask is None else f"one of {mask.shape[1]} columns"
         raise InputError(
-            f"There are {len(spans)} images, so {IMAGE_MASK} needs a column for each, and there is {width}."
+            f"There are {len(images)} images, so {IMAGE_MASK} needs a column for each, and there is {width}."
         )
-    if any(mask[: span.positions[0], index].any() for index, span in enumerate(spans)):
+    if any(mask[: image.positions[0], column].any() for column, image in enumerate(images)):
         raise InputError(f"{IMAGE_MASK} lets a token see a later image, which a rewind would take away. Clear that.")
-    return mask[:, : len(spans)]
+    return mask[:, : len(images)]
 
 
-def _ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> NDArray[np.int64]:
+def _ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> Tokens:
     if "input_ids" not in inputs:
         raise InputError("The inputs have no 'input_ids'.")
     ids = inputs["input_ids"]
     try:
-        shape, mask = np.shape(ids), np.asarray(inputs.get("attention_mask", 1))
+        shape = np.shape(ids)
+        mask = np.asarray(inputs.get("attention_mask", 1))
     except ValueError as error:
         raise InputError("The inputs must hold one flat run of tokens. Use a sequence for each row.") from error
     if not np.all(mask == 1):

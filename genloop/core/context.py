@@ -1,225 +1,289 @@
-"""The caches, their bindings and a lock. Nothing else calls the decoder."""
+"""Computes a model's sequences. `Context.evaluate` turns requests for logits into passes, under the model's lock.
 
-import math
+The context also does whatever else touches the cache: forks, prefix reuse, and freeing rows.
+"""
+
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sized
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from genloop.arrays import Tokens
+from genloop.core.long_rope import LongRope
+from genloop.core.pass_cost import PassCost
 from genloop.core.planner import Planner
-from genloop.errors import NumericsError
-from genloop.executor.conditioning import Span
-from genloop.executor.passes import Chunk, Read
-from genloop.executor.placement import Placement, Route
-from genloop.executor.runner import Feed
-from genloop.kv import recurrent
-from genloop.kv.cache import Slot
-from genloop.kv.prefixes import LivePrefixes, Marks
+from genloop.core.request import LogitsRequest
+from genloop.core.state import SequenceState
+from genloop.errors import InputError
+from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan
+from genloop.executor.executor import Executor
+from genloop.executor.passes import Chunk, Pass
+from genloop.executor.placement import Route
+from genloop.kv.cache import Cache
+from genloop.kv.prefixes import LivePrefixes, PrefixKeys
+from genloop.kv.recurrent import rewind_to_snapshot
 from genloop.loading.decoder import Decoder
-from genloop.manifest import PLACES, TOTAL_LENGTH
-from genloop.runtime.device import Rows
+from genloop.text.tokenizer import Tokenizer
 
-# Encodes the images of some inputs. Returns the other inputs, and the images.
-ImageReader = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[Span]]]
+# Encodes the images among some inputs. Returns the other inputs, and the images.
+ImageEncoder = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[ImageSpan]]]
 
 
 class Context:
+    """Any number of threads may use it, each with states of its own."""
+
     def __init__(
-        self, decoder: Decoder, route: Route, read_images: ImageReader | None = None, prefix_reuse: bool | str = "auto"
+        self,
+        decoder: Decoder,
+        route: Route,
+        tokenizer: Tokenizer,
+        encode_images: ImageEncoder | None = None,
+        prefix_reuse: bool | str = "auto",
     ) -> None:
-        manifest, stage = decoder.manifest, decoder.stage
-        self.vocab_size, self.length, self.eos_ids = manifest.vocab_size, manifest.context_length, manifest.eos_ids
-        self.route, self.read_images, self.stage = route, read_images, stage
-        self._threshold, self._is_hybrid = manifest.long_rope, bool(manifest.names.states)
-        self._limit, self._placement = decoder.logit_limit, Placement(decoder, route)
-        self._feed = feed = self._placement.first
-        self.device, self.cache = self._placement.device, feed.cache
-        self.ports, self.embedder, self._planner = feed.ports, feed.embedder, Planner(decoder, feed.ports)
-        is_plain = not (self._threshold or self._is_hybrid or self.ports.inputs or self.embedder)
-        self._steps = (
-            is_plain and stage.device.reads_inputs_in_place and bool({PLACES, TOTAL_LENGTH} & stage.inputs.keys())
-        )
-        self._is_invariant = all(each.is_invariant for each in (stage, decoder.embedding) if each)
-        self._is_float32 = decoder.prepared.precision == "fp32"
-        self._prefix_reuse = prefix_reuse
-        self._prefixes = LivePrefixes(_cached_marks)
+        self.decoder = decoder
+        self.tokenizer = tokenizer
+        self.encode_images = encode_images
+        self.vocab_size = decoder.manifest.vocab_size
+        self.length = decoder.manifest.context_length
+        self.eos_ids = decoder.manifest.eos_ids
+
+        self._executor = Executor(decoder, route)
+        self.route = route
+        self.device = self._executor.device  # of the cache and the logits
+        self.cache = self._executor.cache
+        self.io = self._executor.io
+        self.embedder = self._executor.embedder
+
         self._lock = threading.RLock()
-        self.calling_back: int | None = None  # the thread whose pass may be inside a callback for a further input
-        self.last_dropped: Slot | None = None  # of a sequence with images, kept for its prefix
+        self._long_rope = LongRope(decoder, self.io)
+        self._planner = Planner(decoder, self.io, self._long_rope)
+        self._is_recurrent = bool(decoder.manifest.names.states)
+        self._steps_need_planning = self._is_recurrent or bool(self._long_rope.threshold)
+        self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
+        self._prefix_reuse = prefix_reuse
+        self._prefixes = LivePrefixes(_cached_keys)
+        self._thread_in_pass: int | None = None  # set only where a pass can call a user's callback
+
+        self.last_dropped: SequenceState | None = None  # a dropped sequence with images, kept for its prefix
+        self.pass_cost = PassCost()
         self.passes = 0
         self.computed_tokens = 0
 
-    def is_invariant(self, slot: Slot) -> bool:
-        """Whether the slot's logits have the same bits however its tokens are cut into passes."""
-        return self._is_invariant and slot.given.adapter is None
+    def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
+        return SequenceState(self.length, conditioning, self.io.checked_outputs(outputs))
 
-    def rounds_by_pass(self, slot: Slot) -> bool:
-        """Whether another cut into passes can move the slot's logits by enough to change its tokens."""
-        return not (self.is_invariant(slot) or self._is_float32)
+    def require_open(self, state: SequenceState) -> None:
+        """Comes first in every operation that a user starts."""
+        if state.catch_up:
+            state.catch_up()
+        if state.closed:
+            raise InputError("This sequence is closed. Make a new one with model.sequence(seq.tokens).")
+        if self._thread_in_pass and self._thread_in_pass == threading.get_ident():
+            raise InputError(
+                "A callback for a further input runs in the middle of a pass, so it cannot use that model's "
+                "sequences. Compute its value from the tokens alone, or with another loaded model."
+            )
 
-    def reuses_prefixes(self, slot: Slot) -> bool:
-        """Whether the slot may start from what unrelated sequences have cached."""
-        return self.is_invariant(slot) if self._prefix_reuse == "auto" else bool(self._prefix_reuse)
+    def require_tokens(self, state: SequenceState) -> None:
+        self.require_open(state)
+        if not state.length:
+            raise InputError("This sequence is empty, so it has no logits. Append a prompt first.")
+
+    # Computing.
+
+    def evaluate(self, requests: list[LogitsRequest]) -> None:
+        """Fills each request's logits, in as few passes as fit. `cached` advances only after a pass has succeeded."""
+        first = requests[0]
+        with self._lock:
+            if first.logits is not None:
+                self._plan_and_run(requests)
+            elif first.state.slot.cached >= len(first.tokens) - 1 and not self._steps_need_planning:
+                self._run_step(first)
+            else:
+                first.logits = self.device.new_rows(1, self.vocab_size)
+                self._plan_and_run(requests)
+                self.device.frozen(first.logits)
+
+    def _run_step(self, request: LogitsRequest) -> None:
+        """One token of one sequence needs no planning."""
+        state = request.state
+        position = len(request.tokens) - 1
+        state.slot.cached = position
+        chunk = Chunk(state.slot, state.conditioning, request.tokens, position, None)
+        self._prefixes.grown.add(state)
+        self._run(Pass([chunk], self.length))
+        state.slot.cached = position + 1
+        state.passes += 1
+        self.computed_tokens += 1
+        request.logits = chunk.logits
+
+    def _plan_and_run(self, requests: list[LogitsRequest]) -> None:
+        with self.device.scope():
+            batches: dict[tuple[bool, Cache, Hashable], list[LogitsRequest]] = {}
+            for request in requests:
+                state = request.state
+                if state.slot.row < 0 and state.conditioning.images:  # an image is long, and often asked about again
+                    self.reuse_prefix(state, request.tokens)
+                cache = self._executor.cache_for(state.slot, state.conditioning, len(request.tokens))
+                batch_key = self._planner.batch_key(request)
+                for is_long, part in self._long_rope.split(request).items():
+                    batches.setdefault((is_long, cache, batch_key), []).append(part)
+            # The short regime goes first, so that a sequence which needs both keeps the long one's cache.
+            for (is_long, cache, _), batch in sorted(batches.items(), key=lambda item: item[0][0]):
+                self._run_batch(batch, cache, is_long)
+
+    def _run_batch(self, requests: list[LogitsRequest], cache: Cache, is_long: bool) -> None:
+        for request in requests:
+            self._prepare_to_grow(request.state, is_long)
+            self._long_rope.extend_partial_prompt(request)
+        slots = [request.state.slot for request in requests]
+        cached_before = slots[0].cached
+        cache.reserve(slots, max(len(request.tokens) for request in requests))
+        for request, slot in zip(requests, slots, strict=True):
+            # The cache has no logits, so the tokens whose logits are wanted are computed even if they are cached.
+            slot.cached = min(slot.cached, len(request.tokens) - len(request.logits))
+            if self._is_recurrent:
+                rewind_to_snapshot(slot)
+            self._long_rope.restart_if_short(request)
+
+        waiting = [request for request in requests if request.remaining]
+        while waiting:
+            planned = self._planner.next_chunks(waiting)
+            self._run(Pass([chunk for _, chunk in planned], self._long_rope.max_positions(is_long), is_long))
+            for request, chunk in planned:
+                chunk.slot.cached = chunk.end
+                request.state.passes += 1
+                self.computed_tokens += chunk.count
+            waiting = [request for request in waiting if request.remaining]
+        if len(requests) == 1:  # with no padding and no move, the positions after the request's are still valid
+            slots[0].cached = max(slots[0].cached, cached_before)
+
+    def _run(self, pass_: Pass) -> None:
+        try:
+            if self.io.inputs:
+                self._thread_in_pass = threading.get_ident()
+            self._executor.run(pass_)
+            self._thread_in_pass = None
+        except BaseException:  # an interrupt could skip a `finally`
+            self._thread_in_pass = None
+            raise
+        self.passes += 1
+
+    def _prepare_to_grow(self, state: SequenceState, is_long: bool) -> None:
+        """Comes before anything that raises the state's `cached`."""
+        self._long_rope.enter_regime(state.slot, is_long)
+        state.slot.forget_stale_snapshots()
+        self._prefixes.grown.add(state)
+
+    # Exactness.
+
+    def is_invariant(self, state: SequenceState) -> bool:
+        """Whether its logits have the same bits however its tokens are cut into passes."""
+        return self._is_invariant and state.conditioning.adapter is None
+
+    def chunking_can_change_tokens(self, state: SequenceState) -> bool:
+        """Whether another cut into passes can move its logits by enough to change a token."""
+        return not self.is_invariant(state) and self.decoder.prepared.precision != "fp32"
+
+    def reuses_prefixes(self, state: SequenceState) -> bool:
+        """Whether it may start from what unrelated sequences have cached."""
+        return self.is_invariant(state) if self._prefix_reuse == "auto" else bool(self._prefix_reuse)
+
+    # Sharing cached positions.
+
+    def fork(self, state: SequenceState) -> SequenceState:
+        twin = state.uncached_copy()
+        self._copy_prefix(twin, state.history()[: state.slot.cached], state, state.length)
+        if state.last_logits is not None:
+            length, logits = state.last_logits
+            with self.device.scope():  # a copy, since the original's next step overwrites its row
+                twin.last_logits = (length, self.device.frozen(logits.copy()))
+        return twin
+
+    def reuse_prefix(self, state: SequenceState, tokens: Tokens) -> None:
+        """Gives the state the longest prefix of `tokens[:-1]` that any sequence has cached, if it may take one."""
+        if not self.reuses_prefixes(state):
+            return
+        with self._lock:
+            self._prepare_to_grow(state, self._long_rope.is_long(len(tokens)))
+            length, source = self._prefixes.longest(_keys_of(state, tokens[:-1]))
+            self._copy_prefix(state, tokens[:-1], source if length > state.slot.cached else None, length)
+
+    def _copy_prefix(self, state: SequenceState, tokens: Tokens, source: SequenceState | None, length: int) -> None:
+        """Gives `state`, which begins with `tokens`, what it lacks of the first `length` positions of `source`.
+
+        If a closed sequence has left a row that begins alike, a new state adopts that row, and only the rest is copied.
+        """
+        slot = state.slot
+        with self._lock:
+            self._prepare_to_grow(state, (source or state).slot.long_rope)
+            cache = self._executor.cache_for(slot, state.conditioning, len(tokens))
+            if slot.row < 0 and self._shares_freed_rows(state):
+                reusable, row = cache.freed_prefixes.longest(_keys_of(state, tokens))
+                if reusable and row is not None:
+                    cache.adopt(slot, row, reusable)
+            if source is not None:
+                length = min(length, source.slot.cached)
+                cache.fill(slot, self._executor.cache_for(source.slot, source.conditioning), source.slot, length)
+                snapshots = {at: snapshot for at, snapshot in source.slot.snapshots.items() if at <= length}
+                slot.snapshots = slot.snapshots | snapshots
+
+    def _shares_freed_rows(self, state: SequenceState) -> bool:
+        return bool(state.prefix_group) or self.reuses_prefixes(state)
+
+    # Freeing memory.
+
+    def evict(self, state: SequenceState) -> None:
+        """Frees the state's row. Its content stays for a later sequence to adopt, until the row is needed."""
+        with self._lock:
+            is_reusable = state.slot.cached and not self._is_recurrent and self._shares_freed_rows(state)
+            self._executor.release(state.slot, state.conditioning, _cached_keys(state) if is_reusable else None)
+
+    def close(self, state: SequenceState) -> None:
+        """Only its tokens stay readable."""
+        if not state.closed:
+            self.require_open(state)
+        state.last_logits = None
+        state.last_outputs = None
+        state.closed = True
+        self.evict(state)
+        state.conditioning = UNCONDITIONED  # an encoder's output and images' features are large
+
+    def trim(self) -> None:
+        """Gives back the memory that no open sequence uses."""
+        with self._lock:
+            self.last_dropped = None
+            self._executor.trim()
 
     def keep_cache_for(self, queue: Sized) -> None:
         """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
         with self._lock:
-            self._placement.queues.add(queue)
+            self._executor.keep_caches_for(queue)
 
-    def evaluate(self, reads: list[Read]) -> None:
-        """Fills each read's logits, in as few passes as fit. A slot's `cached` advances only after a pass succeeds."""
-        with self._lock, self.device.scope():
-            groups: dict[tuple[bool, Feed, Hashable], list[Read]] = {}
-            for whole in reads:
-                if whole.slot.row < 0 and whole.slot.given.spans:  # an image is long, and often asked about again
-                    self.reuse(whole.slot, whole.tokens)
-                feed = self._placement.feed_of(whole.slot, len(whole.tokens))
-                company = self._planner.company(whole)
-                for long, read in whole.sides(self._threshold).items() if self._threshold else [(False, whole)]:
-                    groups.setdefault((long, feed, company), []).append(read)
-            for (long, feed, _), group in sorted(groups.items(), key=lambda item: item[0][0]):
-                self._evaluate(feed, group, long)
+    # Saving and restoring.
 
-    def _evaluate(self, feed: Feed, reads: list[Read], long: bool) -> None:
-        for read in reads:
-            self._take_side(read.slot, long)
-            self._prefixes.grown.add(read.slot)
-            if long and self._planner.picks_tables and read.whole is not None and len(read.tokens) <= self._threshold:
-                read.tokens = read.whole[: self._threshold + 1]
-        held = reads[0].slot.cached
-        feed.cache.reserve([read.slot for read in reads], max(len(read.tokens) for read in reads))
-        for read in reads:
-            slot = read.slot
-            slot.cached = min(slot.cached, len(read.tokens) - len(read.logits))
-            if self._is_hybrid:
-                recurrent.fall_back(slot)
-            if long and self._planner.picks_tables and slot.cached < self._threshold:
-                slot.cached = 0
-        waiting = [read for read in reads if read.remaining]
-        while waiting:
-            chunks = self._planner.next_pass(waiting)
-            self._run(feed, chunks)
-            self.passes += 1
-            for chunk in chunks:
-                if len(chunk.logits) and not abs(float(chunk.logits.max())) <= self._limit:  # as NaN never is
-                    raise self._overflow(self.device.to_host(chunk.logits, copy=False), len(chunk.history))
-                chunk.slot.cached += len(chunk.tokens)
-                chunk.slot.passes += 1
-                self.computed_tokens += len(chunk.tokens)
-            waiting = [read for read in waiting if read.remaining]
-        if len(reads) == 1:  # with no padding and no move, what lay beyond the read is untouched
-            reads[0].slot.cached = max(reads[0].slot.cached, held)
-
-    def _run(self, feed: Feed, chunks: list[Chunk]) -> None:
-        try:
-            self.calling_back = threading.get_ident() if self.ports.inputs else None
-            feed.run(chunks)
-            self.calling_back = None
-        except BaseException:  # an interrupt could skip a `finally`
-            self.calling_back = None
-            raise
-
-    @staticmethod
-    def _take_side(slot: Slot, long: bool) -> None:
-        """Comes before anything that raises `cached`."""
-        if slot.long != long:
-            slot.cached, slot.long = 0, long
-        slot.forget_stale_snapshots()
-
-    def next_logits(self, slot: Slot, tokens: NDArray[np.int64], length: int) -> Rows:
-        """The read-only row after `tokens[:length]`. The next call for this slot may overwrite it."""
-        position = length - 1
-        if not self._steps or slot.cached < position or slot.given.adapter:
-            rows = self.device.new_rows(1, self.vocab_size)
-            self.evaluate([Read(slot, tokens[:length], rows)])
-            return self.device.frozen(rows[0])
+    def download(self, state: SequenceState) -> list[NDArray[Any]]:
+        """Its cached positions, as `Cache.download` gives them. Without their recurrent state they are of no use."""
         with self._lock:
-            stepper = self._feed.stepper(slot, length)
-            slot.cached = position
-            if not stepper.run(tokens.item(position), position):
-                raise self._overflow(stepper.logits[None], length)
-            slot.cached = length
-            self._prefixes.grown.add(slot)
-            slot.passes += 1
-            self.passes += 1
-            self.computed_tokens += 1
-            return stepper.logits
-
-    def share(self, slot: Slot, tokens: NDArray[np.int64], source: Slot | None, length: int) -> None:
-        """Gives `slot`, which is for `tokens`, what it lacks of the first `length` positions of `source`.
-
-        If a closed sequence has left a row that begins alike, a new slot takes that row, and only the rest is copied.
-        """
-        with self._lock:
-            self._take_side(slot, source.long if source else slot.long)
-            self._prefixes.grown.add(slot)
-            cache = self._placement.feed_of(slot, len(tokens)).cache
-            if slot.row < 0 and self._takes_leftovers(slot):
-                reusable, row = cache.leftovers.longest(_marks(slot, tokens))
-                if reusable and row is not None:
-                    cache.adopt(slot, row, reusable)
-            if source:
-                length = min(length, source.cached)
-                cache.fill(slot, self._placement.feed_of(source).cache, source, length)
-                slot.snapshots = slot.snapshots | {n: state for n, state in source.snapshots.items() if n <= length}
-
-    def _takes_leftovers(self, slot: Slot) -> bool:
-        return bool(slot.family) or self.reuses_prefixes(slot)
-
-    def reuse(self, slot: Slot, tokens: NDArray[np.int64]) -> None:
-        """Gives `slot` the longest prefix of `tokens`, but for the last one, that is cached anywhere, if it may."""
-        if not self.reuses_prefixes(slot):
-            return
-        with self._lock:
-            self._take_side(slot, 0 < self._threshold < len(tokens))
-            length, source = self._prefixes.longest(_marks(slot, tokens[:-1]))
-            self.share(slot, tokens[:-1], source if length > slot.cached else None, length)
-
-    def release(self, slot: Slot) -> None:
-        """What the slot has cached stays for a later sequence to reuse, until its row is needed."""
-        with self._lock:
-            is_reusable = slot.cached and not self._is_hybrid and self._takes_leftovers(slot)
-            self._placement.release(slot, _cached_marks(slot) if is_reusable else None)
-
-    def trim(self) -> None:
-        with self._lock:
-            self.last_dropped = None
-            for feed in self._placement.feeds:
-                feed.cache.trim()
-
-    def download(self, slot: Slot, length: int) -> list[NDArray[Any]]:
-        """Nothing for a hybrid, whose keys and values are of no use without its state."""
-        with self._lock:
-            if self._is_hybrid or slot.long != (0 < self._threshold < length):
+            if self._is_recurrent or state.slot.long_rope != self._long_rope.is_long(state.length):
                 return []
-            return self._placement.feed_of(slot).cache.download(slot, length)
+            return self._executor.cache_for(state.slot, state.conditioning).download(state.slot, state.length)
 
-    def upload(self, slot: Slot, parts: list[Any], length: int) -> bool:
+    def upload(self, state: SequenceState, parts: list[Any]) -> bool:
+        """Puts back what `download` gave. False if that does not have this cache's shape."""
         with self._lock:
-            self._take_side(slot, 0 < self._threshold < length)
-            self._prefixes.grown.add(slot)
-            return self._placement.feed_of(slot, length).cache.upload(slot, parts, length)
-
-    def _overflow(self, logits: NDArray[np.float32], end: int) -> NumericsError:
-        """For rows of which the last follows `end` tokens."""
-        index, peak = next((i, peak) for i, peak in enumerate(logits.max(axis=1)) if not abs(peak) <= self._limit)
-        what = "NaN" if math.isnan(peak) else peak if math.isinf(peak) else f"{peak:.3g}, past the range of float16"
-        return NumericsError(
-            f"The decoder's logits at position {end - len(logits) + index} are {what}. "
-            "The weights are damaged or the model overflows: export it again, or at a higher precision."
-        )
+            self._prepare_to_grow(state, self._long_rope.is_long(state.length))
+            cache = self._executor.cache_for(state.slot, state.conditioning, state.length)
+            return cache.upload(state.slot, parts, state.length)
 
 
-def _marks(slot: Slot, tokens: NDArray[np.int64]) -> Marks:
-    marks = slot.given.marks(tokens, slot.long)
-    return marks ^ slot.family if slot.family else marks
+def _keys_of(state: SequenceState, tokens: Tokens) -> PrefixKeys:
+    keys = state.conditioning.prefix_keys(tokens, state.slot.long_rope)
+    return keys ^ state.prefix_group if state.prefix_group else keys
 
 
-def _cached_marks(slot: Slot) -> Marks:
-    if slot.label is None:
-        return np.empty(0, np.int64)
+def _cached_keys(state: SequenceState) -> PrefixKeys:
     # Another thread lowers `cached` before it changes a token or an image, so `cached` is read again afterwards.
-    marks = _marks(slot, slot.label[: slot.cached].copy())
-    return marks[: slot.cached]
+    keys = _keys_of(state, state.ids[: state.slot.cached].copy())
+    return keys[: state.slot.cached]

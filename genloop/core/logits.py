@@ -1,53 +1,120 @@
-"""Logits for several sequences at once, and ahead of their ends."""
+"""The usual questions about logits. Each builds requests and hands them to `Context.evaluate`."""
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from genloop.core.state import CachedSequence
-from genloop.executor.passes import Read
+from genloop.arrays import Logits
+from genloop.core.context import Context
+from genloop.core.request import LogitsRequest
+from genloop.core.state import SequenceState
 from genloop.runtime.device import Rows
 
-
-def read_logits(sequences: Sequence[CachedSequence], counts: list[int], others: Sequence[Read] = ()) -> Rows:
-    """For each of a model's distinct sequences, `count` rows from its last token on, computed together, in order.
-
-    The rows after the first are for tokens that have been written ahead.
-    """
-    context = sequences[0]._context
-    result = context.device.new_rows(sum(counts), context.vocab_size)
-    reads = list(others)
-    start = 0
-    for sequence, count in zip(sequences, counts, strict=True):
-        reads += sequence._reads_for(result[start : start + count], len(sequence) + count - 1)
-        start += count
-    if reads:
-        context.evaluate(reads)
-    return result
+Prefill = tuple[SequenceState, int]  # a sequence whose prompt is being read, and how many more of its tokens to cache
 
 
-def read_ahead(
-    sequences: Sequence[CachedSequence], drafts: list[list[int]], prefills: Sequence[tuple[CachedSequence, int]] = ()
+def next_logits(context: Context, state: SequenceState) -> Rows:
+    """[vocab]: the read-only row after the last token. The state keeps it, and its next step may overwrite it."""
+    if state.catch_up:
+        state.catch_up()
+    if state.last_logits is None or state.last_logits[0] != state.length:
+        context.require_tokens(state)
+        state.last_logits = None  # its row may be the buffer that this pass writes
+        if state.watched_outputs:
+            return _step_with_outputs(context, state, state.watched_outputs)
+        request = LogitsRequest(state, state.ids[: state.length])
+        context.evaluate([request])
+        state.last_logits = (state.length, request.logits[0])
+    return state.last_logits[1]
+
+
+def last_logits(context: Context, state: SequenceState, count: int) -> Logits:
+    """[count, vocab]: a row after each of the last tokens."""
+    rows = context.device.new_rows(count, context.vocab_size)
+    _evaluate(context, _requests_for(context, state, rows, state.length))
+    return context.device.to_host(rows, copy=False)
+
+
+def logits_before(context: Context, state: SequenceState, end: int, count: int) -> Logits:
+    """[count, vocab]: a row after each of the last tokens before `end`, which may lie in what was written ahead."""
+    rows = context.device.new_rows(count, context.vocab_size)
+    context.evaluate([LogitsRequest(state, state.ids[:end], rows)])
+    return context.device.to_host(rows, copy=False)
+
+
+def extra_output(context: Context, state: SequenceState, name: str) -> NDArray[Any]:
+    """That output at the last token. Unless the state watches it, this costs a step."""
+    known = state.last_outputs
+    if known is None or known[0] != state.length or name not in known[1]:
+        _step_with_outputs(context, state, (*state.watched_outputs, name))
+    assert state.last_outputs is not None
+    return np.array(state.last_outputs[1][name])
+
+
+def batch_logits(context: Context, states: Sequence[SequenceState]) -> Logits:
+    """[states, vocab]: the row after each one's last token, computed together. The states are distinct."""
+    return context.device.to_host(_rows_from_ends(context, states, [1] * len(states), []), copy=False)
+
+
+def draft_logits(
+    context: Context, states: Sequence[SequenceState], drafts: list[list[int]], prefills: Sequence[Prefill] = ()
 ) -> list[Rows]:
-    """For each sequence, the rows after its last token and after each token of its draft.
+    """For each state, [1 + draft, vocab]: the rows after its last token and after each token of its draft.
 
-    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. In the
-    same pass, each sequence of `prefills` caches that many more of its tokens.
+    The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. The
+    `prefills` share the same passes.
     """
-    others = []
-    for sequence, count in prefills:
-        context, slot = sequence._context, sequence._slot
-        if sequence._uncached:
-            whole, nothing = sequence._history(), context.device.new_rows(0, context.vocab_size)
-            others.append(Read(slot, whole[: slot.cached + count], nothing, whole=whole))
-    if not sequences:
-        if others:
-            context.evaluate(others)
-        return []
-    for sequence, draft in zip(sequences, drafts, strict=True):
+    prefill_requests = []
+    for state, count in prefills:
+        if state.uncached:
+            prompt = state.history()
+            no_rows = context.device.new_rows(0, context.vocab_size)
+            part = prompt[: state.slot.cached + count]
+            prefill_requests.append(LogitsRequest(state, part, no_rows, whole_prompt=prompt))
+    for state, draft in zip(states, drafts, strict=True):
         if draft:
-            sequence._write_ahead(np.array(draft, np.int64))
+            state.write_ahead(np.array(draft, np.int64))
     counts = [len(draft) + 1 for draft in drafts]
-    rows = read_logits(sequences, counts, others)
+    rows = _rows_from_ends(context, states, counts, prefill_requests)
     return [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
+
+
+def _rows_from_ends(
+    context: Context, states: Sequence[SequenceState], counts: list[int], others: list[LogitsRequest]
+) -> Rows:
+    """[sum(counts), vocab]. For each state, the row after its last token, and then those for what is written ahead."""
+    rows = context.device.new_rows(sum(counts), context.vocab_size)
+    requests = list(others)
+    first = 0
+    for state, count in zip(states, counts, strict=True):
+        requests += _requests_for(context, state, rows[first : first + count], state.length + count - 1)
+        first += count
+    _evaluate(context, requests)
+    return rows
+
+
+def _requests_for(context: Context, state: SequenceState, rows: Rows, end: int) -> list[LogitsRequest]:
+    """What is needed to fill `rows` for the tokens before `end`. A first row that the state has kept is copied in."""
+    if state.last_logits is not None and state.last_logits[0] == end - len(rows) + 1:
+        with context.device.scope():
+            rows[0] = state.last_logits[1]
+            rows = rows[1:]
+    return [LogitsRequest(state, state.ids[:end], rows)] if len(rows) else []
+
+
+def _evaluate(context: Context, requests: list[LogitsRequest]) -> None:
+    if requests:
+        context.evaluate(requests)
+
+
+def _step_with_outputs(context: Context, state: SequenceState, names: tuple[str, ...]) -> Rows:
+    outputs = dict.fromkeys(names)
+    rows = context.device.new_rows(1, context.vocab_size)
+    context.evaluate([LogitsRequest(state, state.history(), rows, outputs)])
+    row = context.device.frozen(rows[0])
+    state.last_logits = (state.length, row)
+    state.last_outputs = (state.length, outputs)
+    return row

@@ -1,74 +1,74 @@
-"""Which chunks go into a pass together, and how long each may be."""
+"""Decides which requests can share a pass, and how many tokens each gets in the next one."""
 
 from collections.abc import Hashable
 
-from genloop.errors import DeviceError, ModelError
-from genloop.executor.decoder_io import Ports
-from genloop.executor.passes import PASS_TOKENS, Chunk, Read
+from genloop.core.long_rope import LongRope
+from genloop.core.request import LogitsRequest
+from genloop.executor.decoder_io import DecoderIO
+from genloop.executor.passes import PASS_TOKENS, Chunk
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 
 
 class Planner:
-    def __init__(self, decoder: Decoder, ports: Ports) -> None:
-        self._decoder, self._manifest, self._stage, self._ports = decoder, decoder.manifest, decoder.stage, ports
-        # Such a graph picks its rotary tables by the longest row that it sees.
-        self.picks_tables = bool(decoder.manifest.long_rope and not decoder.tables[True])
+    def __init__(self, decoder: Decoder, io: DecoderIO, long_rope: LongRope) -> None:
+        self._decoder = decoder
+        self._io = io
+        self._long_rope = long_rope
 
-    def company(self, read: Read) -> Hashable:
-        """Equal for reads that can share a pass."""
-        given = read.slot.given
-        packs_source = PLACES in self._stage.inputs and given.encoded and not given.inputs and not given.rows
-        is_alone = self._manifest.names.states or self.picks_tables or (self._ports.inputs and not packs_source)
-        return read.slot if is_alone or read.outputs else given.key
+    def batch_key(self, request: LogitsRequest) -> Hashable:
+        """Requests can share a pass only if this is equal: their adapter and encoder output must be the same."""
+        return request.state if self._runs_alone(request) else request.state.conditioning.key
 
-    def next_pass(self, reads: list[Read]) -> list[Chunk]:
-        """Short reads go whole, long ones split what is left, and one image's features go in."""
-        chunks, image, budget = [], None, self._stage.pass_tokens or PASS_TOKENS
-        reads = sorted(reads, key=lambda read: read.remaining)[:budget]
-        for index, read in enumerate(reads):
-            chunk = read.chunk(self._length(read, max(budget // (len(reads) - index), 1)))
-            key = next((span.key for span, _ in chunk.spans), None) if self._decoder.embedding else None
-            if key is None or key == (image := image or key):
-                chunks.append(chunk)
-                budget -= len(chunk.tokens)
-        return chunks
+    def next_chunks(self, requests: list[LogitsRequest]) -> list[tuple[LogitsRequest, Chunk]]:
+        """The next pass. Short requests go in whole, and long ones share the tokens that are left."""
+        budget = self._decoder.stage.pass_tokens or PASS_TOKENS
+        shortest_first = sorted(requests, key=lambda request: request.remaining)[:budget]
+        planned = []
+        image_in_pass = None  # the embedding stage takes one image's features in a pass
+        for index, request in enumerate(shortest_first):
+            share = max(budget // (len(shortest_first) - index), 1)
+            chunk = request.next_chunk(self._chunk_length(request, share))
+            image = self._embedded_image(chunk)
+            if image and image_in_pass and image != image_in_pass:
+                continue
+            image_in_pass = image or image_in_pass
+            planned.append((request, chunk))
+            budget -= chunk.count
+        return planned
 
-    def _length(self, read: Read, budget: int) -> int:
-        slot, count = read.slot, min(read.remaining, budget)
-        is_first = self._decoder.first_pass and not slot.cached and not slot.given.adapter
-        if slot.given.inputs and self._ports.steps_singly(slot.given):
+    def _runs_alone(self, request: LogitsRequest) -> bool:
+        if request.outputs or self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
+            return True
+        if not self._io.inputs:
+            return False
+        # Extra inputs have a batch of one. Only the native attention lets several sequences read one encoder output.
+        conditioning = request.state.conditioning
+        has_only_encoder_output = conditioning.encoder_output and not (conditioning.inputs or conditioning.token_inputs)
+        return not (has_only_encoder_output and PLACES in self._decoder.stage.inputs)
+
+    def _embedded_image(self, chunk: Chunk) -> str | None:
+        """The key of the image whose features the chunk needs, if any."""
+        images = chunk.images if self._decoder.embedding else []
+        return images[0][0].key if images else None
+
+    def _chunk_length(self, request: LogitsRequest, share: int) -> int:
+        decoder = self._decoder
+        conditioning = request.state.conditioning
+        cached = request.state.slot.cached
+        uses_first_pass_graph = decoder.first_pass is not None and not cached and not conditioning.adapter
+        count = min(request.remaining, share)
+        if conditioning.inputs and self._io.needs_single_tokens(conditioning):
             count = 1
-        elif is_first and not self._stage.pass_tokens:
-            count = read.remaining
-        elif self._manifest.single_steps and not is_first:
+        elif uses_first_pass_graph and not decoder.stage.pass_tokens:
+            count = request.remaining  # the other graph would take the rest one token at a time
+        elif decoder.manifest.single_steps and not uses_first_pass_graph:
             count = 1
-        if read.outputs and count == read.remaining:  # they are read from a pass over one token
+        if request.outputs and count == request.remaining:  # extra outputs are read from a pass over one token
             count = max(count - 1, 1)
-        if self._decoder.embedding and len(slot.given.spans) > 1 and len(spans := read.chunk(count).spans) > 1:
-            span, rows = spans[1]
-            count = int(span.positions[rows.start]) - slot.cached
-        if self.picks_tables and slot.long and not slot.cached and count <= self._manifest.long_rope:
-            count = self._past_the_threshold(read)
-        return count
-
-    def _past_the_threshold(self, read: Read) -> int:
-        count, given = self._manifest.long_rope + 1, read.slot.given
-        if (self._stage.pass_tokens or count) < count:
-            raise DeviceError(
-                f"This graph needs a pass of {count} tokens, and {self._stage.device.name} computes long passes "
-                "wrongly. Use device='cpu', or load the safetensors checkpoint."
-            )
-        has_images = self._decoder.embedding and len(read.chunk(count).spans) > 1
-        if (
-            has_images
-            or (self._manifest.single_steps and given.adapter)
-            or self._ports.steps_singly(given)
-            or (read.outputs and count == read.remaining)
-        ):
-            raise ModelError(
-                f"This graph picks its own rotary tables, so it needs one pass over the first {count} tokens, which "
-                "several images, a callback, an adapter or a further output there rule out. Load the safetensors "
-                "checkpoint, or an onnxruntime-genai export."
-            )
-        return count
+        if decoder.embedding and len(conditioning.images) > 1:
+            images = request.next_chunk(count).images
+            if len(images) > 1:  # the chunk ends before its second image
+                second, rows = images[1]
+                count = int(second.positions[rows.start]) - cached
+        return self._long_rope.chunk_length(request, count)

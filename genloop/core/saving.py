@@ -4,8 +4,7 @@ import json
 import os
 import stat
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,37 +13,38 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from genloop.core.conditioner import Conditioner
 from genloop.core.content import token_ids
 from genloop.core.context import Context
-from genloop.core.state import CachedSequence
+from genloop.core.identity import Identity
+from genloop.core.logits import next_logits
+from genloop.core.state import CheckedContent, SequenceState
 from genloop.errors import InputError, ModelError
-from genloop.executor.conditioning import IMAGE_MASK, NOTHING, Given, Piece, Span, array_digest
+from genloop.executor.conditioning import IMAGE_MASK, Conditioning, ImageSpan, array_digest
 from genloop.runtime.device import Device
 from genloop.storage.atomic import replacing
 from genloop.storage.files import require_file
 
 FORMAT = "genloop.sequence"
-PLAIN, WITH_GIVEN = "1", "2"  # versions; the first is written wherever it is enough
-_GROUPS = ("cache.", "source.", "inputs.", "rows.")
+VERSION = "2"
+_READABLE_VERSIONS = ("1", VERSION)  # version 1 has only tokens and a cache
+_FACTS = "given"  # the tensor that holds JSON about the conditioning
+_GROUPS = ("cache.", "source.", "inputs.", "rows.")  # prefixes of tensors' names
 _MAX_HEADER = 1 << 24  # bytes
 
-
-@dataclass(frozen=True)
-class Identity:
-    model: str  # a file opens only for the same model
-    cache: str  # and its cache is used only if this is the same too
+Tensors = dict[str, NDArray[Any]]
 
 
-def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
-    sequence._require_open()
-    if len(sequence):
-        sequence.device_logits()
-    parts = sequence._context.download(sequence._slot, len(sequence))
-    tensors = {"tokens": sequence._history()} | {f"cache.{i}": part.view(np.uint8) for i, part in enumerate(parts)}
-    metadata = {"format": FORMAT, "version": PLAIN, "model": identity.model, "cache": identity.cache}
-    if sequence._slot.given is not NOTHING or sequence._watched:
-        metadata["version"] = WITH_GIVEN
-        tensors |= {name: _storable(array) for name, array in _given_tensors(sequence).items()}
+def save(context: Context, state: SequenceState, path: Path, identity: Identity) -> None:
+    metadata = {"format": FORMAT, "version": VERSION, "model": identity.model, "cache": identity.cache}
+    context.require_open(state)
+    if state.length:
+        next_logits(context, state)  # so that every token is cached
+    tensors: Tensors = {"tokens": state.history()}
+    for index, part in enumerate(context.download(state)):
+        tensors[f"cache.{index}"] = part.view(np.uint8)
+    for name, array in _conditioning_tensors(context, state).items():
+        tensors[name] = np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None, order="C")
     try:
         with replacing(path) as partial:
             if path.exists() and not _may_be_replaced(path):
@@ -55,144 +55,170 @@ def save(sequence: CachedSequence, path: Path, identity: Identity) -> None:
         raise ModelError(f"Cannot write {path}: {cause}. Choose another path.") from error
 
 
+def restore(conditioner: Conditioner, path: Path, identity: Identity, adapter: Any, callbacks: Any) -> SequenceState:
+    """`adapter` is where the saved adapter is now, or None. `callbacks` are the inputs that no file can hold."""
+    context = conditioner.context
+    saved = _SavedSequence(path, identity)
+    state = context.new_state(saved.conditioning(conditioner, adapter, callbacks), saved.outputs)
+    saved.fill(context, state)
+    return state
+
+
 def _may_be_replaced(path: Path) -> bool:
     """A saved sequence, even one that is cut short, or an empty file such as `tempfile` makes."""
     with path.open("rb") as file:
-        start = file.read(8)
-        header = file.read(min(int.from_bytes(start, "little"), _MAX_HEADER))
+        header_size = file.read(8)
+        header = file.read(min(int.from_bytes(header_size, "little"), _MAX_HEADER))
     try:
-        return not start or json.loads(header)["__metadata__"]["format"] == FORMAT
+        return not header_size or json.loads(header)["__metadata__"]["format"] == FORMAT
     except (ValueError, KeyError, TypeError, RecursionError):
         return False
 
 
-def _given_tensors(sequence: CachedSequence) -> dict[str, NDArray[Any]]:
-    given, device = sequence._slot.given, sequence._context.stage.device
+def _conditioning_tensors(context: Context, state: SequenceState) -> Tensors:
+    conditioning = state.conditioning
+    adapter = conditioning.adapter
     facts = {
-        "adapter": given.adapter and {"path": str(given.adapter.path), "digest": given.adapter.digest},
-        "callbacks": [name for name, value in given.inputs.items() if callable(value)],
-        "outputs": sequence._watched,
-        "images": [span.key for span in given.spans],
+        "adapter": {"path": str(adapter.path), "digest": adapter.digest} if adapter else None,
+        "callbacks": [name for name, value in conditioning.inputs.items() if callable(value)],
+        "outputs": state.watched_outputs,
+        "images": [image.key for image in conditioning.images],
     }
-    tensors = {"given": np.frombuffer(json.dumps(facts).encode(), np.uint8)}
-    tensors |= {f"source.{name}": array for name, array in (given.encoded.source if given.encoded else {}).items()}
-    ports = sequence._context.ports
-    tensors |= {f"inputs.{n}": ports.declared(n, value) for n, value in given.inputs.items() if not callable(value)}
-    tensors |= {f"rows.{name}": ports.declared(name, rows) for name, rows in given.rows.items()}
-    for index, span in enumerate(given.spans):
-        tensors |= {f"positions.{index}": span.positions, f"features.{index}": device.download(span.features)}
+    tensors: Tensors = {_FACTS: np.frombuffer(json.dumps(facts).encode(), np.uint8)}
+    if conditioning.encoder_output:
+        tensors |= {f"source.{name}": array for name, array in conditioning.encoder_output.source.items()}
+    for name, value in conditioning.inputs.items():
+        if not callable(value):
+            tensors[f"inputs.{name}"] = context.io.as_declared(name, value)
+    for name, rows in conditioning.token_inputs.items():
+        tensors[f"rows.{name}"] = context.io.as_declared(name, rows)
+    for index, image in enumerate(conditioning.images):
+        tensors[f"positions.{index}"] = image.positions
+        tensors[f"features.{index}"] = context.decoder.stage.device.download(image.features)
     return tensors
 
 
-def _storable(array: NDArray[Any]) -> NDArray[Any]:
-    return np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None, order="C")
-
-
-class SavedSequence:
+class _SavedSequence:
     """A file that has been read and checked."""
 
-    def __init__(self, path: Path, identity: Callable[[], Identity]) -> None:
+    def __init__(self, path: Path, identity: Identity) -> None:
+        self._path = path
+        self._tensors, metadata = _read(path, identity)
+        self._is_cache_usable = metadata.get("cache") == identity.cache
         try:
-            if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-                raise ModelError(f"{path} is not a regular file. Pass a file that seq.save() wrote.")
-            require_file(path)
-            with safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
-                _check_header(path, metadata, identity())
-                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
-        except FileNotFoundError as error:
-            raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
-        except OSError as error:
-            raise ModelError(f"{path} cannot be read: {error.strerror or error}. Check that file.") from error
-        except (SafetensorError, TypeError) as error:
-            raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
-        if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
-            raise _damaged(path, "its content does not match its checksum")
-        self._path, self._tensors, self._is_ours = path, tensors, metadata.get("cache") == identity().cache
-        try:
-            facts = json.loads(tensors["given"].tobytes()) if "given" in tensors else {}
+            facts = json.loads(self._tensors[_FACTS].tobytes()) if _FACTS in self._tensors else {}
             adapter = facts.get("adapter")
-            self._adapter = (str(adapter["path"]), str(adapter["digest"])) if adapter else None
-            self._callbacks, self.outputs, self._images = (
-                list(map(str, facts.get(key, ()))) for key in ("callbacks", "outputs", "images")
-            )
+            self._adapter_path = str(adapter["path"]) if adapter else None
+            self._adapter_digest = str(adapter["digest"]) if adapter else None
+            self._callback_names = [str(name) for name in facts.get("callbacks", ())]
+            self._image_keys = [str(key) for key in facts.get("images", ())]
+            self.outputs = [str(name) for name in facts.get("outputs", ())]
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise _damaged(path, f"its tensor 'given' is malformed ({error})") from error
-        if not all(key.isascii() for key in self._images):
+            raise _damaged(path, f"its tensor {_FACTS!r} is malformed ({error})") from error
+        if not all(key.isascii() for key in self._image_keys):
             raise _damaged(path, "the key of an image is not a digest")
-        images = {f"{kind}.{index}" for kind in ("features", "positions") for index in range(len(self._images))}
-        for name in ({name for name in tensors if not name.startswith(_GROUPS)} - {"tokens", "given"}) ^ images:
-            raise _damaged(path, f"its tensor {name!r} is {'unexpected' if name in tensors else 'missing'}")
+        self._check_names()
 
-    def _group(self, kind: str) -> dict[str, NDArray[Any]]:
-        return {name[len(kind) + 1 :]: array for name, array in self._tensors.items() if name.startswith(f"{kind}.")}
-
-    def given(self, make: Callable[[Any, Any, Any], Given], adapter: Any, callbacks: Any) -> Given:
-        """`make` takes an adapter, inputs and a source."""
-        if not isinstance(callbacks, Mapping | None) or set(callbacks or ()) != set(self._callbacks):
-            names = ", ".join(self._callbacks) or "there are none"
+    def conditioning(self, conditioner: Conditioner, adapter: Any, callbacks: Any) -> Conditioning:
+        if not isinstance(callbacks, Mapping | None) or set(callbacks or ()) != set(self._callback_names):
+            names = ", ".join(self._callback_names) or "there are none"
             raise InputError(f"inputs must hold the callbacks that {self._path} was saved with, and no more: {names}.")
-        path, digest = self._adapter or (None, None)
-        if path and adapter is None and not os.path.lexists(path):
-            raise ModelError(f"{self._path} needs the adapter that was in {path}. Say where it is now, with adapter=.")
+        if adapter is None:
+            adapter = self._adapter_path
+            if adapter and not os.path.lexists(adapter):
+                raise ModelError(
+                    f"{self._path} needs the adapter that was in {adapter}. Say where it is now, with adapter=."
+                )
         inputs = {**self._group("inputs"), **(callbacks or {})}
-        given = make(path if adapter is None else adapter, inputs or None, self._group("source") or None)
-        if (given.adapter and given.adapter.digest) != digest:
-            was = f"another adapter than is now in {adapter or path}" if digest else "no adapter"
+        conditioning = conditioner.make(adapter, inputs or None, self._group("source") or None)
+        digest = conditioning.adapter.digest if conditioning.adapter else None
+        if digest != self._adapter_digest:
+            was = f"another adapter than is now in {adapter}" if self._adapter_digest else "no adapter"
             raise ModelError(f"{self._path} was saved with {was}. Restore it as it was saved.")
-        return given
+        return conditioning
 
-    def fill(self, sequence: CachedSequence) -> None:
-        context = sequence._context
+    def fill(self, context: Context, state: SequenceState) -> None:
+        """Gives an empty state the tokens, and the cache if it can be used. Otherwise they are computed when needed."""
+        device = context.decoder.stage.device
         try:
             ids = token_ids(self._tensors["tokens"], context.vocab_size)
-            rows = {name: context.ports.rows(name, array) for name, array in self._group("rows").items()}
-            spans = tuple(self._span(index, context.stage.device, len(ids)) for index in range(len(self._images)))
-            if not _fits(piece := Piece(ids, spans, rows), context):
+            token_inputs = {name: context.io.tokens_first(name, array) for name, array in self._group("rows").items()}
+            images = tuple(self._image(index, device, len(ids)) for index in range(len(self._image_keys)))
+            content = CheckedContent(ids, images, token_inputs)
+            if not _fits(content, context):
                 raise _damaged(self._path, "its images and further inputs do not fit each other, or this model")
-            sequence.append(piece)
+            state.extend(content)
         except (InputError, KeyError) as error:
             raise ModelError(f"{self._path} does not fit this model. {error}") from error
         cache = self._group("cache")
-        if cache and self._is_ours and not self._callbacks:  # otherwise the tokens are computed anew, when needed
+        if cache and self._is_cache_usable and not self._callback_names:
             parts = [cache.get(str(index)) for index in range(len(cache))]
-            if not context.upload(sequence._slot, parts, len(sequence)):
+            if not context.upload(state, parts):
                 raise _damaged(self._path, "its cache does not have this model's shape")
 
-    def _span(self, index: int, device: Device, length: int) -> Span:
-        positions, features = self._tensors[f"positions.{index}"], self._tensors[f"features.{index}"]
-        is_rising = (
-            positions.dtype == np.int64 and positions.ndim == 1 and (np.diff([-1, *positions, length]) > 0).all()
-        )
-        if (
-            not is_rising
-            or features.dtype != np.float32
-            or features.ndim != 2
-            or not 0 < len(positions) <= len(features)
-        ):
+    def _check_names(self) -> None:
+        present = {name for name in self._tensors if not name.startswith(_GROUPS)} - {"tokens", _FACTS}
+        expected = {f"{kind}.{index}" for kind in ("features", "positions") for index in range(len(self._image_keys))}
+        if present != expected:
+            name = min(present ^ expected)
+            raise _damaged(self._path, f"its tensor {name!r} is {'unexpected' if name in present else 'missing'}")
+
+    def _group(self, kind: str) -> Tensors:
+        prefix = f"{kind}."
+        return {name.removeprefix(prefix): array for name, array in self._tensors.items() if name.startswith(prefix)}
+
+    def _image(self, index: int, device: Device, length: int) -> ImageSpan:
+        positions = self._tensors[f"positions.{index}"]  # [rows], or fewer
+        features = self._tensors[f"features.{index}"]  # [rows, hidden]
+        has_types = positions.dtype == np.int64 and features.dtype == np.float32
+        has_shapes = positions.ndim == 1 and features.ndim == 2 and 0 < len(positions) <= len(features)
+        if not (has_types and has_shapes and (np.diff([-1, *positions, length]) > 0).all()):
             raise _damaged(self._path, f"its image {index} does not fit its tokens")
         # Features that another precision made must not pass for the ones that this model would make.
-        key = self._images[index] if self._is_ours else array_digest({"features": features})
-        return Span(key, positions, device.upload(features))
+        key = self._image_keys[index] if self._is_cache_usable else array_digest({"features": features})
+        return ImageSpan(key, positions, device.upload(features))
 
 
-def _fits(piece: Piece, context: Context) -> bool:
-    if any(len(rows) > len(piece.ids) for rows in piece.rows.values()):
+def _read(path: Path, identity: Identity) -> tuple[Tensors, dict[str, str]]:
+    """The tensors and the metadata."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+            raise ModelError(f"{path} is not a regular file. Pass a file that seq.save() wrote.")
+        require_file(path)
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_header(path, metadata, identity)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+    except FileNotFoundError as error:
+        raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
+    except OSError as error:
+        raise ModelError(f"{path} cannot be read: {error.strerror or error}. Check that file.") from error
+    except (SafetensorError, TypeError) as error:
+        raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+    if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
+        raise _damaged(path, "its content does not match its checksum")
+    return tensors, metadata
+
+
+def _fits(content: CheckedContent, context: Context) -> bool:
+    if any(len(rows) > len(content.ids) for rows in content.token_inputs.values()):
         return False
-    if context.ports.sees_images:
-        columns = piece.rows[IMAGE_MASK].shape[1] if IMAGE_MASK in piece.rows else 0
-        return columns == len(piece.spans) and len({tuple(span.features.shape) for span in piece.spans}) <= 1
+    if context.io.attends_to_images:
+        columns = content.token_inputs[IMAGE_MASK].shape[1] if IMAGE_MASK in content.token_inputs else 0
+        shapes = {tuple(image.features.shape) for image in content.images}
+        return columns == len(content.images) and len(shapes) <= 1
     if context.embedder:
-        context.embedder.check(list(piece.spans))
-    return bool(context.embedder) or not piece.spans
+        context.embedder.check_width(content.images)
+        return True
+    return not content.images
 
 
 def _check_header(path: Path, metadata: dict[str, str], identity: Identity) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelError(f"{path} is not a saved sequence. Pass a file that seq.save() wrote.")
-    if metadata.get("version") not in (PLAIN, WITH_GIVEN):
+    if metadata.get("version") not in _READABLE_VERSIONS:
         raise ModelError(
-            f"{path} has format {metadata.get('version')}, and this release reads up to {WITH_GIVEN}. Upgrade genloop."
+            f"{path} has format {metadata.get('version')}, and this release reads up to {VERSION}. Upgrade genloop."
         )
     if metadata.get("model") != identity.model:
         raise ModelError(f"{path} was saved from another model. Restore it with the model that saved it.")
@@ -202,8 +228,9 @@ def _damaged(path: Path, cause: str) -> ModelError:
     return ModelError(f"{path} is damaged: {cause}. Remove it, and save the sequence again.")
 
 
-def _checksum(tensors: dict[str, NDArray[Any]]) -> str:
+def _checksum(tensors: Tensors) -> str:
     crc = 0
     for name, tensor in sorted(tensors.items()):
-        crc = zlib.crc32(tensor.tobytes(), zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc))
+        crc = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(tensor.tobytes(), crc)
     return f"{crc:08x}"

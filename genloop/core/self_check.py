@@ -1,7 +1,13 @@
-"""Picks the fastest route that an accelerator really computes correctly, by comparing each with a run on the CPU."""
+"""Compares an accelerator with the CPU before a graph is trusted to it, and remembers the verdict in the disk cache.
+
+A decoder gets the fastest route that is right. Any other stage that is wrong moves to the CPU. Where the CPU cannot run
+a graph, the device is compared with its own plainest run.
+"""
 
 import dataclasses
+import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,81 +16,170 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
+from genloop.arrays import Logits, Tokens
 from genloop.core.context import Context
-from genloop.core.vetting import allowed_difference
-from genloop.errors import DeviceError, GenloopError, ModelError, NumericsError
-from genloop.executor.conditioning import Given
-from genloop.executor.passes import Read
+from genloop.core.request import LogitsRequest
+from genloop.core.state import SequenceState
+from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError
+from genloop.executor.conditioning import UNCONDITIONED, Conditioning
 from genloop.executor.placement import Route
-from genloop.kv.cache import Slot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import TOTAL_LENGTH
+from genloop.runtime.device import Device
 from genloop.runtime.dtypes import is_float
+from genloop.runtime.stage import Stage
 from genloop.storage import store
 from genloop.storage.files import read_json, write_json
+from genloop.text.tokenizer import Tokenizer
+
+# Runs a stage on made-up inputs. Each result is [rows, width], and each of its rows is compared by itself.
+Probe = Callable[[Stage], list[NDArray[Any]]]
 
 # Two sequences' lengths at each pass: a ragged prefill, enough steps to capture and replay, a chunk, and a rewind.
 _SCRIPT = [(5, 3), (6, 4), (7, 5), (8, 6), (9, 7), (10, 8), (13, 9), (11, 7)]
 # Providers switch to other kernels for long passes. WebGPU's attention from 32 tokens on is wrong on Mesa's lavapipe.
 _SHORT_PASS = 16
 _LONG_PASS = 64
-_RESULT = "result.json"
-
-Tokens = NDArray[np.int64]
-Logits = NDArray[np.float32]
+_CHECKED_CODE = ("core", "executor", "kv", "loading", "runtime", "speech", "vision")
 
 
 @dataclass
-class Verdict:
-    """What the disk cache keeps of a check."""
-
-    route: str | None = None  # the name of the first that is right
-    faults: dict[str, str] = field(default_factory=dict)  # of the routes before it
+class _Verdict:
+    passed: str | None = None  # the first way of running the graph that is right
+    faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each way that was tried before it
     long_pass_fault: str | None = None
     cpu_failure: str | None = None  # why the device could only be compared with itself
 
 
-@dataclass(frozen=True)
-class Reference:
-    tokens: list[Tokens]  # a long sequence and a short one
-    logits: list[Logits]  # of each, at every position
-    allowed: float
+def checked_stage(open_on: Callable[[Device], Stage], device: Device, probe: Probe) -> Stage:
+    """An encoder or a vision stage: on `device` if it is right there, else on the CPU, else a DeviceError."""
+    stage = open_on(device)
+    if not device.needs_self_check:
+        return stage
+    files = [stage.graph, *map(Path, stage.sources)]
+    verdict, entry = _remembered(device, stage.name, files, lambda: _judge_stage(stage, open_on, probe))
+    name = stage.name if stage.name == "encoder" else f"{stage.name} stage"
+    if verdict.passed:
+        _warn_if_not_compared(name, device, verdict)
+        return stage
+    [fault] = verdict.faults.values()
+    found = f"{device.name} computes the {name} wrongly ({fault})."
+    if verdict.cpu_failure:
+        found = f"The {name} failed its self-check on {device.name} ({fault}) and on the CPU ({verdict.cpu_failure})."
+    try:
+        stage = open_on(Device())
+    except ModelError as error:
+        raise DeviceError(f"{found} Use another export. To have it checked again, delete {entry}.") from error
+    _warn(f"{found} Running it on the CPU, which is slower.")
+    return stage
 
 
-def choose_route(decoder: Decoder) -> Route:
-    """Raises a DeviceError if no route is right."""
+def checked_route(decoder: Decoder, tokenizer: Tokenizer) -> Route:
+    """The fastest route that is right, or a DeviceError. It also sets the stage's capture and its longest pass."""
     stage = decoder.stage
-    name = stage.device.name
-    if not stage.device.needs_self_check:
+    device = stage.device
+    if not device.needs_self_check:
         return Route.ALTERNATING if decoder.prepared.obstacle else Route.SHARED
-    entry = _checked(decoder, _routes(decoder))
-    verdict = Verdict(**read_json(entry / _RESULT))
+    routes = _candidate_routes(decoder)
+    graphs = [each.graph for each in (stage, decoder.embedding, decoder.first_pass) if each]
+    verdict, entry = _remembered(device, routes, graphs, lambda: _DecoderCheck(decoder, tokenizer).judge(routes))
     faults = "; ".join(f"with {route}, {fault}" for route, fault in verdict.faults.items())
-    if verdict.route is None:
+    if verdict.passed is None:
         raise DeviceError(
-            f"{name} failed its self-check on every route ({faults}). Use device='cpu', or another precision or "
+            f"{device.name} failed its self-check on every route ({faults}). Use device='cpu', or another precision or "
             f"driver. To have it checked again, delete {entry}."
         )
-    route = Route[verdict.route]
+    route = Route[verdict.passed]
     stage.set_capture(route is Route.CAPTURED)
-    if verdict.cpu_failure:
-        warnings.warn(
-            f"The decoder on {name} agrees with itself, but cannot be checked against the CPU: {verdict.cpu_failure}",
-            stacklevel=6,
-        )
+    _warn_if_not_compared("decoder", device, verdict)
     if verdict.long_pass_fault:
         stage.pass_tokens = _SHORT_PASS
-        warnings.warn(
-            f"{name} computes long passes wrongly ({verdict.long_pass_fault}). "
-            f"Reading prompts {_SHORT_PASS} tokens at a time, and running any encoder on the CPU, which is slower.",
-            stacklevel=6,
+        _warn(
+            f"{device.name} computes long passes wrongly ({verdict.long_pass_fault}). "
+            f"Reading prompts {_SHORT_PASS} tokens at a time, and running any encoder on the CPU, which is slower."
         )
     if faults:
-        warnings.warn(f"{name} failed its self-check ({faults}). Using {route.value}, which is slower.", stacklevel=6)
+        _warn(f"{device.name} failed its self-check ({faults}). Using {route.value}, which is slower.")
     return route
 
 
-def _routes(decoder: Decoder) -> list[Route]:
+def _remembered(
+    device: Device, what: object, files: list[Path], judge: Callable[[], _Verdict]
+) -> tuple[_Verdict, Path]:
+    """The verdict, and the cache's entry that holds it. If `judge` raises, as when memory runs out, nothing is kept."""
+
+    def build(folder: Path) -> list[Path]:
+        write_json(folder / "result.json", dataclasses.asdict(judge()))
+        return files
+
+    key = [what, files, device.identity, device.options, ort.__version__, store.code_digest(*_CHECKED_CODE)]
+    entry = store.cached("checks", key, build)
+    return _Verdict(**read_json(entry / "result.json")), entry
+
+
+def _warn_if_not_compared(name: str, device: Device, verdict: _Verdict) -> None:
+    if verdict.cpu_failure:
+        subject = f"The {name} on {device.name}"
+        _warn(f"{subject} agrees with itself, but cannot be checked against the CPU: {verdict.cpu_failure}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=7)  # the caller of `load`
+
+
+def _allowed_difference(precision: str, device: Device) -> float:
+    """The most that rounding may cause, as `_difference` measures it."""
+    if precision == "fp32" and device.keeps_float32:
+        return 0.002
+    return 0.03 if precision in ("fp32", "fp16") else 0.2
+
+
+def _difference(got: NDArray[Any], want: NDArray[Any]) -> float:
+    """The root-mean-square difference of the worst row of [rows, width], as a share of the spread of `want`.
+
+    What is no number, or of another shape, is off by the whole spread.
+    """
+    finite = np.isfinite(want)
+    if got.shape != want.shape or not finite.any():
+        return 1.0
+    least = want[finite].min()  # CTC's logits may be -inf
+    got = np.maximum(got, least).astype(np.float64)
+    want = np.maximum(want, least).astype(np.float64)
+    share = math.sqrt(((got - want) ** 2).mean(axis=1).max()) / max(float(want.std()), 1e-30)
+    return share if math.isfinite(share) else 1.0
+
+
+def _logit_difference(got: Logits, want: Logits) -> float:
+    """Of two rows [vocab]. A shift of a whole row changes no probability, so it does not count."""
+    possible = np.isfinite(want)
+    if (np.isfinite(got) != possible).any():
+        return 1.0
+    rows = np.stack([got[possible], want[possible]]).astype(np.float64)
+    rows -= rows.mean(axis=1, keepdims=True)
+    return _difference(rows[:1], rows[1:])
+
+
+def _judge_stage(stage: Stage, open_on: Callable[[Device], Stage], probe: Probe) -> _Verdict:
+    verdict = _Verdict()
+    device = stage.device
+    wanted = None
+    try:
+        wanted = probe(open_on(Device()))
+    except (InputError, ModelError, NumericsError) as error:
+        verdict.cpu_failure = str(error)
+    try:
+        worst = max(map(_difference, probe(stage), wanted or probe(stage)))
+    except (InputError, ModelError, NumericsError) as error:
+        verdict.faults[device.name] = str(error).rstrip(".")
+        return verdict
+    if worst <= _allowed_difference(stage.precision, device):
+        verdict.passed = device.name
+    else:
+        verdict.faults[device.name] = f"its output is off by {worst:.1%} of its spread"
+    return verdict
+
+
+def _candidate_routes(decoder: Decoder) -> list[Route]:
     """Those that suit the graph and the device, fastest first."""
     stage = decoder.stage
     device = stage.device
@@ -107,44 +202,78 @@ def _routes(decoder: Decoder) -> list[Route]:
     return [Route.SHARED, Route.COPYING]
 
 
-def _checked(decoder: Decoder, routes: list[Route]) -> Path:
-    """The cache's entry that holds the verdict."""
-    device = decoder.stage.device
-    graphs = [stage.graph for stage in (decoder.stage, decoder.embedding, decoder.first_pass) if stage]
+class _DecoderCheck:
+    """Runs a long and a short sequence of random tokens through a real `Context`, so that planning is checked too."""
 
-    def check(folder: Path) -> list[Path]:
-        write_json(folder / _RESULT, dataclasses.asdict(_judge(decoder, routes)))
-        return graphs
+    def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
+        self._decoder = decoder
+        self._tokenizer = tokenizer
+        manifest = decoder.manifest
+        length = min(_LONG_PASS, manifest.context_length)
+        if manifest.long_rope and not decoder.tables[True]:  # past its threshold, such a graph has no short passes
+            length = min(length, manifest.long_rope)
+        long, other = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, length))
+        self._tokens: list[Tokens] = [long, other[:_SHORT_PASS]]
+        self._wanted: list[Logits] = []  # for each sequence, [length, vocab]
 
-    key = [graphs, device.identity, device.options, ort.__version__, routes, store.code_digest("core", "runtime")]
-    return store.cached("checks", key, check)
-
-
-def _judge(decoder: Decoder, routes: list[Route]) -> Verdict:
-    """A DeviceError passes through: lack of memory says nothing about a route, and must not be remembered."""
-    verdict = Verdict()
-    stage = decoder.stage
-    try:
-        reference = _reference(_on_cpu(decoder), _allowed(decoder))
-    except GenloopError as error:
-        verdict.cpu_failure = str(error)
-        stage.set_capture(False)
-        stage.pass_tokens = _SHORT_PASS
+    def judge(self, routes: list[Route]) -> _Verdict:
+        verdict = _Verdict()
+        stage = self._decoder.stage
         try:
-            reference = _reference(decoder, _allowed(decoder))
-        except (ModelError, NumericsError) as own_error:
-            return Verdict(faults={"a plain run": str(own_error).rstrip(".")})
-    for route in routes:
-        stage.set_capture(route is Route.CAPTURED)
-        stage.pass_tokens = _SHORT_PASS
-        fault = _fault(decoder, route, reference, with_script=True)
-        stage.pass_tokens = None
-        if fault is None:
-            verdict.route = route.name
-            verdict.long_pass_fault = _fault(decoder, route, reference, with_script=False)
-            break
-        verdict.faults[route.value] = fault
-    return verdict
+            self._take_reference_from(_on_cpu(self._decoder))
+        except GenloopError as error:
+            verdict.cpu_failure = str(error)
+            stage.set_capture(False)
+            stage.pass_tokens = _SHORT_PASS
+            try:
+                self._take_reference_from(self._decoder)
+            except (ModelError, NumericsError) as own_error:
+                return _Verdict(faults={"a plain run": str(own_error).rstrip(".")})
+        allowed = _allowed_for_decoder(self._decoder)
+        for route in routes:
+            stage.set_capture(route is Route.CAPTURED)
+            stage.pass_tokens = _SHORT_PASS
+            fault = self._fault(route, allowed, with_script=True)
+            stage.pass_tokens = None
+            if fault is None:
+                verdict.passed = route.name
+                verdict.long_pass_fault = self._fault(route, allowed, with_script=False)
+                break
+            verdict.faults[route.value] = fault
+        return verdict
+
+    def _take_reference_from(self, decoder: Decoder) -> None:
+        self._wanted = [self._all_logits(decoder, Route.COPYING, tokens) for tokens in self._tokens]
+
+    def _fault(self, route: Route, allowed: float, *, with_script: bool) -> str | None:
+        """What is wrong with the long sequence, read in the stage's passes, or with the script."""
+        try:
+            got = self._all_logits(self._decoder, route, self._tokens[0])
+            differences = list(map(_logit_difference, got, self._wanted[0]))
+            if with_script:
+                differences += self._script_differences(route)
+        except DeviceError:  # lack of memory says nothing about a route
+            raise
+        except GenloopError as error:
+            return str(error).rstrip(".")
+        worst = max(differences)
+        return f"logits are off by {worst:.1%} of their spread" if worst > allowed else None
+
+    def _all_logits(self, decoder: Decoder, route: Route, tokens: Tokens) -> Logits:
+        context = Context(decoder, route, self._tokenizer)
+        return _read(context, [(_state_of(context, tokens), len(tokens))], len(tokens))[0]
+
+    def _script_differences(self, route: Route) -> list[float]:
+        context = Context(self._decoder, route, self._tokenizer)
+        states = [_state_of(context, tokens) for tokens in self._tokens]
+        differences = []
+        for lengths in _SCRIPT:
+            if max(lengths) > len(self._tokens[0]):
+                continue
+            results = _read(context, list(zip(states, lengths, strict=True)), 1)
+            for got, wanted, length in zip(results, self._wanted, lengths, strict=True):
+                differences.append(_logit_difference(got[0], wanted[length - 1]))
+        return differences
 
 
 def _on_cpu(decoder: Decoder) -> Decoder:
@@ -152,93 +281,54 @@ def _on_cpu(decoder: Decoder) -> Decoder:
     device = decoder.stage.device
     tables = {}
     with device.scope():
-        for long, buffers in decoder.tables.items():
-            tables[long] = {name: np.array(device.download(buffer)) for name, buffer in buffers.items()}
+        for is_long, buffers in decoder.tables.items():
+            tables[is_long] = {name: np.array(device.download(buffer)) for name, buffer in buffers.items()}
     return dataclasses.replace(
         decoder,
         stage=decoder.stage.on_cpu(),
-        embedding=decoder.embedding and decoder.embedding.on_cpu(),
-        first_pass=decoder.first_pass and decoder.first_pass.on_cpu(),
+        embedding=decoder.embedding.on_cpu() if decoder.embedding else None,
+        first_pass=decoder.first_pass.on_cpu() if decoder.first_pass else None,
         tables=tables,
     )
 
 
-def _reference(decoder: Decoder, allowed: float) -> Reference:
-    manifest = decoder.manifest
-    length = min(_LONG_PASS, manifest.context_length)
-    if not decoder.tables[True]:
-        length = min(length, manifest.long_rope or length)  # past it, such a graph has no short passes
-    first, second = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, length))
-    tokens = [first, second[:_SHORT_PASS]]
-    logits = [_read(Context(decoder, Route.COPYING), [Slot()], [row], len(row))[0] for row in tokens]
-    return Reference(tokens, logits, allowed)
-
-
-def _allowed(decoder: Decoder) -> float:
+def _allowed_for_decoder(decoder: Decoder) -> float:
     """Rounded weights are the same on both sides of a comparison. Only rounded activations excuse a difference."""
     import onnx_ir as ir
 
     stage = decoder.stage
-    precisions = [stage.inputs[decoder.manifest.names.cache[0][0]].dtype.name.replace("float", "fp")]
+    cache_type = stage.inputs[decoder.manifest.names.cache[0][0]].dtype
+    precisions = [cache_type.name.replace("float", "fp")]
     if not stage.precision.startswith("int"):
         precisions.append(stage.precision)
     for node in ir.load(stage.graph).graph.all_nodes():
         level = node.attributes.get_int("accuracy_level", 0)
         if level > 1 or node.op_type.startswith(("DynamicQuantize", "QuantizeLinear")):
             precisions.append("int8")
-    return max(allowed_difference(precision, stage.device) for precision in precisions)
+    return max(_allowed_difference(precision, stage.device) for precision in precisions)
 
 
-def _fault(decoder: Decoder, route: Route, reference: Reference, *, with_script: bool) -> str | None:
-    """What is wrong with the long sequence, read in the stage's passes, or with the script."""
-    tokens = reference.tokens[0]
-    try:
-        got = _read(Context(decoder, route), [Slot()], [tokens], len(tokens))[0]
-        shares = list(map(_share, got, reference.logits[0]))
-        if with_script:
-            shares += _script_shares(Context(decoder, route), reference)
-    except DeviceError:
-        raise
-    except GenloopError as error:
-        return str(error).rstrip(".")
-    worst = max(shares)
-    return f"logits are off by {worst:.1%} of their spread" if worst > reference.allowed else None
+def _state_of(context: Context, tokens: Tokens) -> SequenceState:
+    conditioning = UNCONDITIONED
+    if context.io.inputs:
+        conditioning = Conditioning(inputs={name: _varied(ones) for name, ones in context.io.dummy_inputs().items()})
+    state = context.new_state(conditioning)
+    state.write_ahead(tokens)
+    return state
 
 
-def _script_shares(context: Context, reference: Reference) -> list[float]:
-    slots = [Slot(), Slot()]
-    shares = []
-    for lengths in _SCRIPT:
-        if max(lengths) <= len(reference.tokens[0]):
-            prefixes = [row[:length] for row, length in zip(reference.tokens, lengths, strict=True)]
-            for got, want, length in zip(_read(context, slots, prefixes, 1), reference.logits, lengths, strict=True):
-                shares.append(_share(got[0], want[length - 1]))
-    return shares
-
-
-def _share(got: Logits, want: Logits) -> float:
-    """The difference of two rows, as a share of the spread. A token that only one rules out counts as all of it."""
-    possible = np.isfinite(want)
-    if (np.isfinite(got) != possible).any():
-        return 1.0
-    wanted = want[possible].astype(np.float64)
-    return float(np.std(got[possible] - wanted)) / max(float(np.std(wanted)), 1e-30)
-
-
-def _read(context: Context, slots: list[Slot], tokens: list[Tokens], count: int) -> list[Logits]:
+def _read(context: Context, ends: list[tuple[SequenceState, int]], count: int) -> list[Logits]:
+    """For each state, the last `count` rows before that end, from shared passes."""
     device = context.device
-    for slot in slots:
-        if context.ports.inputs and not slot.cached:
-            slot.given = Given(inputs={name: _varied(blank) for name, blank in context.ports.blanks().items()})
-    reads = [
-        Read(slot, row, device.new_rows(count, context.vocab_size)) for slot, row in zip(slots, tokens, strict=True)
+    requests = [
+        LogitsRequest(state, state.ids[:end], device.new_rows(count, context.vocab_size)) for state, end in ends
     ]
-    context.evaluate(reads)
-    return [device.to_host(read.logits, copy=False) for read in reads]
+    context.evaluate(requests)
+    return [device.to_host(request.logits, copy=False) for request in requests]
 
 
-def _varied(blank: Any) -> Any:
+def _varied(ones: Any) -> Any:
     """Attention to a source of equal values would be right with any weights."""
-    if not is_float(blank.dtype):
-        return blank
-    return np.random.default_rng(0).uniform(0, 1, blank.shape).astype(np.float32).astype(blank.dtype)
+    if not is_float(ones.dtype):
+        return ones
+    return np.random.default_rng(0).uniform(0, 1, ones.shape).astype(np.float32).astype(ones.dtype)

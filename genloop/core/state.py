@@ -1,355 +1,160 @@
-"""Tokens, and how many of them the cache holds. Append records, rewind lowers a length, fork copies a prefix."""
+"""A sequence as data: its tokens, its conditioning, and how many of its positions the cache holds.
 
-import threading
-from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass
-from typing import Any, Never, NoReturn, Self
+Nothing here runs the model. Appending records tokens, and rewinding lowers a length. The methods order their
+assignments so that an interrupt between any two loses only work.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from genloop import arguments
-from genloop.arrays import shared_length
-from genloop.core.content import Content, piece_of_inputs, token_ids
-from genloop.core.context import Context
-from genloop.errors import ContextLengthError, InputError
-from genloop.executor.conditioning import NOTHING, Given, Piece
-from genloop.executor.passes import PASS_TOKENS, Read
+from genloop.arrays import Tokens, shared_length
+from genloop.errors import ContextLengthError
+from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan, TokenInputs
 from genloop.kv.cache import Slot
-from genloop.logprobs import logprob
+from genloop.kv.prefixes import PrefixKeys
 from genloop.runtime.device import Rows
-from genloop.text.tokenizer import Tokenizer
-
-Logits = NDArray[np.float32]
 
 
-def _are_floats(content: object) -> bool:
-    """Such as logits, whose length is not what is wrong with them."""
-    return isinstance(content, np.ndarray) and content.dtype.kind == "f"
+@dataclass(frozen=True, eq=False)
+class CheckedContent:
+    """What is appended, once it has been encoded and checked. Its positions count from its own first token."""
+
+    ids: Tokens
+    images: tuple[ImageSpan, ...] = ()
+    token_inputs: TokenInputs = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class OpenConstraint:
-    """The sequence ends inside this constraint's output, which began at `start`."""
+    """Says that the sequence ends inside this constraint's output, so that a later generation can go on with it."""
 
     constraint: object
-    start: int
+    start: int  # the position at which that output began
     matcher: Any = None  # its state at the sequence's end, if that is known. Only this sequence may advance it
 
 
-class CachedSequence:
-    """One thread uses a sequence at a time. Any number of threads may use a model's different sequences."""
+class SequenceState:
+    """One thread uses a state at a time. `slot.cached` says how many of its tokens the cache holds."""
 
-    def __init__(self, context: Context, tokenizer: Tokenizer) -> None:
-        self._context, self._tokenizer = context, tokenizer
-        self._slot = Slot()
-        self._slot.label = np.empty(64, np.int64)
-        self._length = 0
-        self._known: tuple[int, Rows] | None = None  # a length, and the row after that many tokens
-        self._watched: tuple[str, ...] = ()  # further outputs that are computed along with the logits
-        self._outputs: tuple[int, dict[str, Any]] | None = None  # a length, and those outputs at its last token
-        self._version = 0  # counts changes, so that a stream can tell that it was overtaken
-        self._open_constraint: OpenConstraint | None = None
-        self._catch_up: Callable[[], None] | None = None  # generates what an engine still owes this sequence
-        self._closed = False
+    def __init__(
+        self, context_length: int, conditioning: Conditioning = UNCONDITIONED, watched_outputs: tuple[str, ...] = ()
+    ) -> None:
+        self._context_length = context_length
+        self.ids: Tokens = np.empty(64, np.int64)  # the tokens. Past `length` it may hold a draft, which is cached too
+        self.length = 0
+        self.conditioning = conditioning
+        self.slot = Slot()
+        self.watched_outputs = watched_outputs  # extra outputs that are computed along with the logits
 
-    def __len__(self) -> int:
-        if self._catch_up:
-            self._catch_up()
-        return self._length
+        # Values that are kept for a position, each with the length at which it was computed.
+        self.last_logits: tuple[int, Rows] | None = None  # [vocab]
+        self.last_outputs: tuple[int, dict[str, Any]] | None = None
+        self.open_constraint: OpenConstraint | None = None
 
-    def __repr__(self) -> str:
-        return f"<Sequence of {self._length} tokens, {'closed' if self._closed else f'{self._slot.cached} cached'}>"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        slot = getattr(self, "_slot", None)  # Ctrl-C may have cut `__init__` short
-        if slot is not None and slot.given.spans and slot.cached:
-            self._context.last_dropped = slot
-
-    def __copy__(self) -> Self:
-        return self.fork()
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self.fork()
-
-    def __reduce__(self) -> NoReturn:
-        raise InputError("A sequence cannot be pickled. Use seq.save and model.restore, or send seq.tokens.")
+        self.version = 0  # counts changes of the tokens, so that a generation can tell that someone else made one
+        self.passes = 0  # how many it has been in
+        self.prefix_group = 0  # unless 0, it shares cached prefixes only with states that have the same number
+        self.catch_up: Callable[[], None] | None = None  # generates the tokens that an engine still owes it
+        self.closed = False
 
     @property
-    def tokens(self) -> tuple[int, ...]:
-        length = len(self)
-        return tuple(self._ids[:length].tolist())
+    def uncached(self) -> int:
+        """How many of its tokens have yet to be computed."""
+        return max(self.length - self.slot.cached, 0)
 
-    @property
-    def text(self) -> str:
-        return self._tokenizer.decode(self.tokens)
-
-    def append(self, content: Content) -> None:
-        """Adds an id, ids, a str or `Inputs`. It is checked now, and computed when logits are needed."""
-        self._require_open()
-        length = self._length
-        slot = self._slot
-        ids = slot.label
-        if (
-            type(content) is int
-            and 0 <= content < self._context.vocab_size
-            and length < min(len(ids), self._context.length)
-        ):  # a loop's every step, so it takes the short way
-            if slot.cached > length and ids[length] != content:  # it had been read ahead, wrongly
-                slot.cached = length
-            ids[length] = content
-            self._version += 1
-            self._open_constraint = None
-            self._length = length + 1
-        else:
-            self._extend(self._encode(content))
-
-    @arguments.explains_options
-    def rewind(self, steps: int | None = None, *, to: int | None = None) -> None:
-        """Drops the last `steps` tokens, or all but the first `to`."""
-        self._require_open()
-        if (steps is None) == (to is None):
-            raise InputError("Pass either a number of steps, or a length as to=.")
-        length = self._length - arguments.integer("steps", steps) if to is None else arguments.integer("to", to)
-        if not 0 <= length <= self._length:
-            asked = f"by {steps} steps" if to is None else f"to length {to}"
-            raise InputError(
-                f"Cannot rewind {asked}: the sequence has {self._length} tokens, so pass 0 to {self._length}."
-            )
-        if length < self._length:
-            self._truncate(length)
-
-    def fork(self) -> Self:
-        """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
-        self._require_open()
-        twin = self._empty_twin()
-        twin._length = self._length
-        twin._open_constraint = self._constraint_at(self._length)
-        twin._slot.label = self._ids.copy()
-        twin._slot.given = self._slot.given
-        twin._slot.family = self._slot.family
-        twin._watched, twin._outputs = self._watched, self._outputs
-        self._context.share(twin._slot, self._history()[: self._slot.cached], self._slot, self._length)
-        if self._known is not None:
-            with self._context.device.scope():  # a copy, since this sequence's next step overwrites its own
-                twin._known = self._known[0], self._context.device.frozen(self._known[1].copy())
-        return twin
-
-    def close(self) -> None:
-        """Gives the cache row back. The tokens stay readable."""
-        if not self._closed:
-            self._require_open()
-        self._known = None
-        self._outputs = None
-        self._closed = True
-        self._give_up_row()
-        self._slot.given = NOTHING  # an encoder's output and images' features are large
-
-    def logits(self, last: int | None = None, **unknown: Never) -> Logits:
-        """`[vocab]` for the next token, or `[last, vocab]` with a row after each of the last tokens. Yours to edit."""
-        if unknown:
-            arguments.refuse_unknown(unknown, ["last"])
-        if last is None:
-            return self._context.device.to_host(self.device_logits(), copy=True)
-        self._require_tokens()
-        if not 1 <= arguments.integer("last", last) <= self._length:
-            raise InputError(f"last must be from 1 to the sequence's {self._length} tokens, not {last}.")
-        return self._context.device.to_host(self._last_rows(int(last)), copy=False)
-
-    def device_logits(self) -> Rows:
-        """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
-        if self._catch_up:
-            self._catch_up()
-        if self._known is None or self._known[0] != self._length:
-            self._require_tokens()
-            self._known = None  # its row may be the buffer that this pass writes
-            if self._watched:
-                return self._step_with(self._watched)
-            self._known = self._length, self._context.next_logits(self._slot, self._slot.label, self._length)
-        return self._known[1]
-
-    def output(self, name: str) -> NDArray[Any]:
-        """Another of the decoder's outputs at the last token. Unless it is among `outputs=`, that costs a step."""
-        self._require_tokens()
-        self._context.ports.checked_outputs([name])
-        if self._outputs is None or self._outputs[0] != self._length or name not in self._outputs[1]:
-            self._step_with((*self._watched, name))
-        assert self._outputs
-        return np.array(self._outputs[1][name])
-
-    def _step_with(self, names: tuple[str, ...]) -> Rows:
-        device, outputs = self._context.device, dict.fromkeys(names)
-        rows = device.new_rows(1, self._context.vocab_size)
-        self._context.evaluate([Read(self._slot, self._history(), rows, outputs)])
-        self._known, self._outputs = (self._length, device.frozen(rows[0])), (self._length, outputs)
-        return self._known[1]
-
-    def logits_at(self, n: int) -> Logits:
-        """The row after `tokens[: n + 1]`. A negative `n` counts from the end."""
-        self._require_tokens()
-        if not -self._length <= arguments.integer("n", n) < self._length:
-            raise InputError(f"There is no position {n}: the sequence has {self._length} tokens.")
-        end = int(n) % self._length + 1
-        return self.logits() if end == self._length else self._read(end, 1)[0].copy()
-
-    def score(self, content: Content) -> NDArray[np.float32]:
-        """The log-probability of each token of a continuation. The sequence is left as it was."""
-        self._require_tokens()
-        piece, start = self._encode(content), self._length
-        ids = piece.ids
-        self._require_room(len(ids))
-        if not len(ids):
-            return np.empty(0, np.float32)
-        scores = [logprob(self.logits(), ids[0])]
-        # Images and further inputs go with a sequence's own tokens, so such content is appended to a fork.
-        reader = self.fork() if piece.spans or piece.rows else self
-        try:
-            if reader is self:
-                self._write_ahead(ids)
-            else:
-                reader.append(piece)
-            for offset in range(1, len(ids), PASS_TOKENS):  # piecewise, since all the rows at once can be gigabytes
-                targets = ids[offset : offset + PASS_TOKENS]
-                scores += map(logprob, reader._read(start + offset - 1 + len(targets), len(targets)), targets)
-        finally:
-            self._slot.cached = min(self._slot.cached, start)
-        return np.array(scores, np.float32)
-
-    def _empty_twin(self) -> Self:
-        return type(self)(self._context, self._tokenizer)
-
-    def _reuse_prefix(self) -> None:
-        """Starts from the longest prefix that any other sequence of the model, open or closed, has in the cache."""
-        if self._uncached > 1:
-            self._context.reuse(self._slot, self._history())
-
-    def _marks(self) -> NDArray[np.int64]:
-        return self._slot.given.marks(self._history())
-
-    def _become(self, other: Self) -> None:
-        """Takes the content of a sequence that has computed nothing, and keeps the cache as far as the two agree."""
-        self.rewind(to=shared_length(self._marks(), other._marks()))
-        self._extend(Piece(other._history()[self._length :]), other._slot.given)
-
-    def _give_up_row(self) -> None:
-        """The tokens are computed again when they are needed."""
-        self._context.release(self._slot)
-
-    @property
-    def _ids(self) -> NDArray[np.int64]:
-        """The tokens. Past the length, it may hold a draft that the cache has read ahead."""
-        ids: NDArray[np.int64] = self._slot.label
-        return ids
-
-    @property
-    def _uncached(self) -> int:
-        return max(self._length - self._slot.cached, 0)
-
-    def _history(self) -> NDArray[np.int64]:
-        view: NDArray[np.int64] = self._slot.label[: self._length]
+    def history(self) -> Tokens:
+        """A read-only view of the tokens."""
+        view = self.ids[: self.length]
         view.flags.writeable = False
         return view
 
-    def _last_rows(self, count: int) -> Rows:
-        rows = self._context.device.new_rows(count, self._context.vocab_size)
-        self._context.evaluate(self._reads_for(rows, self._length))
-        return rows
+    def prefix_keys(self) -> PrefixKeys:
+        return self.conditioning.prefix_keys(self.history())
 
-    def _reads_for(self, rows: Rows, end: int) -> list[Read]:
-        """What is needed to fill `rows` for the tokens before `end`, after copying in the one row that may be known."""
-        if self._known is not None and self._known[0] == end - len(rows) + 1:
-            with self._context.device.scope():
-                rows[0] = self._known[1]
-                rows = rows[1:]
-        return [Read(self._slot, self._ids[:end], rows)] if len(rows) else []
+    def append(self, token: int) -> None:
+        """Adds one id, which the caller has checked."""
+        length = self.length
+        ids = self.ids
+        if length >= len(ids) or length >= self._context_length:
+            self.extend(CheckedContent(np.array([token], np.int64)))
+            return
+        slot = self.slot
+        if slot.cached > length and ids[length] != token:  # the cache holds a draft that guessed wrongly
+            slot.cached = length
+        ids[length] = token
+        self.version += 1
+        self.open_constraint = None
+        self.length = length + 1
 
-    def _read(self, end: int, count: int) -> Logits:
-        rows = self._context.device.new_rows(count, self._context.vocab_size)
-        self._context.evaluate([Read(self._slot, self._ids[:end], rows)])
-        return self._context.device.to_host(rows, copy=False)
+    def extend(self, content: CheckedContent) -> None:
+        self._extend(content.ids, self.conditioning.extended(self.length, content.images, content.token_inputs))
 
-    def _encode(self, content: Content) -> Piece:
-        if isinstance(content, Piece):
-            return content
-        if isinstance(content, Mapping):
-            return piece_of_inputs(content, self._context, self._slot.given.inputs)
-        if isinstance(content, str):
-            self._tokenizer.refuse_oversize(content, self._context.length)
-            content = self._tokenizer.encode_after(self._history(), content)
-        elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1 and not _are_floats(content):
-            self._require_room(len(content))
-        return Piece(token_ids(content, self._context.vocab_size))
-
-    # The next methods order their steps so that an interrupt between any two loses only work.
-
-    def _write_ahead(self, ids: NDArray[np.int64]) -> None:
+    def write_ahead(self, ids: Tokens) -> None:
         """Puts tokens past the sequence's end, where a pass can read them. They are not appended."""
-        self._require_room(len(ids))
-        end = self._length + len(ids)
-        if end > len(self._ids):
-            self._slot.label = np.resize(self._ids, 2 * end)
-        self._slot.cached = min(self._slot.cached, self._length)
-        self._ids[self._length : end] = ids
+        self.require_room(len(ids))
+        end = self.length + len(ids)
+        if end > len(self.ids):
+            self.ids = np.resize(self.ids, 2 * end)
+        self.slot.cached = min(self.slot.cached, self.length)
+        self.ids[self.length : end] = ids
 
-    def _extend(self, piece: Piece, given: Given | None = None) -> None:
-        self._write_ahead(piece.ids)
-        given = given or self._slot.given.extended(self._length, piece)
-        if len(piece.ids):
-            self._version += 1
-            self._open_constraint = None
-        self._set_content(given, self._length + len(piece.ids))
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens, and what is cached of them."""
+        self.version += 1
+        self.slot.cached = min(self.slot.cached, length)
+        if self.last_logits is not None and self.last_logits[0] > length:
+            self.last_logits = None
+        if self.last_outputs is not None and self.last_outputs[0] > length:
+            self.last_outputs = None
+        self.open_constraint = self._constraint_at(length)
+        self._set_content(self.conditioning.cut(length), length)
 
-    def _truncate(self, length: int) -> None:
-        self._version += 1
-        self._slot.cached = min(self._slot.cached, length)
-        if self._known is not None and self._known[0] > length:
-            self._known = None
-        if self._outputs is not None and self._outputs[0] > length:
-            self._outputs = None
-        self._open_constraint = self._constraint_at(length)
-        self._set_content(self._slot.given.cut(length), length)
+    def become(self, other: "SequenceState") -> None:
+        """Takes another state's tokens and images, and keeps its own cache for as long as the two agree."""
+        shared = shared_length(self.prefix_keys(), other.prefix_keys())
+        if shared < self.length:
+            self.truncate(shared)
+        self._extend(other.history()[shared:], other.conditioning)
 
-    def _set_content(self, given: Given, length: int) -> None:
-        """Either without the other would put images at the wrong tokens, so an interrupt does not part them."""
+    def uncached_copy(self) -> "SequenceState":
+        twin = SequenceState(self._context_length, self.conditioning, self.watched_outputs)
+        twin.ids = self.ids.copy()
+        twin.length = self.length
+        twin.last_outputs = self.last_outputs
+        twin.open_constraint = self._constraint_at(self.length)
+        twin.prefix_group = self.prefix_group
+        return twin
+
+    def require_room(self, count: int) -> None:
+        if self.length + count > self._context_length:
+            raise ContextLengthError(
+                f"{self.length} tokens and {count} more exceed the context length of {self._context_length}. "
+                "Shorten the content, or rewind first."
+            )
+
+    def _extend(self, ids: Tokens, conditioning: Conditioning) -> None:
+        self.write_ahead(ids)
+        if len(ids):
+            self.version += 1
+            self.open_constraint = None
+        self._set_content(conditioning, self.length + len(ids))
+
+    def _set_content(self, conditioning: Conditioning, length: int) -> None:
+        """Either without the other would put images at the wrong tokens, so after an interrupt both are set again."""
         try:
-            self._slot.given = given
-            self._length = length
+            self.conditioning = conditioning
+            self.length = length
         except BaseException:
-            self._slot.given = given
-            self._length = length
+            self.conditioning = conditioning
+            self.length = length
             raise
 
     def _constraint_at(self, length: int) -> OpenConstraint | None:
-        """For a sequence of the first `length` tokens, which must find the matcher's state by itself."""
-        opened = self._open_constraint
-        return OpenConstraint(opened.constraint, opened.start) if opened and opened.start < length else None
-
-    def _require_open(self) -> None:
-        """Comes first in every operation."""
-        if self._catch_up:
-            self._catch_up()
-        if self._closed:
-            raise InputError("This sequence is closed. Make a new one with model.sequence(seq.tokens).")
-        if self._context.calling_back and self._context.calling_back == threading.get_ident():
-            raise InputError(
-                "A callback for a further input runs in the middle of a pass, so it cannot use that model's "
-                "sequences. Compute its value from the tokens alone, or with another loaded model."
-            )
-
-    def _require_tokens(self) -> None:
-        self._require_open()
-        if not self._length:
-            raise InputError("This sequence is empty, so it has no logits. Append a prompt first.")
-
-    def _require_room(self, count: int) -> None:
-        if self._length + count > self._context.length:
-            raise ContextLengthError(
-                f"{self._length} tokens and {count} more exceed the context length of {self._context.length}. "
-                "Shorten the content, or rewind first."
-            )
+        """The open constraint of the first `length` tokens. It has no matcher: that is rebuilt from the tokens."""
+        opened = self.open_constraint
+        if opened is None or opened.start >= length:
+            return None
+        return OpenConstraint(opened.constraint, opened.start)

@@ -1,1 +1,1 @@
-"""The decode loop."""
+"""Generating tokens: one run, many runs in shared passes, beams, and speculation. Start with run.py."""

@@ -1,23 +1,19 @@
 """The options of one generation, checked before anything changes."""
 
+import copy
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from genloop import arguments
-from genloop.decoding.speculation import MAX_DRAFT
+from genloop.decoding.speculation import MAX_DRAFT, Drafter
 from genloop.errors import InputError
 from genloop.sampling.processors import RepetitionPenalty
-from genloop.sampling.sampler import Chooser, Sampler, Tokens
+from genloop.sampling.sampler import Chooser, Sampler
 from genloop.text.stops import Stop, Stops
 
 if TYPE_CHECKING:
     from genloop.sampling.constraints import Constraint
-
-
-class Drafter(Protocol):
-    def propose(self, tokens: Tokens, limit: int) -> Any:
-        """Up to `limit` ids that may follow `tokens`."""
 
 
 class Options:
@@ -56,9 +52,20 @@ class Options:
             drafter is None or arguments.integer("draft_tokens", draft_tokens, least=0) > MAX_DRAFT
         ):
             raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
-        self.sampler, self.constraint, self.drafter, self.draft_tokens = sampler, constraint, drafter, draft_tokens
+        self.sampler = sampler
+        self.constraint = constraint
+        self.drafter = drafter
+        self.draft_tokens = draft_tokens
         self.stops = Stops(stop)
-        self.stop = self.stops.strings
+
+    def for_prompt(self, index: int) -> "Options":
+        """For one prompt of a batch, which gets a stream of random numbers and a drafter of its own."""
+        own = copy.copy(self)
+        if isinstance(self.sampler, Sampler):
+            own.sampler = self.sampler.spawn(index)
+        if hasattr(self.drafter, "__copy__"):  # a drafter that follows a history serves one prompt best
+            own.drafter = copy.copy(self.drafter)
+        return own
 
 
 def named_options(settings: Mapping[str, Any], stream: int | None = None) -> dict[str, Any]:
@@ -69,6 +76,7 @@ def named_options(settings: Mapping[str, Any], stream: int | None = None) -> dic
     given = {name: value for name, value in settings.items() if value is not None}
     filters = {name: given[name] for name in ("top_k", "top_p", "min_p", "seed") if name in given}
     processors = [RepetitionPenalty(given["repetition_penalty"])] if "repetition_penalty" in given else []
-    sampler = Sampler(given.get("temperature", float(bool(filters))), processors=processors, **filters)
+    temperature = given.get("temperature", 1.0 if filters else 0.0)
+    sampler = Sampler(temperature, processors=processors, **filters)
     limits = {name: given[name] for name in ("max_tokens", "min_tokens", "stop") if name in given}
     return limits | {"sampler": sampler if stream is None else sampler.spawn(stream)}

@@ -1,16 +1,14 @@
 """What one generation has produced: its text, its constraint's state, and whether it has ended. Beams copy it."""
 
 import copy
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
-import numpy as np
-from numpy.typing import NDArray
-
-from genloop.core.state import CachedSequence, OpenConstraint
+from genloop.arrays import Tokens
+from genloop.core.context import Context
+from genloop.core.state import OpenConstraint, SequenceState
 from genloop.decoding.options import Options
 from genloop.decoding.results import FinishReason, Generation, Stats, Step
-from genloop.sampling.bitmask import allow_all, forbid
-from genloop.sampling.sampler import Tokens
+from genloop.sampling.bitmask import Bitmask, allow_all, forbid
 from genloop.text.detokenizer import Detokenizer
 
 if TYPE_CHECKING:
@@ -18,26 +16,25 @@ if TYPE_CHECKING:
 
 
 class Output:
-    def __init__(self, sequence: CachedSequence, options: Options) -> None:
-        sequence._require_tokens()
-        context = sequence._context
+    def __init__(self, context: Context, state: SequenceState, options: Options) -> None:
+        context.require_tokens(state)
         options.stops.require_in_vocabulary(context.vocab_size)
         self.steps: list[Step] = []
-        self.start = len(sequence)
+        self.start = state.length  # the position of the first new token
         self.matcher: Matcher | None = None
         self.open_constraint: OpenConstraint | None = None  # for the sequence, so that a later call can go on
         self._options = options
-        self._tokenizer = sequence._tokenizer
+        self._tokenizer = context.tokenizer
         self._vocab_size = context.vocab_size
         self._eos_ids = context.eos_ids
-        self._limit = min(options.max_tokens, context.length - self.start)
-        history = sequence._history()
+        self._max_steps = min(options.max_tokens, context.length - self.start)
+        history = state.history()
         if options.constraint is not None:
             from genloop.sampling.matcher import vocabulary_of
 
             self._vocabulary = vocabulary_of(self._tokenizer, self._vocab_size, self._eos_ids)
             self._eos_ids = self._vocabulary.eos_ids
-            opened = sequence._open_constraint
+            opened = state.open_constraint
             if opened is None or opened.constraint is not options.constraint or history[-1] in self._eos_ids:
                 opened = OpenConstraint(options.constraint, self.start)
             self.open_constraint = opened
@@ -68,24 +65,26 @@ class Output:
         for number, step in enumerate(self.steps, 1):
             self._stops.push(self._read(step.token), step.token, armed=number >= self._options.min_tokens)
 
-    def copy(self) -> "Output":
-        twin = copy.copy(self)
-        twin.steps, twin.matcher = list(self.steps), self.matcher and self.matcher.copy()
+    def copy(self) -> Self:
+        twin: Self = copy.copy(self)
+        twin.steps = list(self.steps)
+        twin.matcher = self.matcher.copy() if self.matcher else None
         twin.open_constraint = None
-        twin._detokenizer, twin._stops = self._detokenizer.copy(), copy.copy(self._stops)
+        twin._detokenizer = self._detokenizer.copy()
+        twin._stops = copy.copy(self._stops)
         return twin
 
     @property
     def room(self) -> int:
         """How many more tokens there may be."""
-        return self._limit - len(self.steps)
+        return self._max_steps - len(self.steps)
 
     @property
     def text(self) -> str:
         return "".join(step.text for step in self.steps)
 
-    def allowed(self) -> NDArray[np.uint32] | None:
-        """A bit for each token that may come next, or None for all."""
+    def allowed(self) -> Bitmask | None:
+        """The tokens that may come next, or None for all."""
         allowed = self.matcher.allowed() if self.matcher else None
         if not self._may_end():
             allowed = forbid(allow_all(self._vocab_size) if allowed is None else allowed, self._eos_ids)
@@ -105,7 +104,7 @@ class Output:
         """`history` ends with the token."""
         count = len(self.steps) + 1
         stops = self._options.stops
-        armed = count >= self._options.min_tokens
+        armed = count >= self._options.min_tokens  # whether stops count yet
         reason: FinishReason | None
         if token in self._eos_ids and self._may_end():
             text = ""
@@ -135,13 +134,15 @@ class Output:
 
     def result(self, stats: Stats, score: float | None = None) -> Generation:
         assert self.finish_reason
-        constraint, parsed = self._options.constraint, None
+        constraint = self._options.constraint
+        parsed = None
         if constraint is not None and self.matcher and self.finish_reason == "eos":
             parsed = constraint.parse(self.matcher.text)
-        tokens, logprobs = tuple(step.token for step in self.steps), tuple(step.logprob for step in self.steps)
+        tokens = tuple(step.token for step in self.steps)
+        logprobs = tuple(step.logprob for step in self.steps)
         return Generation(self.text, tokens, logprobs, self.finish_reason, stats, parsed, score)
 
     def _limit_reached(self, count: int) -> FinishReason | None:
-        if count < self._limit:
+        if count < self._max_steps:
             return None
         return "length" if count >= self._options.max_tokens else "context"

@@ -19,7 +19,7 @@ class Step:
 class Stats:
     prompt_tokens: int = 0  # computed before the first new token; cached ones do not count
     new_tokens: int = 0
-    passes: int = 0  # requests for logits
+    passes: int = 0  # of the decoder, the prompt's too
     drafted: int = 0  # tokens that a drafter proposed and a pass checked
     accepted: int = 0  # those of them that the sampler picked too
     first_token_seconds: float = 0.0
@@ -32,7 +32,7 @@ class Stats:
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """`tokens` is all that the call appended. `text` leaves out an end token or a stop string."""
+    """`tokens` is all that the call appended. `text` leaves out an end token, a stop id or a stop string."""
 
     text: str
     tokens: tuple[int, ...]

@@ -1,47 +1,54 @@
-"""The decode loop's two moves, for one generation or many: `compute` gets logits, and `advance` takes a step.
+"""One generation. Its loop has two moves: `compute` gets logits, and `Run.advance` chooses and appends one token.
 
-A pass may look ahead over a draft. Its rows serve for as long as the sampler picks the drafted tokens by itself, so the
-output is the same with any draft or none.
+A `Stream` alternates them for one run, and the scheduler for many. A pass may look ahead over a draft, which holds a
+grammar's forced tokens and a drafter's guesses. Its rows serve for as long as the sampler picks the drafted tokens by
+itself, so the output is the same with any draft or none.
 """
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 
+from genloop.arrays import Tokens
 from genloop.core.content import token_ids
-from genloop.core.logits import read_ahead
-from genloop.core.state import CachedSequence
+from genloop.core.context import Context
+from genloop.core.logits import Prefill, draft_logits, next_logits
+from genloop.core.state import SequenceState
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats, Step
 from genloop.decoding.speculation import MAX_DRAFT, Pacer
 from genloop.errors import InputError
-from genloop.runtime.device import Rows
-from genloop.sampling.bitmask import is_allowed, picker_for
-from genloop.sampling.draws import Journal, current_step
+from genloop.runtime.device import Device, Rows
+from genloop.sampling.bitmask import Bitmask, is_allowed
+from genloop.sampling.sampler import Chooser, Journal, current_step, pick_on_host
 
-_MAX_FORCED = 64
+_MAX_FORCED = 64  # of a grammar's tokens in one pass
 
 
 class Run:
-    def __init__(self, sequence: CachedSequence, options: Options) -> None:
-        self.sequence, self.options, self.output = sequence, options, Output(sequence, options)
-        if check := getattr(options.drafter, "check_target", None):
-            check(sequence)
-        self.stats = Stats(prompt_tokens=sequence._uncached)
-        self._picker = picker_for(sequence._context.device)
+    def __init__(self, context: Context, state: SequenceState, options: Options) -> None:
+        self.context = context
+        self.state = state
+        self.options = options
+        self.output = Output(context, state, options)
+        if hasattr(options.drafter, "check_target"):
+            cast(Any, options.drafter).check_target(context, state)
+        self.stats = Stats(prompt_tokens=state.uncached)
+        self.draft: deque[int] = deque()  # what follows the sequence in the next pass, or still follows it in the last
+        self._rows: deque[Rows] = deque()  # the logits after the sequence, and then after each token of `draft`
+        self._forced = 0  # how many of the draft's first tokens are the grammar's, not the drafter's
+        self._probe: int | None = None  # a guess that is compared with the next token, without being computed
         self._pacer = None
         if options.drafter is not None:
-            timed = not sequence._context.rounds_by_pass(sequence._slot)
-            self._pacer = Pacer(sequence._context, options.draft_tokens, timed=timed)
-        self._passes_before = sequence._slot.passes
-        self._version = sequence._version
-        self._rows: deque[Rows] = deque()  # the logits that follow the sequence, and then each token of `_draft`
-        self._draft: deque[int] = deque()
-        self._forced = 0  # how many of the draft's first tokens are the grammar's, not the drafter's
-        self._guess: int | None = None  # a proposal that is compared with the next token, without being computed
+            timed = not context.chunking_can_change_tokens(state)
+            self._pacer = Pacer(context.pass_cost, options.draft_tokens, timed=timed)
+        self._pick = _picker_for(context.device)
+        self._passes_before = state.passes
+        self._version = state.version  # any other means that someone else has changed the sequence
         self._result: Generation | None = None
 
     @property
@@ -59,63 +66,78 @@ class Run:
         return self._result
 
     @property
-    def most_ahead(self) -> int:
+    def max_draft(self) -> int:
         """How many tokens a pass may hold beyond the sequence."""
-        return MAX_DRAFT + _MAX_FORCED * bool(self.output.matcher)
+        return MAX_DRAFT + (_MAX_FORCED if self.output.matcher else 0)
 
     def require_unchanged(self) -> None:
-        self.sequence._require_open()
-        if self.sequence._version != self._version:
+        self.context.require_open(self.state)
+        if self.state.version != self._version:
             raise InputError("The sequence was changed while it was being generated into. Start a new stream.")
+
+    # Before a pass.
 
     def plan(self) -> None:
         """Chooses the draft for the next pass."""
         try:
             self._plan()
         except BaseException:
-            if self.output.matcher and self.sequence._version == self._version:
+            if self.output.matcher and self.state.version == self._version:
                 self._roll_back(len(self.output.steps))  # a matcher that was interrupted is of no more use
             raise
 
     def _plan(self) -> None:
         matcher = self.output.matcher
-        room = self.output.room - 1
+        room = self.output.room - 1  # the last token needs no logits after it
         draft = matcher.forced()[: min(room, _MAX_FORCED)] if matcher else []
         self._forced = len(draft)
-        self._guess = None
+        self._probe = None
         if self._pacer and room > len(draft):
             length = min(self._pacer.length(), room - len(draft))
             if length:
                 draft += self._propose(self._pacer, draft, length)
-                draft = matcher.valid_part(draft) if matcher and len(draft) > self._forced else draft
+                if matcher and len(draft) > self._forced:
+                    draft = matcher.valid_part(draft)
             elif not draft and self._pacer.may_probe():
-                self._guess = next(iter(self._propose(self._pacer, [], 1, probe=True)), None)
-        self._draft = deque(draft)
+                guesses = self._propose(self._pacer, [], 1, probe=True)
+                self._probe = guesses[0] if guesses else None
+        self.draft = deque(draft)
 
     def _propose(self, pacer: Pacer, forced: list[int], limit: int, *, probe: bool = False) -> list[int]:
         assert self.options.drafter is not None
-        history = self.sequence._history()
+        history = self.state.history()
         if forced:
             history = np.concatenate([history, forced])
             history.flags.writeable = False
         started = time.perf_counter()
         proposal = self.options.drafter.propose(history, limit)
         try:
-            ids: list[int] = token_ids(() if proposal is None else proposal, self.sequence._context.vocab_size).tolist()
+            ids: list[int] = token_ids(() if proposal is None else proposal, self.context.vocab_size).tolist()
         except InputError as error:
             raise InputError(f"The drafter's proposal is wrong. {error}") from error
-        pacer.drafted(len(ids[:limit]), time.perf_counter() - started, probe=probe)
+        pacer.record_proposal(len(ids[:limit]), time.perf_counter() - started, probe=probe)
         self.require_unchanged()
         return ids[:limit]
+
+    # After a pass.
+
+    def take_logits(self, rows: Sequence[Rows], seconds: float | None) -> None:
+        """`rows` is [1 + draft, vocab]. `seconds` is this run's share of the pass, or None if that read a prompt."""
+        if self._pacer and seconds is not None:
+            self._pacer.record_pass(len(self.draft), seconds)
+        self._rows = deque(rows)
+        self.stats.passes = self.state.passes - self._passes_before
+        self.stats.drafted += max(len(self.draft) - self._forced, 0)
 
     def advance(self, started: float) -> Step:
         """Chooses one token from logits that are there, and appends it. `started` is when the wait for it began.
 
         If it fails or is interrupted at any point, the sequence, the output and seeded samplers are as before.
         """
-        sequence, output = self.sequence, self.output
-        count = len(output.steps)
-        version = self._version
+        state = self.state
+        output = self.output
+        steps_before = len(output.steps)
+        version_before = state.version
         outer_journal = current_step.journal  # a sampler may itself generate, on another sequence
         journal: Journal = {}
         is_chosen = False
@@ -123,13 +145,13 @@ class Run:
             rows = self._rows
             self._rows = deque()
             current_step.journal = journal
-            token, score = self._choose(rows.popleft())
+            token, logprob = self._choose(rows.popleft())
             current_step.journal = outer_journal
             is_chosen = True
-            sequence.append(token)
-            sequence._open_constraint = output.open_constraint
-            self._version = sequence._version
-            step = output.push(token, score, sequence._history())
+            state.append(token)
+            state.open_constraint = output.open_constraint
+            self._version = state.version
+            step = output.push(token, logprob, state.history())
             if self.options.stops.callables:
                 self.require_unchanged()
             if self._follows_draft(token):
@@ -143,29 +165,28 @@ class Run:
                 draws.rewind(drawn)
             # With more changes than this step's own, a callback has taken the sequence over, and the run is void.
             own_changes = 1 if is_chosen else 0
-            if (is_chosen or output.matcher) and sequence._version <= version + own_changes:
-                self._roll_back(count)
+            if (is_chosen or output.matcher) and state.version <= version_before + own_changes:
+                self._roll_back(steps_before)
             raise
 
     def _choose(self, logits: Rows) -> tuple[int, float]:
         allowed = self.output.allowed()
-        token, score = self._picker.pick(self.options.sampler, self.sequence._history(), logits, allowed)
+        token, logprob = self._pick(self.options.sampler, self.state.history(), logits, allowed)
         self.require_unchanged()
         if self.output.matcher and allowed is not None and not is_allowed(allowed, token):
             raise InputError(f"The sampler chose token {token}, whose logit the constraint had set to -inf.")
-        return token, score
+        return token, logprob
 
-    def _roll_back(self, count: int) -> None:
-        """A second interrupt in here leaves the versions apart, so that the run refuses to go on."""
-        sequence, output = self.sequence, self.output
-        sequence._truncate(output.start + count)
-        output.roll_back(count, sequence._history())
-        opened = output.open_constraint
-        if opened is not None and opened.start < len(sequence):
-            sequence._open_constraint = opened
-        self.stats.new_tokens = count
-        self._result = None
-        self._version = sequence._version
+    def _follows_draft(self, token: int) -> bool:
+        """Whether the draft's next token is this one, so that the next row of logits is valid."""
+        drafted = self.draft.popleft() if self.draft else None
+        guess = self._probe if drafted is None else drafted
+        if self._forced:
+            self._forced -= 1
+        elif self._pacer and guess is not None:
+            self._pacer.record_verdict(token == guess)
+            self.stats.accepted += token == drafted
+        return token == drafted
 
     def _count_step(self, seconds: float) -> None:
         stats = self.stats
@@ -175,29 +196,90 @@ class Run:
         else:
             stats.decode_seconds += seconds
 
-    def _follows_draft(self, token: int) -> bool:
-        drafted = self._draft.popleft() if self._draft else None
-        proposed = None if self._forced else self._guess if drafted is None else drafted
-        if self._pacer and proposed is not None:
-            self._pacer.judged(token == proposed)
-            self.stats.accepted += token == drafted
-        self._forced = max(self._forced - 1, 0)
-        return token == drafted
+    def _roll_back(self, count: int) -> None:
+        """Keeps `count` steps. A second interrupt in here leaves the versions apart, and the run refuses to go on."""
+        state = self.state
+        state.truncate(self.output.start + count)
+        self.output.roll_back(count, state.history())
+        opened = self.output.open_constraint
+        if opened is not None and opened.start < state.length:
+            state.open_constraint = opened
+        self.stats.new_tokens = count
+        self._result = None
+        self._version = state.version
 
 
-def compute(runs: Sequence[Run], prefills: Sequence[tuple[CachedSequence, int]] = ()) -> None:
-    """Gets logits for runs of one model that have made their plans, while other sequences cache some more tokens."""
-    alone, started = runs[0] if len(runs) == 1 and not prefills else None, time.perf_counter()
-    is_step = not prefills and max((run.sequence._uncached for run in runs), default=0) == 1
-    if alone and not alone._draft:
-        blocks = [[alone.sequence.device_logits()]]
+def compute(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill] = ()) -> None:
+    """Gets logits for runs that have made their plans, while the `prefills` cache some more of their prompts."""
+    started = time.perf_counter()
+    is_decoding = not prefills and max((run.state.uncached for run in runs), default=0) == 1
+    if len(runs) == 1 and not prefills and not runs[0].draft:
+        blocks = [[next_logits(context, runs[0].state)]]
     else:
-        blocks = read_ahead([run.sequence for run in runs], [list(run._draft) for run in runs], prefills)
-    for run in runs if is_step else ():
-        if run._pacer:  # in a batch, each run answers for its share of the pass
-            share = (len(run._draft) + 1) / sum(len(each._draft) + 1 for each in runs)
-            run._pacer.passed(len(run._draft), share * (time.perf_counter() - started))
+        blocks = draft_logits(context, [run.state for run in runs], [list(run.draft) for run in runs], prefills)
+    seconds_per_row = (time.perf_counter() - started) / max(sum(map(len, blocks)), 1)
     for run, rows in zip(runs, blocks, strict=True):
-        run._rows = deque(rows)
-        run.stats.passes = run.sequence._slot.passes - run._passes_before
-        run.stats.drafted += max(len(run._draft) - run._forced, 0)
+        run.take_logits(rows, seconds_per_row * len(rows) if is_decoding else None)
+
+
+def _picker_for(device: Device) -> Callable[[Chooser | None, Tokens, Rows, Bitmask | None], tuple[int, float]]:
+    if not device.samples:
+        return pick_on_host
+    from genloop.sampling.cuda_picker import CudaPicker
+
+    return CudaPicker(cast(Any, device)).pick
+
+
+class Stream:
+    """Yields a `Step` for each token. The sequence always ends with the last token that was yielded."""
+
+    def __init__(self, run: Run, sequence: object = None) -> None:
+        self._run = run
+        self._sequence = sequence  # the public one, which must not count as dropped while its stream lives
+        self._closed = False
+        self._is_stepping = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Step:
+        run = self._run
+        if run.finished or self._closed:
+            raise StopIteration
+        if self._is_stepping:
+            raise InputError(
+                "This stream is in the middle of a step, so its own sampler, drafter or stop cannot advance it. "
+                "To look ahead, generate on seq.fork()."
+            )
+        run.require_unchanged()
+        started = time.perf_counter()
+        try:
+            self._is_stepping = True
+            if not run.has_logits:
+                run.plan()
+                compute(run.context, [run])
+            step = run.advance(started)
+            self._is_stepping = False
+            return step
+        except BaseException as error:  # an interrupt could skip a `finally`
+            self._is_stepping = False
+            if isinstance(error, StopIteration):  # from a user's callback: it must not pass for the end of the stream
+                raise RuntimeError("A sampler, drafter or stop raised StopIteration.") from error
+            raise
+
+    def close(self) -> None:
+        """Ends the stream early, as a generator's `close` does."""
+        self._closed = True
+
+    @property
+    def result(self) -> Generation | None:
+        """The whole generation, or None until the last step has been yielded."""
+        return self._run.result
+
+    def finish(self) -> Generation:
+        """Runs to the end."""
+        for _ in self:
+            pass
+        if self.result is None:
+            raise InputError("This stream was closed before its end. Start a new one to generate more.")
+        return self.result

@@ -1,90 +1,61 @@
-"""Continuous batching: many generations share each pass, over the same two moves as a single stream."""
+"""Continuous batching: many runs share each pass. `Engine` and `Model.generate` are its public faces."""
 
-import itertools
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any
 
 from genloop.arrays import shared_length
 from genloop.core.context import Context
-from genloop.core.state import CachedSequence
-from genloop.decoding.options import Options
+from genloop.core.logits import Prefill
+from genloop.core.state import SequenceState
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.run import Run, compute
 from genloop.errors import InputError
 from genloop.executor.passes import PASS_TOKENS
 
-_PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what those who are decoding must wait for
-_WORTH_WAITING = 32  # tokens of a prefix that another request is still computing
+_PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what the jobs that are decoding must wait for
+_WORTH_WAITING = 32  # tokens of a prefix that another job is still computing
 
 
-class Request:
-    """A submitted generation. Once `done`, it has a `result`, an `error`, or was `cancelled`."""
+class Job:
+    """A run in the scheduler. If it `owns_state`, that is closed when the job is done."""
 
-    def __init__(self, run: Run, owns_sequence: bool) -> None:
-        self.sequence = run.sequence
-        self._steps = run.output.steps
-        self._outcome: Generation | Exception | None = None  # none for a cancelled request
-        self._run: Run | None = run  # until it is done
-        self._owns_sequence = owns_sequence
-        self._last_step = time.perf_counter()
-
-    def __repr__(self) -> str:
-        state = "cancelled" if self.cancelled else "failed" if self.error else "finished" if self.done else "open"
-        return f"<Request, {state}, with {len(self.steps)} new tokens>"
+    def __init__(self, run: Run, *, owns_state: bool) -> None:
+        self.run: Run | None = run  # None once the job is done
+        self.state = run.state
+        self.steps = run.output.steps
+        self.owns_state = owns_state
+        self.outcome: Generation | Exception | None = None  # None also for a job that was cancelled
+        self.handle: Any = None  # what the submitter knows the job by. It is held only while the job is open
+        self.last_step_time = time.perf_counter()
 
     @property
     def done(self) -> bool:
-        if self._run is not None and self.sequence._catch_up:
-            self.sequence._catch_up()
-        return self._run is None
-
-    @property
-    def result(self) -> Generation | None:
-        return self._outcome if self.done and isinstance(self._outcome, Generation) else None
-
-    @property
-    def error(self) -> Exception | None:
-        return self._outcome if self.done and isinstance(self._outcome, Exception) else None
-
-    @property
-    def cancelled(self) -> bool:
-        return self.done and self._outcome is None
-
-    @property
-    def steps(self) -> list[Step]:
-        if self._run is not None and self.sequence._catch_up:
-            self.sequence._catch_up()
-        return self._steps
-
-    @property
-    def text(self) -> str:
-        return "".join(step.text for step in self.steps)
+        return self.run is None
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
-    request: Request
-    step: Step
+def default_cache_bytes(context: Context) -> int:
+    """Half of the memory that is free now."""
+    return max(context.device.free_bytes() // 2, 1)
 
 
 class Scheduler:
-    """Requests run in the order of their arrival. When memory is short, the youngest is set aside and recomputed.
+    """Jobs run in the order of their arrival. When memory is short, the youngest is preempted and later recomputed.
 
-    A step can be interrupted anywhere: the next one clears away each request that is done, and goes on with the rest.
+    A step can be interrupted anywhere: the next one clears away each job that is done, and goes on with the rest.
     """
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._open: OrderedDict[CachedSequence, Request] = OrderedDict()  # oldest first
-        self._active: dict[Request, Run] = {}  # the oldest of those
-        self._unreported: dict[Request, int] = {}  # for each, its first step that no `Progress` has told of
-        self._left_behind = 0  # tokens whose pages may still be resident, in rows that were given up
+        self._open: OrderedDict[SequenceState, Job] = OrderedDict()  # waiting or running, oldest first
+        self._running: dict[Job, Run] = {}  # the oldest of those
+        self._unreported: dict[Job, tuple[Any, int]] = {}  # a job's handle, and its first step that `step` has not told
+        self._freed_tokens = 0  # in rows that were given up, whose pages may still be resident
         self._is_stepping = False
         self._lock = threading.RLock()
-        self._open_lock = threading.RLock()  # a second one, so that a submitter never waits for a pass
+        self._open_lock = threading.RLock()  # guards `_open` alone, so that a submitter never waits for a pass
         context.keep_cache_for(self)
 
     def __len__(self) -> int:
@@ -96,25 +67,28 @@ class Scheduler:
         return bool(self._open or self._unreported)
 
     @property
-    def sequences(self) -> list[CachedSequence]:
+    def states(self) -> list[SequenceState]:
         with self._open_lock:
             return list(self._open)
 
-    def add(self, sequence: CachedSequence, options: Options, *, owned: bool) -> Request:
-        request = Request(Run(sequence, options), owned)
+    def add(self, job: Job, handle: object) -> None:
+        job.handle = handle
         with self._open_lock:
-            if self._open.setdefault(sequence, request) is not request:
+            if self._open.setdefault(job.state, job) is not job:
+                job.handle = None
                 raise InputError("This sequence is already in the engine. Submit seq.fork(), or wait for its request.")
-        return request
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, state: SequenceState, handle: object) -> bool:
+        """False if no open job here has that state and handle."""
         with self._lock:
-            if self._open.get(request.sequence) is request:
-                self._end(request, None)
-            elif not request.done:
-                raise InputError("This request belongs to another engine. Cancel it there.")
+            job = self._open.get(state)
+            if job is None or job.handle is not handle:
+                return False
+            self._end(job, None)
+            return True
 
-    def step(self, max_batch: int, cache_bytes: int) -> list[Progress]:
+    def step(self, max_batch: int, cache_bytes: int) -> list[tuple[Any, Step]]:
+        """Runs one pass. Returns each new token's step, with its job's handle."""
         with self._lock:
             if self._is_stepping:
                 raise InputError(
@@ -129,120 +103,134 @@ class Scheduler:
                 self._is_stepping = False
                 raise
             unreported = self._unreported.items()
-            progress = [Progress(request, step) for request, first in unreported for step in request.steps[first:]]
+            steps = [(handle, step) for job, (handle, first) in unreported for step in job.steps[first:]]
             self._unreported = {}
-            return progress
+            return steps
 
-    def _step(self, max_batch: int, budget: int) -> None:
-        """`budget` is in tokens."""
-        for request, run in list(self._active.items()):
-            if request.done:
-                self._remove(request)
-            self._alone(request, self._check, request, run)
-        while len(self._active) > max_batch or (len(self._active) > 1 and self._load() > budget):
-            self._set_aside(next(reversed(self._active)))
-        self._admit(max_batch, budget)
-        if self._left_behind and self._left_behind + self._load() > budget:
+    def _step(self, max_batch: int, token_budget: int) -> None:
+        for job, run in list(self._running.items()):
+            if job.done:
+                self._remove(job)
+            self._isolated(job, self._check, job, run)
+        while len(self._running) > max_batch or (len(self._running) > 1 and self._tokens_in_use() > token_budget):
+            self._preempt(next(reversed(self._running)))
+        self._admit(max_batch, token_budget)
+        if self._freed_tokens and self._freed_tokens + self._tokens_in_use() > token_budget:
             self._context.trim()
-            self._left_behind = 0
+            self._freed_tokens = 0
         self._compute()
-        for request, run in list(self._active.items()):
-            self._alone(request, self._advance, request, run)
+        for job, run in list(self._running.items()):
+            self._isolated(job, self._advance, job, run)
 
-    def _alone(self, request: Request, action: Callable[..., object], *arguments: object) -> None:
-        """Whatever fails here, a user's callback too, ends only this request."""
+    def _isolated(self, job: Job, action: Callable[..., object], *arguments: object) -> None:
+        """Calls `action`. Whatever fails there, a user's callback too, ends only this job."""
         try:
-            if not request.done:  # a callback may have cancelled it
+            if not job.done:  # a callback may have cancelled it
                 action(*arguments)
         except Exception as error:
-            self._end(request, error)
+            self._end(job, error)
 
-    def _check(self, request: Request, run: Run) -> None:
+    def _check(self, job: Job, run: Run) -> None:
         if run.finished:
-            self._end(request, run.result)
+            self._end(job, run.result)
         else:
             run.require_unchanged()
 
-    def _load(self) -> int:
-        return sum(len(run.sequence) + run.most_ahead for run in self._active.values())
+    def _tokens_in_use(self) -> int:
+        return sum(run.state.length + run.max_draft for run in self._running.values())
 
-    def _admit(self, max_batch: int, budget: int) -> None:
-        while len(self._active) < max_batch and (request := self._first_waiting()) is not None:
-            sequence, run = request.sequence, request._run
-            if run is None:
-                self._remove(request)
-                continue
-            needs = len(sequence) + 2 * run.most_ahead
-            if self._active and (self._load() + needs > budget or self._is_coming(sequence)):
+    def _admit(self, max_batch: int, token_budget: int) -> None:
+        while len(self._running) < max_batch:
+            job = self._first_waiting()
+            if job is None:
                 return
-            self._alone(request, self._check, request, run)
-            self._alone(request, self._start, request, run)
+            run = job.run
+            if run is None:
+                self._remove(job)
+                continue
+            is_too_large = self._tokens_in_use() + job.state.length + 2 * run.max_draft > token_budget
+            if self._running and (is_too_large or self._should_wait_for_prefix(job.state)):
+                return
+            self._isolated(job, self._check, job, run)
+            self._isolated(job, self._start, job, run)
 
-    def _first_waiting(self) -> Request | None:
+    def _first_waiting(self) -> Job | None:
         with self._open_lock:
-            return next(itertools.filterfalse(self._active.__contains__, self._open.values()), None)
+            for job in self._open.values():
+                if job not in self._running:
+                    return job
+        return None
 
-    def _start(self, request: Request, run: Run) -> None:
-        run.sequence._reuse_prefix()
-        if not request.steps:
-            run.stats.prompt_tokens = run.sequence._uncached
-        self._active[request] = run
+    def _start(self, job: Job, run: Run) -> None:
+        if job.state.uncached > 1:
+            self._context.reuse_prefix(job.state, job.state.history())
+        if not job.steps:
+            run.stats.prompt_tokens = job.state.uncached
+        self._running[job] = run
 
-    def _is_coming(self, sequence: CachedSequence) -> bool:
-        """Whether an active request is about to compute a prefix that this sequence could then copy."""
-        return self._context.reuses_prefixes(sequence._slot) and any(
-            shared_length(other._marks(), sequence._marks()) - max(other._slot.cached, sequence._slot.cached)
-            >= _WORTH_WAITING
-            for other in (request.sequence for request in self._active)
-            if other._uncached >= _WORTH_WAITING
-        )
+    def _should_wait_for_prefix(self, state: SequenceState) -> bool:
+        """Whether a running job is about to compute a prefix that this sequence could then copy."""
+        if not self._context.reuses_prefixes(state):
+            return False
+        for job in self._running:
+            other = job.state
+            if other.uncached >= _WORTH_WAITING:
+                shared = shared_length(other.prefix_keys(), state.prefix_keys())
+                if shared - max(other.slot.cached, state.slot.cached) >= _WORTH_WAITING:
+                    return True
+        return False
 
     def _compute(self) -> None:
-        """One pass: a token or a draft for each request that is decoding, and a chunk of the others' prompts."""
-        needy = {request: run for request, run in self._active.items() if not run.has_logits}
-        decoding = any(run.sequence._uncached <= 1 for run in needy.values())
-        room = _PREFILL_BESIDE_DECODING if decoding else PASS_TOKENS
-        shares: dict[Request, tuple[list[Run], list[tuple[CachedSequence, int]]]] = {}
-        for request, run in needy.items():
-            missing = run.sequence._uncached
-            if missing <= max(room, 1):
-                self._alone(request, run.plan)
-                shares[request] = [run], []
+        """One pass: a token or a draft for each job that is decoding, and a chunk of the others' prompts."""
+        without_logits = {job: run for job, run in self._running.items() if not run.has_logits}
+        is_any_decoding = any(job.state.uncached <= 1 for job in without_logits)
+        room = _PREFILL_BESIDE_DECODING if is_any_decoding else PASS_TOKENS  # for prompts' tokens
+        runs: dict[Job, Run] = {}  # those that get logits from this pass
+        prefills: dict[Job, Prefill] = {}  # those whose prompts will still be unfinished
+        for job, run in without_logits.items():
+            uncached = job.state.uncached
+            if uncached <= max(room, 1):
+                self._isolated(job, run.plan)
+                runs[job] = run
             elif room:
-                shares[request] = [], [(run.sequence, room)]
-            room = max(room - missing, 0) if missing > 1 else room
-        live = [share for request, share in shares.items() if not request.done]
+                prefills[job] = (job.state, room)
+            if uncached > 1:
+                room = max(room - uncached, 0)
         try:
-            compute([run for runs, _ in live for run in runs], [part for _, parts in live for part in parts])
-        except Exception:  # such as one request's NaN, or its input's callback: find out whose
-            for request, share in shares.items():
-                self._alone(request, compute, *share)
+            open_runs = [run for job, run in runs.items() if not job.done]
+            compute(self._context, open_runs, [prefill for job, prefill in prefills.items() if not job.done])
+        except Exception:  # such as one job's NaN, or its input's callback. Running them one by one finds out whose
+            for job, run in runs.items():
+                self._isolated(job, compute, self._context, [run])
+            for job, prefill in prefills.items():
+                self._isolated(job, compute, self._context, [], [prefill])
 
-    def _advance(self, request: Request, run: Run) -> None:
-        while run.has_logits and not run.finished and not request.done:
-            self._unreported.setdefault(request, len(request.steps))
-            run.advance(request._last_step)
-            request._last_step = time.perf_counter()
+    def _advance(self, job: Job, run: Run) -> None:
+        while run.has_logits and not run.finished and not job.done:
+            self._unreported.setdefault(job, (job.handle, len(job.steps)))
+            run.advance(job.last_step_time)
+            job.last_step_time = time.perf_counter()
         if run.finished:
-            self._end(request, run.result)
+            self._end(job, run.result)
 
-    def _set_aside(self, request: Request) -> None:
-        self._left_behind += len(request.sequence)
-        request.sequence._give_up_row()
-        del self._active[request]
+    def _preempt(self, job: Job) -> None:
+        self._freed_tokens += job.state.length
+        self._context.evict(job.state)
+        del self._running[job]
 
-    def _end(self, request: Request, outcome: Generation | Exception | None) -> None:
-        if not request.done:
-            request._outcome = outcome
-            request._run = None
-        self._remove(request)
+    def _end(self, job: Job, outcome: Generation | Exception | None) -> None:
+        if not job.done:
+            job.outcome = outcome
+            job.run = None
+        self._remove(job)
 
-    def _remove(self, request: Request) -> None:
-        """For a request that is done."""
-        if self._active.pop(request, None):
-            self._left_behind += len(request.sequence)
+    def _remove(self, job: Job) -> None:
+        """For a job that is done."""
+        if self._running.pop(job, None):
+            self._freed_tokens += job.state.length
         with self._open_lock:
-            if self._open.get(request.sequence) is request:
-                del self._open[request.sequence]
-        if request._owns_sequence:
-            request.sequence.close()
+            if self._open.get(job.state) is job:
+                del self._open[job.state]
+        if job.owns_state:
+            self._context.close(job.state)
+        job.handle = None

@@ -1,59 +1,87 @@
-"""Feeds a graph that concatenates: each pass reads one buffer, and writes past and new positions into the other.
+"""The runner for a graph that concatenates its past with the new positions, and so cannot write in place.
 
-A head's stride follows the length there, so the buffers are flat and seen in each pass's shape. Aliasing the two
-corrupts every head but the first. The cache rows stay the truth: a pass's new positions are copied into them, and the
-past is copied from them whenever the last pass was not the one before this.
+Such a graph reads a past [1, heads, start, head_dim] and writes a present [1, heads, end, head_dim]. Aliasing the two
+corrupts every head but the first. So there are two sets of flat buffers, which swap roles after each pass.
+
+The cache's rows stay the truth. A pass's new positions are copied into them, and the past is copied out of them unless
+the last pass left exactly that past in the buffers.
 """
 
+import dataclasses
 import math
 import weakref
-from typing import Any
+from typing import NamedTuple
 
-from genloop.executor.padded import PaddedFeed
-from genloop.executor.passes import Chunk
+from genloop.executor.bindings import CacheBindings
+from genloop.executor.padded import PaddedRunner
+from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Slot
-from genloop.runtime.device import Buffer
+from genloop.kv.prefixes import PrefixKeys
+from genloop.loading.decoder import Decoder
+from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 
 
-class AlternatingFeed(PaddedFeed):
-    _pair: tuple[list[Buffer], list[Buffer]] = [], []  # the one with the last present comes first
-    _holds: tuple[weakref.ref[Slot], int, int] | None = None  # whose present, its length, and the cache's `edits`
-    _presents: list[Buffer]
+class _Held(NamedTuple):
+    """Says what the past buffers hold."""
 
-    def run(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            slot, end = chunk.slot, len(chunk.history)
-            super().run([chunk])
-            self._device.copy_row(self._presents, 0, self.cache.buffers, slot.row, range(slot.cached, end))
-            self._pair, self._holds = self._pair[::-1], (weakref.ref(slot), end, self.cache.edits)
+    slot: weakref.ref[Slot]
+    length: int
+    cache_edits: int
 
-    def release(self, slot: Slot, label: Any) -> None:
-        super().release(slot, label)
+
+class AlternatingRunner(PaddedRunner):
+    def __init__(self, decoder: Decoder, device: Device, bindings: CacheBindings) -> None:
+        super().__init__(decoder, device, bindings)
+        self._buffers: tuple[list[Buffer], list[Buffer]] = ([], [])  # for the next pass's past, and for its present
+        self._presents: list[Buffer] = []  # views of the latter, in the shape of the current pass
+        self._held: _Held | None = None
+
+    def run(self, pass_: Pass) -> None:
+        for chunk in pass_.chunks:
+            super().run(dataclasses.replace(pass_, chunks=[chunk]))
+            self._device.copy_row(self._presents, 0, self.cache.buffers, chunk.slot.row, range(chunk.start, chunk.end))
+            self._buffers = self._buffers[::-1]
+            self._held = _Held(weakref.ref(chunk.slot), chunk.end, self.cache.edits)
+
+    def release(self, slot: Slot, prefix_keys: PrefixKeys | None) -> None:
+        super().release(slot, prefix_keys)
         if not self.cache.buffers:
-            self._pair, self._presents, self._holds = ([], []), [], None
+            self._held = None
+            self._buffers = ([], [])
+            self._presents = []
 
     def _stage_for(self, chunks: list[Chunk]) -> Stage:
-        first = self._decoder.first_pass
-        return first if first and not chunks[0].slot.cached and not chunks[0].outputs else self._stage
+        """A split export has a second graph, without a past, for the first pass."""
+        first_pass = self._decoder.first_pass
+        if first_pass and chunks[0].start == 0 and not chunks[0].outputs:
+            return first_pass
+        return self._stage
 
-    def _binding_for(self, stage: Stage, chunks: list[Chunk], rows: range, *, fresh: bool) -> Binding:
-        slot, end, device = chunks[0].slot, len(chunks[0].history), self._device
-        start, holds, self._holds = slot.cached, self._holds, None
+    def _binding_for(self, stage: Stage, chunk: Chunk, cache_rows: range) -> Binding:
+        held = self._held
+        self._held = None  # until this pass has succeeded
         size = math.prod(self.cache.buffers[0].shape[1:])
-        if not self._pair[0] or self._pair[0][0].shape != (size,):
-            first, second = ([device.allocate((size,), buffer.dtype) for buffer in self.cache.buffers] for _ in "12")
-            self._pair, holds = (first, second), None
-        pasts, self._presents = self._seen(self._pair[0], start), self._seen(self._pair[1], end)
-        if start and holds != (weakref.ref(slot), start, self.cache.edits):
-            device.copy_row(self.cache.buffers, slot.row, pasts, 0, range(start))
-        binding = Binding(stage, device)
-        for (past, present), before, after in zip(self._manifest.names.cache, pasts, self._presents, strict=True):
-            if past in stage.inputs:
-                binding.attach_input(past, before)
-            binding.attach_output(present, after)
+        if not self._buffers[0] or self._buffers[0][0].shape != (size,):
+            self._buffers = (self._allocate(size), self._allocate(size))
+            held = None
+        pasts = self._views(self._buffers[0], chunk.start)
+        self._presents = self._views(self._buffers[1], chunk.end)
+        if chunk.start and held != _Held(weakref.ref(chunk.slot), chunk.start, self.cache.edits):
+            self._device.copy_row(self.cache.buffers, chunk.slot.row, pasts, 0, range(chunk.start))
+
+        binding = Binding(stage, self._device)
+        for (past_name, present_name), past, present in zip(
+            self._manifest.names.cache, pasts, self._presents, strict=True
+        ):
+            if past_name in stage.inputs:
+                binding.attach_input(past_name, past)
+            binding.attach_output(present_name, present)
         return binding
 
-    def _seen(self, buffers: list[Buffer], length: int) -> list[Buffer]:
+    def _allocate(self, size: int) -> list[Buffer]:
+        return [self._device.allocate((size,), buffer.dtype) for buffer in self.cache.buffers]
+
+    def _views(self, buffers: list[Buffer], length: int) -> list[Buffer]:
         shape = (1, self._manifest.kv_heads, length, self._manifest.head_dim)
         return [self._device.shaped(buffer, shape) for buffer in buffers]

@@ -1,7 +1,7 @@
 """Decides which passes replay a captured graph. It touches no device.
 
-A captured graph is tied to its buffers' addresses, its shapes and, on CUDA, its thread. Whoever asks describes all of
-these in a key, and forgets the key when the buffers go.
+A captured graph is tied to its buffers' addresses, its shapes and, on CUDA, its thread. The caller names the buffers by
+an owner number, and describes the rest in a hashable `shape`. It retires the owner when the buffers go.
 """
 
 import itertools
@@ -22,9 +22,10 @@ class CapturePolicy(Generic[T]):
 
     def __init__(self, release: Callable[[int], None]) -> None:
         self._release = release
-        self._graphs: OrderedDict[tuple[int, Hashable], tuple[int, T]] = OrderedDict()
-        self._sightings: OrderedDict[tuple[int, Hashable], int] = OrderedDict()
-        self._gone: deque[int] = deque()
+        # Both are keyed by (owner, shape), with the least recently used first.
+        self._graphs: OrderedDict[tuple[int, Hashable], tuple[int, T]] = OrderedDict()  # a graph's id, and its replayer
+        self._counts: OrderedDict[tuple[int, Hashable], int] = OrderedDict()  # how often an uncaptured step has come
+        self._retired: deque[int] = deque()
         self._owners = itertools.count()
         weakref.finalize(self, _release_all, self._graphs, release).atexit = False  # the session may live on
 
@@ -34,25 +35,25 @@ class CapturePolicy(Generic[T]):
 
     def retire(self, owner: int) -> None:
         """Those buffers have gone. Safe in a finalizer, on any thread: the next `sweep` releases their graphs."""
-        self._gone.append(owner)
+        self._retired.append(owner)
 
     def sweep(self) -> None:
-        while self._gone:
-            owner = self._gone.popleft()
+        while self._retired:
+            owner = self._retired.popleft()
             for key in [key for key in self._graphs if key[0] == owner]:
                 self._drop(key)
 
     def graph_for(self, owner: int, shape: Hashable, make: Callable[[int], T]) -> T | None:
-        """What replays this decode step, made by `make(id)` when the time has come, or None for an ordinary run."""
+        """What replays this decode step, or None for an ordinary run. `make(id)` makes it when the step recurs."""
         self.sweep()
         key = owner, shape
         if key not in self._graphs:
-            self._sightings[key] = self._sightings.pop(key, 0) + 1
-            if len(self._sightings) > MAX_GRAPHS:  # so more shapes than fit, in rotation, are never captured at all
-                self._sightings.popitem(last=False)
-            if self._sightings[key] <= STEPS_BEFORE_CAPTURE:
+            self._counts[key] = self._counts.pop(key, 0) + 1
+            if len(self._counts) > MAX_GRAPHS:  # so more shapes than fit, in rotation, are never captured at all
+                self._counts.popitem(last=False)
+            if self._counts[key] <= STEPS_BEFORE_CAPTURE:
                 return None
-            del self._sightings[key]
+            del self._counts[key]
             if len(self._graphs) == MAX_GRAPHS:
                 self._drop(next(iter(self._graphs)))
             graph_id = next(_IDS)
@@ -61,8 +62,8 @@ class CapturePolicy(Generic[T]):
         return self._graphs[key][1]
 
     def _drop(self, key: tuple[int, Hashable]) -> None:
-        graph_id, _alive_until_released = self._graphs.pop(key)
-        self._release(graph_id)
+        graph = self._graphs.pop(key)  # this reference keeps its buffers alive until it is released
+        self._release(graph[0])
 
 
 def _release_all(graphs: dict[Any, tuple[int, Any]], release: Callable[[int], None]) -> None:

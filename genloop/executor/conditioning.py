@@ -10,117 +10,112 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from genloop.arrays import Tokens
+from genloop.kv.prefixes import PrefixKeys
 from genloop.runtime.device import Buffer
 
 if TYPE_CHECKING:
     from genloop.loading.adapters import Adapter
 
-# A decoder with cross-attention to images: [1, images, rows, width], and [1, tokens, images].
-IMAGES, IMAGE_MASK = "image_features", "image_attention_mask"
+# The inputs of a decoder with cross-attention to images.
+IMAGES = "image_features"  # [1, images, rows, width]
+IMAGE_MASK = "image_attention_mask"  # [1, tokens, images]
 
-Callback = Callable[[NDArray[np.int64]], ArrayLike]
+Callback = Callable[[Tokens], ArrayLike]  # gives an extra input's value for the last of these tokens
+# Extra inputs that have a value for each token, by name: [positions, ...]. The last row serves all later positions.
+TokenInputs = Mapping[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
-    """An image. Row i of its features stands at `positions[i]`; a rewind into it leaves fewer positions."""
+class ImageSpan:
+    """An image in a sequence. Row i of its features stands at `positions[i]`. A rewind into it cuts `positions`."""
 
     key: str  # a digest of its content
-    positions: NDArray[np.int64]
+    positions: NDArray[np.int64]  # [rows], ascending
     features: Buffer  # float32 [rows, hidden]
 
 
 @dataclass(frozen=True, eq=False)
-class Encoded:
-    """An encoder's work on one source."""
-
-    key: str
-    source: Mapping[str, NDArray[Any]]
-    outputs: Mapping[str, Buffer]  # by the decoder's names
+class EncoderOutput:
+    key: str  # a digest of `source`
+    source: Mapping[str, NDArray[Any]]  # the encoder's inputs, which a saved sequence holds
+    tensors: Mapping[str, Buffer]  # by the names of the decoder's inputs
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
-    """Checked content. Its spans and rows count from its first token."""
-
-    ids: NDArray[np.int64]
-    spans: tuple[Span, ...] = ()
-    rows: Mapping[str, NDArray[Any]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Given:
+class Conditioning:
+    # These hold for the sequence's whole life.
     adapter: "Adapter | None" = None
-    encoded: Encoded | None = None
-    inputs: Mapping[str, NDArray[Any] | Callback] = field(default_factory=dict)
-    key: str = ""  # a digest of those three, which hold for the sequence's whole life
-    # The rest came with appended content.
-    spans: tuple[Span, ...] = ()
-    rows: Mapping[str, NDArray[Any]] = field(default_factory=dict)  # [positions, ...]; the last row goes on
+    encoder_output: EncoderOutput | None = None
+    inputs: Mapping[str, NDArray[Any] | Callback] = field(default_factory=dict)  # extra inputs of the decoder
+    key: str = ""  # a digest of those three
+    # These came with appended content.
+    images: tuple[ImageSpan, ...] = ()
+    token_inputs: TokenInputs = field(default_factory=dict)
 
-    def marks(self, tokens: NDArray[np.int64], long: bool = False) -> NDArray[np.int64]:
-        """A number for each token. Two sequences can share their cache for as long as these agree."""
-        if self is NOTHING and not long:
+    def prefix_keys(self, tokens: Tokens, long_rope: bool = False) -> PrefixKeys:
+        """The tokens, each mixed with digests of all else that its cached position depends on."""
+        if self is UNCONDITIONED and not long_rope:
             return tokens
-        marks = tokens ^ _number(f"{self.key} long" if long else self.key)
-        for span in self.spans:
-            inside = span.positions[span.positions < len(marks)]
-            marks[inside] ^= _number(span.key) + np.arange(len(inside)) * (1 << 32)
-        for numbers in self._row_numbers:
-            marks ^= numbers[np.minimum(np.arange(len(marks)), len(numbers) - 1)]
-        return marks
+        keys = tokens ^ _hash(f"{self.key} long" if long_rope else self.key)
+        for image in self.images:
+            positions = image.positions[image.positions < len(keys)]
+            feature_rows = np.arange(len(positions))
+            keys[positions] ^= _hash(image.key) + feature_rows * (1 << 32)
+        for hashes in self._token_input_hashes:
+            keys ^= rows_at(hashes, 0, len(keys))
+        return keys
 
     @functools.cached_property
-    def _row_numbers(self) -> list[NDArray[np.int64]]:
+    def _token_input_hashes(self) -> list[NDArray[np.int64]]:
         # Trailing zeros do not count, since the image mask gains a column of them with each later image.
         return [
-            np.array([_number(row.tobytes().rstrip(b"\0"), name) for row in rows], np.int64)
-            for name, rows in self.rows.items()
+            np.array([_hash(row.tobytes().rstrip(b"\0"), name) for row in rows], np.int64)
+            for name, rows in self.token_inputs.items()
         ]
 
-    def cut(self, length: int) -> "Given":
-        """For the first `length` tokens."""
-        if all(span.positions[-1] < length for span in self.spans) and all(
-            len(rows) <= length for rows in self.rows.values()
-        ):
+    def cut(self, length: int) -> "Conditioning":
+        """The conditioning of the first `length` tokens."""
+        images_fit = all(image.positions[-1] < length for image in self.images)
+        if images_fit and all(len(rows) <= length for rows in self.token_inputs.values()):
             return self
-        spans = tuple(
-            dataclasses.replace(span, positions=span.positions[span.positions < length])
-            for span in self.spans
-            if span.positions[0] < length
+        images = tuple(
+            dataclasses.replace(image, positions=image.positions[image.positions < length])
+            for image in self.images
+            if image.positions[0] < length
         )
-        rows = {name: rows[:length] for name, rows in self.rows.items() if length}
-        if IMAGE_MASK in rows:
-            rows[IMAGE_MASK] = rows[IMAGE_MASK][:, : len(spans)]
-        return dataclasses.replace(self, spans=spans, rows=rows)
+        token_inputs = {name: rows[:length] for name, rows in self.token_inputs.items() if length}
+        if IMAGE_MASK in token_inputs:
+            token_inputs[IMAGE_MASK] = token_inputs[IMAGE_MASK][:, : len(images)]
+        return dataclasses.replace(self, images=images, token_inputs=token_inputs)
 
-    def extended(self, length: int, piece: Piece) -> "Given":
-        """For `length` tokens followed by the piece."""
-        if not piece.spans and not piece.rows:
+    def extended(self, length: int, images: tuple[ImageSpan, ...], token_inputs: TokenInputs) -> "Conditioning":
+        """For `length` tokens followed by new ones. The arguments' positions count from the first new token."""
+        if not images and not token_inputs:
             return self
-        rows = dict(self.rows)
-        for name, new in piece.rows.items():
-            old = continued(rows[name], 0, length) if name in rows else np.zeros((length, *new.shape[1:]), new.dtype)
-            rows[name] = self._joined_mask(old, piece) if name == IMAGE_MASK else np.concatenate([old, new])
-        moved = (dataclasses.replace(span, positions=span.positions + length) for span in piece.spans)
-        return dataclasses.replace(self, spans=(*self.spans, *moved), rows=rows)
+        joined = dict(self.token_inputs)
+        for name, new in token_inputs.items():
+            old = rows_at(joined[name], 0, length) if name in joined else np.zeros((length, *new.shape[1:]), new.dtype)
+            joined[name] = self._joined_mask(old, new, images) if name == IMAGE_MASK else np.concatenate([old, new])
+        moved = [dataclasses.replace(image, positions=image.positions + length) for image in images]
+        return dataclasses.replace(self, images=(*self.images, *moved), token_inputs=joined)
 
-    def _joined_mask(self, old: NDArray[Any], piece: Piece) -> NDArray[Any]:
-        """The piece's columns are new images. Its tokens before the first of them go on seeing the earlier ones."""
-        earlier, new = len(self.spans), piece.rows[IMAGE_MASK]
-        mask = np.zeros((len(old) + len(new), earlier + len(piece.spans)), new.dtype)
+    def _joined_mask(self, old: NDArray[Any], new: NDArray[Any], new_images: tuple[ImageSpan, ...]) -> NDArray[Any]:
+        """[tokens, images]. New tokens before the first new image go on seeing the earlier images."""
+        earlier = len(self.images)
+        mask = np.zeros((len(old) + len(new), earlier + len(new_images)), new.dtype)
         mask[len(old) :, earlier:] = new
         if earlier:
-            before = piece.spans[0].positions[0] if piece.spans else len(new)
-            mask[: len(old) + before, :earlier] = continued(old, 0, len(old) + before)
+            end = len(old) + (new_images[0].positions[0] if new_images else len(new))
+            mask[:end, :earlier] = rows_at(old, 0, end)
         return mask
 
 
-NOTHING = Given()
+UNCONDITIONED = Conditioning()
 
 
-def continued(rows: NDArray[Any], start: int, end: int) -> NDArray[Any]:
-    """Those positions' rows, the last one standing for all later ones."""
+def rows_at(rows: NDArray[Any], start: int, end: int) -> NDArray[Any]:
+    """The rows for these positions. The last row stands for all later ones."""
     return rows[np.minimum(np.arange(start, end), len(rows) - 1)]
 
 
@@ -133,7 +128,7 @@ def array_digest(arrays: Mapping[str, NDArray[Any]]) -> str:
     return digest.hexdigest()
 
 
-def _number(content: str | bytes, name: str = "") -> int:
-    """0 for no content, so that a plain sequence's marks are its tokens."""
+def _hash(content: str | bytes, name: str = "") -> int:
+    """62 bits. It is 0 for no content, so that a plain sequence's prefix keys are its tokens."""
     data = content.encode() if isinstance(content, str) else content
     return int.from_bytes(hashlib.sha256(name.encode() + data).digest()[:8]) >> 2 if data else 0

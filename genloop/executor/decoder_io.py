@@ -1,4 +1,7 @@
-"""The decoder's inputs and outputs beyond those of a plain pass: checking what users give, and feeding it."""
+"""A decoder's extra inputs and outputs: those beyond ids, positions, the cache and logits.
+
+They are an encoder's output, images for cross-attention, hidden states, and whatever a user's own graph declares.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,81 +11,98 @@ from numpy.typing import NDArray
 
 from genloop import arguments
 from genloop.errors import InputError
-from genloop.executor.conditioning import IMAGE_MASK, IMAGES, Callback, Given, Span, continued
+from genloop.executor.conditioning import IMAGE_MASK, IMAGES, Callback, Conditioning, ImageSpan, rows_at
+from genloop.executor.passes import Chunk
 from genloop.loading.decoder import Decoder
 from genloop.runtime.device import Buffer
 
+HostInputs = dict[str, NDArray[Any]]  # by name: the small arrays that are bound anew for each pass
 
-class Ports:
+
+class DecoderIO:
+    """Checks the values that users give for them, and makes each pass's share of those values."""
+
     def __init__(self, decoder: Decoder) -> None:
-        stage, names = decoder.stage, decoder.manifest.names
+        stage = decoder.stage
+        names = decoder.manifest.names
         self._stage = stage
         usual = {names.ids, names.embeds, names.mask, names.positions, names.logits}
         usual |= {name for pair in names.cache + names.states for name in pair}
         self.inputs = [name for name in stage.inputs if name not in usual and not name.startswith("genloop.")]
         self.outputs = [name for name in stage.outputs if name not in usual]
-        tokens = (stage.inputs.get(names.ids) or stage.inputs[names.embeds]).shape[1]
+
+        # An input has a value for each token if one of its axes has the same symbolic name as the ids' second.
+        token_axis_name = (stage.inputs.get(names.ids) or stage.inputs[names.embeds]).shape[1]
         self.token_axes = {
-            name: stage.inputs[name].shape.index(tokens)
+            name: stage.inputs[name].shape.index(token_axis_name)
             for name in self.inputs
-            if isinstance(tokens, str) and tokens in stage.inputs[name].shape
+            if isinstance(token_axis_name, str) and token_axis_name in stage.inputs[name].shape
         }
-        self.sees_images = {IMAGES, IMAGE_MASK} <= set(self.inputs)
-        if self.sees_images:
+        self.attends_to_images = {IMAGES, IMAGE_MASK} <= set(self.inputs)
+        if self.attends_to_images:
             self.token_axes[IMAGE_MASK] = 1
-        self._images: tuple[list[str], Buffer] | None = None
+        self._last_stack: tuple[list[str], Buffer] | None = None  # images' keys, and their stacked features
+
+    # What users give.
 
     def checked_outputs(self, names: Any) -> tuple[str, ...]:
-        for name in (wanted := [names] if isinstance(names, str) else arguments.items("outputs", names, "names")):
+        wanted = [names] if isinstance(names, str) else arguments.items("outputs", names, "names")
+        for name in wanted:
             if name not in self.outputs:
                 others = ", ".join(self.outputs) or "it has none"
                 raise InputError(f"The decoder has no further output {name!r}. Choose from these: {others}.")
         return tuple(wanted)
 
-    def checked_inputs(self, inputs: Any, supplied: Mapping[str, Buffer]) -> dict[str, NDArray[Any] | Callback]:
-        """Arrays are copied. Those with an axis of tokens become rows, which may also come with the content."""
+    def checked_inputs(self, inputs: Any, from_encoder: Mapping[str, Buffer]) -> dict[str, NDArray[Any] | Callback]:
+        """Arrays are copied. An input with a token axis may be missing, since it can come with appended content."""
         if not isinstance(inputs, Mapping):
             raise InputError(f"inputs must be a dict of arrays or callbacks, not {type(inputs).__name__}.")
-        free = self._free(supplied)
-        for name in inputs.keys() - set(free):
-            raise InputError(f"The decoder has no further input {name!r}. It takes: {', '.join(free) or 'none'}.")
-        for name in (name for name in free if name not in inputs and name not in self.token_axes):
-            raise self._missing(name)
-        return {
-            name: value
-            if callable(value)
-            else self.rows(name, value)
-            if name in self.token_axes
-            else self._own(name, value)
-            for name, value in inputs.items()
-        }
+        accepted = self._user_inputs(from_encoder)
+        for name in inputs:
+            if name not in accepted:
+                listed = ", ".join(accepted) or "none"
+                raise InputError(f"The decoder has no further input {name!r}. It takes: {listed}.")
+        for name in accepted:
+            if name not in inputs and name not in self.token_axes:
+                raise self._missing(name)
+        return {name: self._checked_input(name, value) for name, value in inputs.items()}
 
-    def blanks(self) -> dict[str, NDArray[Any] | Callback]:
-        """Inputs of the right shapes, for trying the decoder out."""
-        specs = (self._stage.inputs[name] for name in self._free({}))
-        shapes = {spec: [axis if isinstance(axis, int) else 1 for axis in spec.shape] for spec in specs}
-        return self.checked_inputs({spec.name: np.ones(shape, spec.dtype) for spec, shape in shapes.items()}, {})
+    def dummy_inputs(self) -> dict[str, NDArray[Any] | Callback]:
+        """Ones of the right shapes, for trying the decoder out."""
+        inputs = {}
+        for name in self._user_inputs({}):
+            spec = self._stage.inputs[name]
+            inputs[name] = np.ones(_smallest_shape(spec.shape), spec.dtype)
+        return self.checked_inputs(inputs, {})
 
-    def _free(self, supplied: Mapping[str, Buffer]) -> list[str]:
-        ours = (IMAGES, IMAGE_MASK) if self.sees_images else ()
-        return [name for name in self.inputs if name not in supplied and name not in ours]
-
-    def rows(self, name: str, value: Any) -> NDArray[Any]:
-        """A per-token input, with its tokens first."""
-        rows = np.moveaxis(self._own(name, value), self.token_axes[name], 0)
-        if name == IMAGE_MASK and self.sees_images and rows.shape[1] != 1:
+    def tokens_first(self, name: str, value: Any) -> NDArray[Any]:
+        """A copy of a per-token input, as [positions, ...]."""
+        rows = np.moveaxis(self._copied(name, value), self.token_axes[name], 0)
+        if self._is_image_mask(name) and rows.shape[1] != 1:
             raise InputError(f"{name} is for {rows.shape[1]} texts. Give it one: [1, tokens, images].")
         if not len(rows):
             raise InputError(f"The input {name!r} has no positions. Give it at least one.")
-        return rows[:, 0] if name == IMAGE_MASK and self.sees_images else rows
+        return rows[:, 0] if self._is_image_mask(name) else rows
 
-    def declared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        """Undoes `rows`, for an input that has them."""
-        if name == IMAGE_MASK and self.sees_images:
+    def as_declared(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """Undoes `tokens_first`. Any other input stays as it is."""
+        if self._is_image_mask(name):
             return array[None]
         return np.moveaxis(array, 0, self.token_axes[name]) if name in self.token_axes else array
 
-    def _own(self, name: str, value: Any) -> NDArray[Any]:
+    def _checked_input(self, name: str, value: Any) -> Any:
+        if callable(value):
+            return value
+        return self.tokens_first(name, value) if name in self.token_axes else self._copied(name, value)
+
+    def _user_inputs(self, from_encoder: Mapping[str, Buffer]) -> list[str]:
+        from_images = (IMAGES, IMAGE_MASK) if self.attends_to_images else ()
+        return [name for name in self.inputs if name not in from_encoder and name not in from_images]
+
+    def _is_image_mask(self, name: str) -> bool:
+        return name == IMAGE_MASK and self.attends_to_images
+
+    def _copied(self, name: str, value: Any) -> NDArray[Any]:
         return self._stage.conform(name, value).copy()
 
     def _missing(self, name: str) -> InputError:
@@ -91,52 +111,76 @@ class Ports:
             f"Pass it as model.sequence(..., inputs={{{name!r}: array or callback}})."
         )
 
-    def steps_singly(self, given: Given) -> bool:
-        """A callback speaks of one token. Without an axis to join its answers on, each needs a pass."""
-        return any(callable(value) and name not in self.token_axes for name, value in given.inputs.items())
+    # What a pass gets and gives.
 
-    def feeds(self, given: Given, tokens: NDArray[np.int64], start: int) -> dict[str, NDArray[Any]]:
-        """The host inputs of a pass over `tokens[start:]`."""
-        feeds, end = {}, len(tokens)
-        for name, value in {**given.inputs, **given.rows}.items():
-            axis = self.token_axes.get(name)
-            if self.sees_images and name == IMAGE_MASK:
+    def needs_single_tokens(self, conditioning: Conditioning) -> bool:
+        """A callback answers for one token. If its input has no token axis, each token needs a pass of its own."""
+        return any(callable(value) and name not in self.token_axes for name, value in conditioning.inputs.items())
+
+    def host_inputs(self, chunk: Chunk) -> HostInputs:
+        conditioning = chunk.conditioning
+        inputs = {}
+        for name, value in {**conditioning.inputs, **conditioning.token_inputs}.items():
+            if self._is_image_mask(name):
                 continue
             if callable(value):
-                answers = [self._own(name, value(_read_only(tokens[:n]))) for n in range(start + 1, end + 1)]
-                if axis is not None and (wrong := {answer.shape[axis] for answer in answers} - {1}):
-                    raise InputError(f"The callback for {name!r} gave {min(wrong)} positions. Give the last token's.")
-                feeds[name] = answers[0] if axis is None else np.concatenate(answers, axis)
+                inputs[name] = self._ask_callback(name, value, chunk)
+            elif name in self.token_axes:
+                inputs[name] = self.as_declared(name, rows_at(value, chunk.start, chunk.end))
             else:
-                feeds[name] = value if axis is None else self.declared(name, continued(value, start, end))
-        if self.sees_images:
-            mask = given.rows[IMAGE_MASK] if given.spans else np.zeros((1, 1), self._stage.inputs[IMAGE_MASK].dtype)
-            feeds[IMAGE_MASK] = continued(mask, start, end)[None]
-        supplied = given.encoded.outputs if given.encoded else {}
-        for name in (name for name in self.token_axes if name not in feeds and name not in supplied):
-            raise self._missing(name)
-        return feeds
+                inputs[name] = value
+        if self.attends_to_images:
+            no_image = np.zeros((1, 1), self._stage.inputs[IMAGE_MASK].dtype)
+            mask = conditioning.token_inputs[IMAGE_MASK] if conditioning.images else no_image
+            inputs[IMAGE_MASK] = rows_at(mask, chunk.start, chunk.end)[None]
+        from_encoder = conditioning.encoder_output.tensors if conditioning.encoder_output else {}
+        for name in self.token_axes:
+            if name not in inputs and name not in from_encoder:
+                raise self._missing(name)
+        return inputs
 
-    def held(self, given: Given) -> dict[str, Buffer]:
-        """The inputs that lie on the device."""
-        held = {**(given.encoded.outputs if given.encoded else {}), **(given.adapter.inputs if given.adapter else {})}
-        return held | {IMAGES: self._stacked(given.spans)} if self.sees_images else held
+    def device_inputs(self, conditioning: Conditioning) -> dict[str, Buffer]:
+        """The inputs that already lie on the device."""
+        inputs: dict[str, Buffer] = {}
+        if conditioning.encoder_output:
+            inputs |= conditioning.encoder_output.tensors
+        if conditioning.adapter:
+            inputs |= conditioning.adapter.inputs
+        if self.attends_to_images:
+            inputs[IMAGES] = self._stacked_features(conditioning.images)
+        return inputs
 
-    def _stacked(self, spans: tuple[Span, ...]) -> Buffer:
-        keys, device = [span.key for span in spans], self._stage.device
-        if self._images is None or self._images[0] != keys:
-            blank = np.zeros([axis if isinstance(axis, int) else 1 for axis in self._stage.inputs[IMAGES].shape[2:]])
-            features = np.stack([device.download(span.features) for span in spans] or [blank])
-            self._images = keys, device.upload(self._stage.conform(IMAGES, features[None]))
-        return self._images[1]
-
-    def at_token(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
-        """An output of a pass over one token, without its batch and token axes."""
+    def single_token_output(self, name: str, array: NDArray[Any]) -> NDArray[Any]:
+        """An output of a pass over one token, without its batch and token axes. An axis declared as 1 is neither."""
         declared = self._stage.outputs[name].shape
-        free = [axis for axis, size in enumerate(array.shape[:3]) if size == 1 and (not axis or declared[axis] != 1)]
-        return array.squeeze(tuple(free[:2]))
+        axes = [axis for axis, size in enumerate(array.shape[:3]) if size == 1 and (axis == 0 or declared[axis] != 1)]
+        return array.squeeze(tuple(axes[:2]))
+
+    def _ask_callback(self, name: str, callback: Callback, chunk: Chunk) -> NDArray[Any]:
+        answers = []
+        for position in range(chunk.start, chunk.end):
+            history = chunk.history[: position + 1]
+            history.flags.writeable = False
+            answers.append(self._copied(name, callback(history)))
+        axis = self.token_axes.get(name)
+        if axis is None:
+            return answers[0]
+        wrong_sizes = {answer.shape[axis] for answer in answers} - {1}
+        if wrong_sizes:
+            raise InputError(f"The callback for {name!r} gave {min(wrong_sizes)} positions. Give the last token's.")
+        return np.concatenate(answers, axis)
+
+    def _stacked_features(self, images: tuple[ImageSpan, ...]) -> Buffer:
+        """[1, images, rows, width]. With no image there is one of zeros, which the mask hides."""
+        keys = [image.key for image in images]
+        if self._last_stack is None or self._last_stack[0] != keys:
+            device = self._stage.device
+            features = [device.download(image.features) for image in images]
+            blank = np.zeros(_smallest_shape(self._stage.inputs[IMAGES].shape[2:]))
+            stack = self._stage.conform(IMAGES, np.stack(features or [blank])[None])
+            self._last_stack = (keys, device.upload(stack))
+        return self._last_stack[1]
 
 
-def _read_only(tokens: NDArray[np.int64]) -> NDArray[np.int64]:
-    tokens.flags.writeable = False
-    return tokens
+def _smallest_shape(declared: tuple[int | str | None, ...]) -> list[int]:
+    return [axis if isinstance(axis, int) else 1 for axis in declared]

@@ -1,24 +1,26 @@
-"""Feeds the native attention: all the tokens side by side, each with its cache row and position. Nothing is padded."""
+"""The runner for the native attention: all tokens side by side, each with its cache row and position. No padding."""
 
 import numpy as np
 
-from genloop.executor.bindings import Feeds
-from genloop.executor.passes import Chunk
-from genloop.executor.runner import Feed
+from genloop.executor.decoder_io import HostInputs
+from genloop.executor.passes import Pass
+from genloop.executor.runner import Runner
 from genloop.manifest import PLACES
 
 
-class PackedFeed(Feed):
-    def run(self, chunks: list[Chunk]) -> None:
-        names, inputs = self._manifest.names, self._stage.inputs
+class PackedRunner(Runner):
+    def run(self, pass_: Pass) -> None:
+        names = self._manifest.names
         places: list[tuple[int, int]] = []
-        starts = []
-        for chunk in chunks:
-            starts.append(len(places))
-            row, start = chunk.slot.row, chunk.slot.cached
-            places += [(row, position) for position in range(start, start + len(chunk.tokens))]
-        ids = chunks[0].tokens if len(chunks) == 1 else np.concatenate([chunk.tokens for chunk in chunks])
-        feeds: Feeds = {names.ids: ids[None], PLACES: np.array(places, np.int64)}
-        if names.positions in inputs:
-            feeds[names.positions] = feeds[PLACES][None, :, 1]
-        self._pass(chunks, range(self.cache.rows), feeds, starts)
+        offsets = []
+        for chunk in pass_.chunks:
+            offsets.append(len(places))
+            row = chunk.slot.row
+            places += [(row, position) for position in range(chunk.start, chunk.end)]
+        inputs: HostInputs = {
+            names.ids: np.concatenate([chunk.tokens for chunk in pass_.chunks])[None],  # [1, tokens]
+            PLACES: np.array(places, np.int64),  # [tokens, 2]
+        }
+        if names.positions in self._stage.inputs:
+            inputs[names.positions] = inputs[PLACES][None, :, 1]  # [1, tokens]
+        self._run_graph(pass_, range(self.cache.rows), inputs, offsets)

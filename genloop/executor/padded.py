@@ -1,53 +1,68 @@
-"""Feeds onnxruntime's GroupQueryAttention: a rectangle of tokens, padded on the right, over neighbouring cache rows."""
+"""The runner for onnxruntime's GroupQueryAttention: a rectangle of tokens over neighbouring cache rows.
+
+Rows are padded on the right. Padding on the left gives wrong results without an error.
+"""
+
+import dataclasses
 
 import numpy as np
 
-from genloop.executor.bindings import Feeds
-from genloop.executor.passes import PASS_TOKENS, Chunk
-from genloop.executor.runner import Feed
+from genloop.executor.decoder_io import HostInputs
+from genloop.executor.passes import PASS_TOKENS, Pass
+from genloop.executor.runner import Runner
 from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
-class PaddedFeed(Feed):
-    def run(self, chunks: list[Chunk]) -> None:
-        if len(chunks) == 1 or self._fit_one_rectangle(chunks):
-            groups = [chunks]
+class PaddedRunner(Runner):
+    def run(self, pass_: Pass) -> None:
+        if self._fits_one_rectangle(pass_):
+            self._run_rectangle(pass_)
+            return
+        single_tokens = [chunk for chunk in pass_.chunks if chunk.count == 1]
+        longer = [[chunk] for chunk in pass_.chunks if chunk.count > 1]
+        for chunks in (single_tokens, *longer):
+            if chunks:
+                self._run_rectangle(dataclasses.replace(pass_, chunks=chunks))
+
+    def _fits_one_rectangle(self, pass_: Pass) -> bool:
+        chunks = pass_.chunks
+        width = max(chunk.count for chunk in chunks)
+        if len(chunks) == 1 or width == 1:
+            return True
+        takes_ragged_rows = TOKEN_COUNTS in self._stage.inputs
+        is_small = width * len(chunks) <= 2 * PASS_TOKENS
+        padded_end = max(chunk.start for chunk in chunks) + width
+        return takes_ragged_rows and is_small and padded_end <= pass_.max_positions
+
+    def _run_rectangle(self, pass_: Pass) -> None:
+        names = self._manifest.names
+        chunks = pass_.chunks
+        slots = [chunk.slot for chunk in chunks]
+        width = max(chunk.count for chunk in chunks)
+        total_length = max(chunk.start for chunk in chunks) + width  # padding is written to the cache too
+        self.cache.reserve(slots, total_length)
+        cache_rows = self.cache.gather(slots)
+
+        ids = np.zeros((len(cache_rows), width), np.int64)  # [batch, tokens]
+        starts = np.empty(len(cache_rows), np.int64)  # [batch]
+        ends = np.empty(len(cache_rows), np.int64)  # [batch]
+        offsets = []
+        for chunk in chunks:
+            row = chunk.slot.row - cache_rows.start
+            ids[row, : chunk.count] = chunk.tokens
+            starts[row] = chunk.start
+            ends[row] = chunk.end
+            offsets.append(row * width)
+
+        declared = self._stage_for(chunks).inputs
+        inputs: HostInputs = {names.ids: ids}
+        if names.mask in declared:
+            inputs[names.mask] = np.arange(total_length) < ends[:, None]  # [batch, total_length]
         else:
-            groups = [[chunk for chunk in chunks if len(chunk.tokens) == 1]]
-            groups += [[chunk] for chunk in chunks if len(chunk.tokens) > 1]
-        for group in filter(None, groups):
-            self._run_rectangle(group)
-
-    def _fit_one_rectangle(self, chunks: list[Chunk]) -> bool:
-        width = max(len(chunk.tokens) for chunk in chunks)
-        return width == 1 or (
-            TOKEN_COUNTS in self._stage.inputs
-            and width * len(chunks) <= 2 * PASS_TOKENS
-            and width + max(chunk.slot.cached for chunk in chunks) <= self._most(chunks[0].slot.long)
-        )
-
-    def _run_rectangle(self, chunks: list[Chunk]) -> None:
-        names, inputs, slots = self._manifest.names, self._stage_for(chunks).inputs, [chunk.slot for chunk in chunks]
-        counts = [len(chunk.tokens) for chunk in chunks]
-        width = max(counts)
-        total = max(slot.cached for slot in slots) + width  # padding is written to the cache too
-        self.cache.reserve(slots, total)
-        rows = self.cache.gather(slots)
-
-        ids = np.zeros((len(rows), width), np.int64)
-        starts, ends = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
-        firsts = []
-        for chunk, count in zip(chunks, counts, strict=True):
-            index = chunk.slot.row - rows.start
-            ids[index, :count], starts[index], ends[index] = chunk.tokens, chunk.slot.cached, chunk.slot.cached + count
-            firsts.append(index * width)
-        feeds: Feeds = {names.ids: ids}
-        if names.mask in inputs:
-            feeds[names.mask] = np.arange(total) < ends[:, None]
-        else:
-            feeds[LAST_POSITIONS], feeds[TOTAL_LENGTH] = ends - 1, np.array([total])
-        if names.positions in inputs:
-            feeds[names.positions] = starts[:, None] + np.arange(width)
-        if TOKEN_COUNTS in inputs:
-            feeds[TOKEN_COUNTS] = ends - starts
-        self._pass(chunks, rows, feeds, firsts)
+            inputs[LAST_POSITIONS] = ends - 1
+            inputs[TOTAL_LENGTH] = np.array([total_length])
+        if names.positions in declared:
+            inputs[names.positions] = starts[:, None] + np.arange(width)  # [batch, tokens]
+        if TOKEN_COUNTS in declared:
+            inputs[TOKEN_COUNTS] = ends - starts
+        self._run_graph(pass_, cache_rows, inputs, offsets)

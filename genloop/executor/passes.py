@@ -1,13 +1,12 @@
-"""Requests for logits, and the chunks into which they are cut."""
+"""One run of the decoder, as plain data. A decode step, a prompt's chunk, a draft and a batch are all a `Pass`."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from genloop.executor.conditioning import Span
+from genloop.arrays import Tokens
+from genloop.executor.conditioning import Conditioning, ImageSpan
 from genloop.kv.cache import Slot
 from genloop.runtime.device import Rows
 
@@ -15,51 +14,47 @@ PASS_TOKENS = 256  # the most tokens in one pass: bounds scratch memory, and the
 
 
 @dataclass(slots=True)
-class Read:
-    """A request for the logits after each of the last tokens of `tokens`, which is a sequence or its beginning."""
+class Chunk:
+    """One sequence's share of a pass: the tokens `history[start:]`, whose positions are their indices in `history`."""
 
-    slot: Slot
-    tokens: NDArray[np.int64]
-    logits: Rows  # [k, vocab], to be filled
-    outputs: dict[str, Any] | None = None  # further ones at the last token, to be filled
-    whole: NDArray[np.int64] | None = None  # with no logits wanted: the prompt that these tokens begin
+    slot: Slot  # where their keys and values go. Its row holds the positions before `start`
+    conditioning: Conditioning
+    history: Tokens  # the sequence's tokens, up to the chunk's end
+    start: int
+    # float32 [k, vocab], which the pass fills for the chunk's last k tokens; k may be 0.
+    # A chunk of one token that is alone in its pass may leave it None, and then gets the executor's own [1, vocab].
+    logits: Rows
+    outputs: dict[str, NDArray[Any] | None] | None = None  # extra outputs by name, which the pass fills
 
     @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.slot.cached
+    def tokens(self) -> Tokens:
+        return self.history[self.start :]
 
-    def chunk(self, count: int) -> "Chunk":
-        start, first = self.slot.cached, len(self.tokens) - len(self.logits)
-        end = start + count
-        rows = self.logits[max(0, start - first) : max(0, end - first)]
-        outputs = self.outputs if end == len(self.tokens) else None
-        return Chunk(self.slot, self.tokens[start:end], rows, self.tokens[:end], outputs)
+    @property
+    def end(self) -> int:
+        return len(self.history)
 
-    def sides(self, threshold: int) -> "dict[bool, Read]":
-        """The rows within a long rope's threshold, and those past it. Each needs a cache made with its own tables."""
-        length = len(self.tokens if self.whole is None else self.whole)
-        short = threshold - (length - len(self.logits))  # how many of the rows
-        if length <= threshold or short <= 0:
-            return {length > threshold: self}
-        within = Read(self.slot, self.tokens[:threshold], self.logits[:short])
-        return {False: within, True: dataclasses.replace(self, logits=self.logits[short:])}
+    @property
+    def count(self) -> int:
+        return len(self.history) - self.start
+
+    @property
+    def images(self) -> list[tuple[ImageSpan, range]]:
+        """Each image that has positions in the chunk, with the rows of its features that stand there."""
+        found = []
+        for image in self.conditioning.images:
+            if image.positions[-1] < self.start:
+                continue
+            rows = range(*image.positions.searchsorted((self.start, self.end)))
+            if rows:
+                found.append((image, rows))
+        return found
 
 
 @dataclass(slots=True)
-class Chunk:
-    """Tokens of one sequence that go through the decoder together. They follow the slot's cached ones."""
+class Pass:
+    """Its chunks are in one cache, and have the same adapter, encoder output and extra inputs."""
 
-    slot: Slot
-    tokens: NDArray[np.int64]
-    logits: Rows  # [k, vocab], to be filled for the last k tokens; k may be 0
-    history: NDArray[np.int64]  # up to and including these tokens
-    outputs: dict[str, Any] | None
-
-    @property
-    def spans(self) -> list[tuple[Span, range]]:
-        """Each image that has features in the chunk, with those rows of them."""
-        bounds, found = (self.slot.cached, len(self.history)), []
-        for span in self.slot.given.spans:
-            if span.positions[-1] >= bounds[0] and (rows := range(*span.positions.searchsorted(bounds))):
-                found.append((span, rows))
-        return found
+    chunks: list[Chunk]
+    max_positions: int  # how many positions its rotary tables have. Padding must stay within them too
+    long_rope: bool = False  # whether it takes a long rope's long tables

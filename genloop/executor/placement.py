@@ -1,20 +1,25 @@
-"""Which cache each sequence is in.
+"""Decides which cache each sequence is in, and makes a runner for each cache.
 
-On the CPU one cache serves all, since pages that are never written are free. On a GPU a row costs its whole capacity,
-so sequences are kept in tiers by length. Without views, each has a cache of its own. An adapted decoder has its own.
+On the CPU one cache serves all, since pages that are never written take no memory. On CUDA a row costs its whole
+capacity, so there is a cache for each tier of lengths. A device that cannot bind part of a buffer has a cache for each
+sequence. A graph with LoRA inputs is another decoder, and has caches of its own.
 """
 
 import enum
-import itertools
+import functools
 import weakref
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from typing import NamedTuple
 
-from genloop.executor.alternating import AlternatingFeed
+from genloop.executor.alternating import AlternatingRunner
+from genloop.executor.bindings import CacheBindings
 from genloop.executor.capture import CapturePolicy
-from genloop.executor.packed import PackedFeed
-from genloop.executor.padded import PaddedFeed
-from genloop.executor.runner import Feed
+from genloop.executor.conditioning import Conditioning
+from genloop.executor.packed import PackedRunner
+from genloop.executor.padded import PaddedRunner
+from genloop.executor.runner import Runner
 from genloop.kv.cache import Slot
+from genloop.kv.prefixes import PrefixKeys
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 from genloop.runtime.device import Device
@@ -24,60 +29,89 @@ FIRST_TIER = 1024  # tokens; each further tier holds four times as many
 
 
 class Route(enum.Enum):
-    """How the cache meets the graph."""
+    """How the cache reaches the graph. The self-check picks one when the model is loaded."""
 
-    CAPTURED = "graph capture"
-    SHARED = "a shared cache"
-    ALTERNATING = "two alternating buffers"
-    COPYING = "a cache that is copied at each pass"  # the same, on the host
+    CAPTURED = "graph capture"  # as SHARED, and decode steps replay a captured graph
+    SHARED = "a shared cache"  # past and present are one buffer on the device
+    ALTERNATING = "two alternating buffers"  # for a graph that concatenates
+    COPYING = "a cache that is copied at each pass"  # as ALTERNATING, with the buffers on the host
+
+
+class _Home(NamedTuple):
+    tier: int
+    runner: Runner
 
 
 class Placement:
     def __init__(self, decoder: Decoder, route: Route) -> None:
-        self._decoder, self._route = decoder, route
-        self.device = Device() if route is Route.COPYING else decoder.stage.device  # of the cache and the logits
-        self._policy = CapturePolicy[Binding](decoder.stage.release_graph) if route is Route.CAPTURED else None
+        self._decoder = decoder
+        self._route = route
+        self._capture = CapturePolicy[Binding](decoder.stage.release_graph) if route is Route.CAPTURED else None
+        self.device = Device() if route is Route.COPYING else decoder.stage.device  # of the caches and the logits
         self.queues: weakref.WeakSet[Sized] = weakref.WeakSet()  # while one has members, idle caches keep their memory
-        self.first = self._new_feed(decoder)
-        self._tiers = {(decoder, 0): self.first}
-        self._homes: weakref.WeakKeyDictionary[Slot, tuple[int, Feed]] = weakref.WeakKeyDictionary()
+        self.main_runner = self._new_runner(decoder)
+        self._tiers = {(decoder, 0): self.main_runner}
+        self._homes: weakref.WeakKeyDictionary[Slot, _Home] = weakref.WeakKeyDictionary()  # not kept on the CPU
 
     @property
-    def feeds(self) -> set[Feed]:
-        return {*self._tiers.values(), *(feed for _, feed in self._homes.values())}
+    def runners(self) -> set[Runner]:
+        return {*self._tiers.values(), *(home.runner for home in self._homes.values())}
 
-    def feed_of(self, slot: Slot, length: int = 0) -> Feed:
-        """Where the slot is, after moving it to a tier that suits `length` tokens."""
-        decoder = slot.given.adapter.decoder if slot.given.adapter else self._decoder
+    def runner_for(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Runner:
+        """The runner whose cache the slot is in, after any move to a tier that has room for `length` tokens."""
+        decoder = conditioning.adapter.decoder if conditioning.adapter else self._decoder
         if self.device.pages_are_lazy:
-            return self._tier(decoder, 0)
-        held, current = self._homes.get(slot, (-1, None))
+            return self._runner_of_tier(decoder, 0)
+        home = self._homes.get(slot)
         if not self.device.has_views:
-            return current or self._homes.setdefault(slot, (0, self._new_feed(decoder)))[1]
-        tier = next(tier for tier in itertools.count() if length <= FIRST_TIER << 2 * tier)
-        if current and tier <= held:
-            return current
-        feed, stand_in, snapshots = self._tier(decoder, tier), Slot(), slot.snapshots
-        if current and slot.row >= 0:
-            feed.cache.fill(stand_in, current.cache, slot, slot.cached)
-            current.release(slot, None)
-        self._homes[slot] = tier, feed
-        if stand_in.cached:
-            slot.snapshots = snapshots
-            feed.cache.adopt(slot, stand_in.row, stand_in.cached)
-        return feed
+            if home is None:
+                home = _Home(0, self._new_runner(decoder))
+                self._homes[slot] = home
+            return home.runner
+        tier = 0
+        while length > FIRST_TIER * 4**tier:
+            tier += 1
+        if home is not None and tier <= home.tier:
+            return home.runner
+        new_home = _Home(tier, self._runner_of_tier(decoder, tier))
+        self._move(slot, home, new_home)
+        return new_home.runner
 
-    def release(self, slot: Slot, label: object) -> None:
-        _, feed = self._homes.get(slot, (0, None))
-        (feed or (self.feed_of(slot) if self.device.pages_are_lazy else self.first)).release(slot, label)
+    def release(self, slot: Slot, conditioning: Conditioning, prefix_keys: PrefixKeys | None) -> None:
+        if self.device.pages_are_lazy:
+            runner = self.runner_for(slot, conditioning)
+        else:
+            runner = self._homes[slot].runner if slot in self._homes else self.main_runner
+        runner.release(slot, prefix_keys)
         self._homes.pop(slot, None)
 
-    def _tier(self, decoder: Decoder, tier: int) -> Feed:
-        return self._tiers.get((decoder, tier)) or self._tiers.setdefault((decoder, tier), self._new_feed(decoder))
+    def _move(self, slot: Slot, old: _Home | None, new: _Home) -> None:
+        """The row is first copied for a stand-in, so that the slot stays valid if memory runs out."""
+        stand_in = Slot()
+        snapshots = slot.snapshots
+        if old is not None and slot.row >= 0:
+            new.runner.cache.fill(stand_in, old.runner.cache, slot, slot.cached)
+            old.runner.release(slot, None)
+        self._homes[slot] = new
+        if stand_in.cached:
+            slot.snapshots = snapshots
+            new.runner.cache.adopt(slot, stand_in.row, stand_in.cached)
 
-    def _new_feed(self, decoder: Decoder) -> Feed:
-        in_place = PackedFeed if PLACES in decoder.stage.inputs else PaddedFeed
-        kind = AlternatingFeed if self._route in (Route.ALTERNATING, Route.COPYING) else in_place
-        feed, queues = kind(decoder, self.device, self._policy if decoder is self._decoder else None), self.queues
-        feed.cache.is_awaited = lambda: any(map(len, queues))
-        return feed
+    def _runner_of_tier(self, decoder: Decoder, tier: int) -> Runner:
+        if (decoder, tier) not in self._tiers:
+            self._tiers[decoder, tier] = self._new_runner(decoder)
+        return self._tiers[decoder, tier]
+
+    def _new_runner(self, decoder: Decoder) -> Runner:
+        """A new kind of graph or cache gets a `Runner` subclass, and a line here."""
+        capture = self._capture if decoder is self._decoder else None
+        bindings = CacheBindings(decoder, self.device, capture, functools.partial(_any_has_members, self.queues))
+        if self._route in (Route.ALTERNATING, Route.COPYING):
+            return AlternatingRunner(decoder, self.device, bindings)
+        if PLACES in decoder.stage.inputs:
+            return PackedRunner(decoder, self.device, bindings)
+        return PaddedRunner(decoder, self.device, bindings)
+
+
+def _any_has_members(queues: Iterable[Sized]) -> bool:
+    return any(len(queue) for queue in queues)

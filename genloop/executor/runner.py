@@ -1,114 +1,125 @@
-"""What every way of feeding the decoder shares: a pass over some chunks, and the way of its logits back to them."""
+"""The base of the runners. A runner turns a `Pass` into the inputs of one kind of graph, over one cache.
+
+A subclass lays the tokens out as its graph wants them. All else is here: embeddings, extra inputs, the binding, the
+run, and handing the logits back to the chunks.
+"""
 
 from abc import ABC, abstractmethod
-from typing import Any
 
 import numpy as np
 
-from genloop.executor.bindings import Bindings, Feeds
-from genloop.executor.capture import CapturePolicy
-from genloop.executor.decoder_io import Ports
+from genloop.executor.bindings import CacheBindings
+from genloop.executor.decoder_io import DecoderIO, HostInputs
 from genloop.executor.embedder import Embedder
-from genloop.executor.passes import Chunk
-from genloop.kv import recurrent
+from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Slot
+from genloop.kv.prefixes import PrefixKeys
+from genloop.kv.recurrent import RecurrentState, add_snapshot
 from genloop.loading.decoder import Decoder
 from genloop.manifest import LOGIT_ROWS
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 
-_KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are given back after their pass
+_KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are freed after their pass
 
 
-class Feed(ABC):
-    """Turns chunks into the inputs of one kind of graph, over one cache."""
+class Runner(ABC):
+    """`device` holds the cache and the logits."""
 
-    def __init__(self, decoder: Decoder, device: Device, policy: CapturePolicy[Binding] | None) -> None:
-        stage, manifest = decoder.stage, decoder.manifest
-        self._decoder, self._stage, self._manifest, self._device = decoder, stage, manifest, device
-        self.ports = Ports(decoder)
-        self.embedder = decoder.embedding and Embedder(decoder.embedding, stage, manifest.names)
-        self._states = recurrent.States(stage, manifest.names.states, device) if manifest.names.states else None
-        self._bindings, self._may_replay = Bindings(decoder, device, policy), policy is not None
-        self.cache, self.stepper = self._bindings.cache, self._bindings.stepper
-        self._outputs: dict[tuple[int, ...], Buffer] = {}
+    def __init__(self, decoder: Decoder, device: Device, bindings: CacheBindings) -> None:
+        names = decoder.manifest.names
+        self._decoder = decoder
+        self._stage = decoder.stage
+        self._manifest = decoder.manifest
+        self._device = device
+        self._recurrent = RecurrentState(decoder.stage, names.states, device) if names.states else None
+        self._logit_buffers: dict[tuple[int, ...], Buffer] = {}  # by shape
+        self.bindings = bindings
+        self.cache = bindings.cache
+        self.io = DecoderIO(decoder)
+        self.embedder = Embedder(decoder.embedding, decoder.stage, names) if decoder.embedding else None
 
     @abstractmethod
-    def run(self, chunks: list[Chunk]) -> None:
+    def run(self, pass_: Pass) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
 
-    def release(self, slot: Slot, label: Any) -> None:
-        self._bindings.release(slot, label)
+    def release(self, slot: Slot, prefix_keys: PrefixKeys | None) -> None:
+        self.bindings.release(slot, prefix_keys)
 
-    def _pass(self, chunks: list[Chunk], rows: range, feeds: Feeds, starts: list[int]) -> None:
-        """Runs the decoder on some cache rows. `starts` has the flat index of each chunk's first token."""
-        names, stage, slot = self._manifest.names, self._stage_for(chunks), chunks[0].slot
-        wanted = [
-            index
-            for chunk, start in zip(chunks, starts, strict=True)
-            for index in range(start + len(chunk.tokens) - len(chunk.logits), start + len(chunk.tokens))
-        ]
-        selects, shape = LOGIT_ROWS in stage.inputs, feeds[names.ids].shape
-        is_step = shape[1] == 1 and len(wanted) == shape[0]
-        if selects:
-            feeds[LOGIT_ROWS] = np.array([wanted or [0]], np.int64)
-            shape = feeds[LOGIT_ROWS].shape
-        held = {**self._decoder.tables[slot.long], **self.ports.held(slot.given)}
-        if self.ports.inputs:
-            feeds |= self.ports.feeds(slot.given, chunks[0].history, slot.cached)
+    def _run_graph(self, pass_: Pass, cache_rows: range, inputs: HostInputs, offsets: list[int]) -> None:
+        """`inputs` has the ids [batch, tokens] and their positions. `offsets` has each chunk's flat index there."""
+        names = self._manifest.names
+        chunks = pass_.chunks
+        stage = self._stage_for(chunks)
+        ids = inputs[names.ids]
+
+        wanted: list[int] = []  # the flat indices of the tokens whose logits are wanted
+        for chunk, offset in zip(chunks, offsets, strict=True):
+            end = offset + chunk.count
+            wanted += range(end - len(chunk.logits), end)
+        computes_only_wanted = LOGIT_ROWS in stage.inputs
+        logits_shape = (*ids.shape, self._manifest.vocab_size)
+        if computes_only_wanted:
+            inputs[LOGIT_ROWS] = np.array([wanted or [0]], np.int64)
+            logits_shape = (*inputs[LOGIT_ROWS].shape, self._manifest.vocab_size)
+
+        device_inputs = {**self._decoder.tables[pass_.long_rope], **self.io.device_inputs(chunks[0].conditioning)}
+        if self.io.inputs:
+            inputs |= self.io.host_inputs(chunks[0])
         if self.embedder:
-            held[names.embeds] = self.embedder.run(feeds[names.ids], chunks, starts)
-        feeds = {name: value for name, value in feeds.items() if name in stage.inputs}
+            device_inputs[names.embeds] = self.embedder.run(ids, chunks, offsets)
+        inputs = {name: value for name, value in inputs.items() if name in stage.inputs}
 
-        self._bindings.forget_old_buffers()
-        shape, logits = (*shape, self._manifest.vocab_size), None
-        if is_step and self._may_replay and not (self.ports.inputs or self._states or chunks[0].outputs):
-            logits = self._bindings.replay(rows, feeds, held, shape, self._most(slot.long))
-        if logits is None:
-            logits = self._execute(stage, chunks, rows, feeds, held, shape)
-        logits = self._device.read_rows(logits)
-        logits, start = logits if selects else logits[wanted], 0
+        self.bindings.drop_if_outdated()
+        buffer = None
+        is_decode_step = ids.shape[1] == 1 and len(wanted) == len(ids)
+        if is_decode_step and self._may_replay(chunks[0]):
+            buffer = self.bindings.replay(cache_rows, inputs, device_inputs, logits_shape, pass_.max_positions)
+        if buffer is None:
+            buffer = self._logit_buffer(logits_shape)
+            binding = self._binding_for(stage, chunks[0], cache_rows)
+            self._bind_and_run(binding, chunks[0], inputs, device_inputs, buffer)
+
+        logits = self._device.read_rows(buffer)  # [rows, vocab]
+        if not computes_only_wanted:
+            logits = logits[wanted]
+        first = 0
         for chunk in chunks:
-            chunk.logits[:] = logits[start : start + len(chunk.logits)]
-            start += len(chunk.logits)
+            chunk.logits[:] = logits[first : first + len(chunk.logits)]
+            first += len(chunk.logits)
 
     def _stage_for(self, chunks: list[Chunk]) -> Stage:
         return self._stage
 
-    def _binding_for(self, stage: Stage, chunks: list[Chunk], rows: range, *, fresh: bool) -> Binding:
-        return self._bindings.new(rows) if fresh else self._bindings.kept(rows)
+    def _binding_for(self, stage: Stage, chunk: Chunk, cache_rows: range) -> Binding:
+        """With the cache attached. Fetching extra outputs uses a binding up, so such a pass gets a new one."""
+        return self.bindings.new(cache_rows) if chunk.outputs else self.bindings.kept(cache_rows)
 
-    def _execute(
-        self,
-        stage: Stage,
-        chunks: list[Chunk],
-        rows: range,
-        feeds: Feeds,
-        held: dict[str, Buffer],
-        shape: tuple[int, ...],
-    ) -> Buffer:
-        """Returns the logits' buffer, which the next pass may reuse."""
-        name, chunk = self._manifest.names.logits, chunks[0]
-        binding = self._binding_for(stage, chunks, rows, fresh=bool(chunk.outputs))
-        output = self._outputs.get(shape)
-        if output is None:
-            output = self._device.allocate(shape, self._stage.outputs[name].dtype)
+    def _may_replay(self, chunk: Chunk) -> bool:
+        return self.bindings.captures and not (self.io.inputs or self._recurrent or chunk.outputs)
+
+    def _logit_buffer(self, shape: tuple[int, ...]) -> Buffer:
+        buffer = self._logit_buffers.get(shape)
+        if buffer is None:
+            buffer = self._device.allocate(shape, self._stage.outputs[self._manifest.names.logits].dtype)
             if shape[0] * shape[1] <= _KEPT_LOGIT_ROWS:
-                self._outputs[shape] = output
-        if binding.attached.get(name) is not output:
-            binding.attach_output(name, output)
-        for held_name, buffer in held.items():
-            binding.attach_held(held_name, buffer)
-        state = self._states and self._states.attach(binding, chunk.slot)
-        if chunk.outputs:
-            arrays = binding.fetch(feeds, list(chunk.outputs), Device())
-            chunk.outputs.update({each: self.ports.at_token(each, array) for each, array in arrays.items()})
-        else:
-            binding.run(feeds)
-        if state:
-            recurrent.remember(chunk.slot, len(chunk.history), state)
-        return output
+                self._logit_buffers[shape] = buffer
+        return buffer
 
-    def _most(self, long: bool) -> int:
-        """How many positions the rotary tables are sure to have, also for padding."""
-        return self._manifest.context_length if long else self._manifest.long_rope or self._manifest.context_length
+    def _bind_and_run(
+        self, binding: Binding, chunk: Chunk, inputs: HostInputs, device_inputs: dict[str, Buffer], logits: Buffer
+    ) -> None:
+        """`chunk` is the pass's first. A pass with recurrent state or extra outputs has no other."""
+        logits_name = self._manifest.names.logits
+        if binding.attached.get(logits_name) is not logits:
+            binding.attach_output(logits_name, logits)
+        for name, buffer in device_inputs.items():
+            binding.attach_held(name, buffer)
+        new_state = self._recurrent.attach(binding, chunk.slot) if self._recurrent else None
+        if chunk.outputs:
+            for name, array in binding.fetch(inputs, list(chunk.outputs), Device()).items():
+                chunk.outputs[name] = self.io.single_token_output(name, array)
+        else:
+            binding.run(inputs)
+        if new_state:
+            add_snapshot(chunk.slot, chunk.end, new_state)

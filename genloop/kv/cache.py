@@ -1,4 +1,4 @@
-"""The keys and values of all of a model's sequences. It knows no tokens."""
+"""The KV cache: one growing buffer with a row for each sequence. It knows no tokens."""
 
 import bisect
 import itertools
@@ -10,33 +10,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.executor.conditioning import NOTHING, Given
-from genloop.kv.prefixes import Marks, PrefixIndex
+from genloop.kv.prefixes import PrefixIndex, PrefixKeys
 from genloop.runtime.device import Buffer, Device
 
 BLOCK = 16  # capacities and copies are whole blocks of positions
 _FIRST_CAPACITY = 256
-_KEPT_IDLE_BYTES = 64 << 20
+_KEPT_IDLE_BYTES = 64 << 20  # a larger cache is freed when its last sequence goes
 
 
 class Slot:
-    """A sequence's claim on a row. The row is free again once the slot is released or collected."""
+    """A sequence's place in the cache. Its row is free again once the slot is released or garbage-collected."""
 
-    __slots__ = ("__weakref__", "cache", "cached", "family", "given", "label", "long", "passes", "row", "snapshots")
+    __slots__ = ("__weakref__", "cache", "cached", "long_rope", "row", "snapshots")
 
     def __init__(self) -> None:
-        self.cache: Cache | None = None  # the one that `row` is in
-        self.row = -1  # none yet
+        self.cache: Cache | None = None  # the cache that `row` is in
+        self.row = -1  # -1 while it has no row
         self.cached = 0  # the row is valid for exactly this many of the sequence's first tokens
-        self.label: Any = None  # what the row holds, for its owners to compare; the cache never looks at it
-        self.family = 0  # unless 0, it shares cached prefixes only with slots that have the same number
-        self.passes = 0  # how many it has been in
-        self.given: Given = NOTHING
-        self.long = False  # the row was computed with the tables for past a long rope's threshold
-        self.snapshots: dict[int, list[Buffer]] = {}  # a hybrid's state after so many tokens; stale beyond `cached`
+        self.long_rope = False  # whether the row's keys were rotated with a long rope's long tables
+        self.snapshots: dict[int, list[Buffer]] = {}  # recurrent state, by the number of tokens that it has seen
 
     def forget_stale_snapshots(self) -> None:
-        """Before `cached` rises over them."""
+        """A snapshot beyond `cached` is of tokens that are gone. It must be dropped before `cached` rises again."""
         if self.snapshots:
             self.snapshots = {length: state for length, state in self.snapshots.items() if length <= self.cached}
 
@@ -45,18 +40,29 @@ class Cache:
     """One `[rows, heads, capacity, head_dim]` buffer for each cache tensor, serving as both past and present.
 
     Each method leaves every slot valid if it is interrupted or runs out of memory. The caller holds the lock.
+    `has_waiting_requests` tells whether more sequences are about to come, in which case an idle cache is kept.
     """
 
-    def __init__(self, device: Device, dtypes: Sequence[np.dtype[Any]], heads: int, head_dim: int, limit: int) -> None:
+    def __init__(
+        self,
+        device: Device,
+        dtypes: Sequence[np.dtype[Any]],
+        heads: int,
+        head_dim: int,
+        context_length: int,
+        has_waiting_requests: Callable[[], bool],
+    ) -> None:
         self._device = device
         self._dtypes = dtypes
-        self._heads, self._head_dim, self._limit = heads, head_dim, limit
-        self._owners: dict[int, weakref.KeyedRef[int, Slot]] = {}  # by row; `_owner` tells whether one still holds
-        self._collected: deque[weakref.KeyedRef[int, Slot]] = deque()
-        self._free: list[int] = []  # sorted; all the free rows, and perhaps others
+        self._heads = heads
+        self._head_dim = head_dim
+        self._context_length = context_length
+        self._has_waiting_requests = has_waiting_requests
+        self._owners: dict[int, weakref.KeyedRef[int, Slot]] = {}  # by row; `_owner` tells whether one still holds it
+        self._collected: deque[weakref.KeyedRef[int, Slot]] = deque()  # owners that have been garbage-collected
+        self._free: list[int] = []  # sorted. It has every free row, and may still list rows that are taken
         self.buffers: list[Buffer] = []  # a new list after each growth, which outdates all bindings
-        self.leftovers = PrefixIndex[int]()  # free rows that still hold something
-        self.is_awaited: Callable[[], bool] = bool  # whether more sequences are about to come; by default, no
+        self.freed_prefixes = PrefixIndex[int]()  # free rows that still hold a closed sequence's positions
         self.edits = 0  # counts the times that a row got content other than by a pass
         self.bytes_per_token = sum(dtype.itemsize for dtype in dtypes) * heads * head_dim
 
@@ -70,17 +76,17 @@ class Cache:
 
     def reserve(self, slots: Sequence[Slot], length: int) -> None:
         """Gives each slot a row with room for `length` positions."""
-        homeless = [slot for slot in slots if slot.row < 0]
-        if homeless:
+        without_row = [slot for slot in slots if slot.row < 0]
+        if without_row:
             self._shrink_if_idle()
-            self._grow(len(self._owners) + len(homeless), length)
-            for slot in homeless:
+            self._grow(len(self._owners) + len(without_row), length)
+            for slot in without_row:
                 self._assign(slot, self._free_row())
         elif length > self.capacity:
             self._grow(self.rows, length)
 
-    def release(self, slot: Slot, marks: Marks | None = None) -> None:
-        """With `marks`, which say what the row holds, it becomes one of the leftovers."""
+    def release(self, slot: Slot, prefix_keys: PrefixKeys | None = None) -> None:
+        """Frees the slot's row. With `prefix_keys`, which say what the row holds, a later sequence can adopt it."""
         row = slot.row
         slot.cached = 0
         slot.snapshots = {}
@@ -88,12 +94,12 @@ class Cache:
             self._note_free(row)
             slot.row = -1
             self._owners.pop(row, None)
-            if marks is not None:
-                self.leftovers.put(row, marks)
+            if prefix_keys is not None:
+                self.freed_prefixes.put(row, prefix_keys)
         self._shrink_if_idle()
 
     def adopt(self, slot: Slot, row: int, length: int) -> None:
-        """Gives a new slot a row of the leftovers, whose first `length` positions are right for it."""
+        """Gives a new slot a free row, whose first `length` positions are right for it."""
         self.edits += 1
         self._assign(slot, row)
         slot.cached = length
@@ -101,7 +107,7 @@ class Cache:
     def fill(self, slot: Slot, source_cache: "Cache", source: Slot, length: int) -> None:
         """Copies what `slot` lacks of the first `length` positions of `source`, which is here or in another cache."""
         if length > slot.cached:
-            # An opaque device copies whole buffers.
+            # A device without views copies whole buffers, so the target must be as large as the source.
             self.reserve([slot], length if self._device.has_views else source_cache.capacity)
             self.edits += 1
             self._copy(source_cache.buffers, source.row, self.buffers, slot.row, length, slot.cached)
@@ -112,15 +118,15 @@ class Cache:
         length = min(length, slot.cached) // BLOCK * BLOCK
         return [self._device.download_row(buffer, slot.row, length) for buffer in self.buffers] if length else []
 
-    def upload(self, slot: Slot, parts: Sequence[Any], most: int) -> bool:
-        """Takes the bytes of `download`'s arrays. False if they have another shape, or over `most` positions."""
+    def upload(self, slot: Slot, parts: Sequence[Any], max_length: int) -> bool:
+        """Takes the bytes of `download`'s arrays. False if they have another shape, or too many positions."""
         length = parts[0].shape[1] if np.ndim(parts[0]) == 3 else 0
         shapes = [(self._heads, length, self._head_dim * dtype.itemsize) for dtype in self._dtypes]
-        if not 0 < length <= most or length % BLOCK or list(map(np.shape, parts)) != shapes:
+        if not 0 < length <= max_length or length % BLOCK or list(map(np.shape, parts)) != shapes:
             return False
         if any(part.dtype != np.uint8 for part in parts):
             return False
-        self.reserve([slot], most)
+        self.reserve([slot], max_length)
         self.edits += 1
         for buffer, part in zip(self.buffers, parts, strict=True):
             self._device.upload_row(buffer, slot.row, part.view(buffer.dtype))
@@ -134,7 +140,7 @@ class Cache:
 
     def trim(self) -> None:
         """Gives the memory back that no slot's cached positions use, where the device can."""
-        self.leftovers.clear()
+        self.freed_prefixes.clear()
         used = {slot.row: _whole_blocks(slot.cached) for slot in self.slots}
         for buffer, row in itertools.product(self.buffers, range(self.rows)):
             self._device.discard(buffer, row, used.get(row, 0))
@@ -156,14 +162,14 @@ class Cache:
 
     def _move(self, slot: Slot, row: int) -> None:
         old_row = slot.row
-        self.leftovers.discard(row)
+        self.freed_prefixes.discard(row)
         self._copy(self.buffers, old_row, self.buffers, row, slot.cached)
         self._note_free(old_row)
         self._assign(slot, row)
         del self._owners[old_row]
 
     def _assign(self, slot: Slot, row: int) -> None:
-        self.leftovers.discard(row)
+        self.freed_prefixes.discard(row)
         self._owners[row] = weakref.KeyedRef(slot, self._collected.append, row)
         slot.cache = self
         slot.row = row
@@ -204,32 +210,28 @@ class Cache:
     def _grow(self, rows: int, length: int) -> None:
         if rows <= self.rows and length <= self.capacity:
             return
-        capacity = min(_doubled(self.capacity or _FIRST_CAPACITY, length), _whole_blocks(self._limit))
+        capacity = min(_doubled(self.capacity or _FIRST_CAPACITY, length), _whole_blocks(self._context_length))
         shape = (_doubled(self.rows or 1, rows), self._heads, capacity, self._head_dim)
         buffers = [self._device.allocate(shape, dtype) for dtype in self._dtypes]
         for slot in self.slots:
             self._copy(self.buffers, slot.row, buffers, slot.row, slot.cached)
-        self.leftovers.clear()
+        self.freed_prefixes.clear()
         self._free = list(range(shape[0]))
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:
         self._free_collected_rows()
-        if (
-            not self._owners
-            and self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES
-            and not self.is_awaited()
-        ):
-            self.leftovers.clear()
+        is_large = self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES
+        if is_large and not self._owners and not self._has_waiting_requests():
+            self.freed_prefixes.clear()
             self.buffers = []
 
     def _copy(
         self, sources: list[Buffer], source_row: int, targets: list[Buffer], target_row: int, end: int, start: int = 0
     ) -> None:
         if end:
-            self._device.copy_row(
-                sources, source_row, targets, target_row, range(start // BLOCK * BLOCK, _whole_blocks(end))
-            )
+            positions = range(start // BLOCK * BLOCK, _whole_blocks(end))
+            self._device.copy_row(sources, source_row, targets, target_row, positions)
 
 
 def _doubled(size: int, needed: int) -> int:

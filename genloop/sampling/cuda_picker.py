@@ -3,26 +3,37 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from genloop.arrays import Tokens
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import Rows
-from genloop.sampling.bitmask import Picker, checked_token
+from genloop.sampling.bitmask import Bitmask
 from genloop.sampling.processors import SparseProcessor
-from genloop.sampling.sampler import Chooser, Processor, Sampler, Tokens, checked_logits, greedy
+from genloop.sampling.sampler import (
+    Chooser,
+    Processor,
+    Sampler,
+    checked_logits,
+    checked_token,
+    greedy,
+    inverse_temperature,
+    next_draw,
+)
 
 
-class CudaPicker(Picker):
+class CudaPicker:
     def __init__(self, device: CudaDevice) -> None:
-        self._device, self._kernels = device, device.kernels
+        self._device = device
+        self._kernels = device.kernels
 
     def pick(
-        self, sampler: Chooser | None, history: Tokens, logits: Rows, allowed: NDArray[np.uint32] | None
+        self, sampler: Chooser | None, history: Tokens, logits: Rows, allowed: Bitmask | None
     ) -> tuple[int, float]:
+        """As `pick_on_host`, for CuPy's logits [vocab]."""
         kernels = self._kernels
         with self._device.scope():
-            untouched = allowed is None and (sampler is None or (type(sampler) is Sampler and not sampler.processors))
-            working = logits if untouched else logits.copy()
+            only_reads = allowed is None and (sampler is None or (type(sampler) is Sampler and not sampler.processors))
+            working = logits if only_reads else logits.copy()
             if allowed is not None:
                 kernels.bitmask(working, allowed)
             if sampler is None:
@@ -32,9 +43,8 @@ class CudaPicker(Picker):
                     working = self._process(processor, history, working)
                 choice = self._draw(sampler, working)
             else:
-                choice = kernels.choice_of(
-                    checked_token(sampler(history, self._shown_to(sampler, working)), len(logits))
-                )
+                chosen = sampler(history, self._shown_to(sampler, working))
+                choice = kernels.choice_of(checked_token(chosen, len(logits)))
             kernels.logprob(logits, choice)
             token, score = kernels.read_choice(choice)
             if token < 0:
@@ -56,4 +66,4 @@ class CudaPicker(Picker):
         if sampler.temperature == 0:
             return self._kernels.argmax(logits)
         filters = sampler.top_k or 0, sampler.top_p or 1.0, sampler.min_p or 0.0
-        return self._kernels.sample(logits, sampler._inverse_temperature, *filters, sampler._draws.next())
+        return self._kernels.sample(logits, inverse_temperature(sampler.temperature), *filters, next_draw(sampler))

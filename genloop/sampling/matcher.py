@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -47,8 +48,8 @@ class Matcher:
     def _begins_with_space(self, tokens: Sequence[int]) -> bool:
         return self._vocabulary.tokenizer.decode_bytes([tokens[0]]).startswith(b" ")
 
-    def copy(self) -> "Matcher":
-        twin = copy.copy(self)
+    def copy(self) -> Self:
+        twin: Self = copy.copy(self)
         twin._state = self._state.deep_copy()
         twin._spaced = None if self._spaced is None else self._spaced.deep_copy()
         twin._tokens = list(self._tokens)

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arguments import Checked, integer_from, number_that_is
+from genloop.arrays import Logits, Tokens
 from genloop.errors import InputError
-from genloop.sampling.sampler import Logits, Tokens
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
-"""The built-in sampler: processors, temperature, top-k, top-p, min-p, one draw."""
+"""From a row of logits to a token and its log-probability: the built-in `Sampler`, and how any sampler is applied."""
 
 import copy
 import math
+import numbers
+import random
+import reprlib
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -10,19 +14,34 @@ from numpy.typing import NDArray
 
 from genloop import arguments
 from genloop.arguments import Checked, integer_from, number_that_is
+from genloop.arrays import Logits, Tokens
 from genloop.errors import InputError, NumericsError
-from genloop.sampling.draws import Draws
+from genloop.sampling.bitmask import Bitmask, apply_bitmask
 
-Tokens = NDArray[np.int64]
-Logits = NDArray[np.float32]
-Processor = Callable[[Tokens, Logits], Any]
-Chooser = Callable[[Tokens, Logits], Any]
+Processor = Callable[[Tokens, Logits], Any]  # returns logits
+Chooser = Callable[[Tokens, Logits], Any]  # any sampler: returns a token id
 
 _LARGEST = float(np.finfo(np.float32).max)
+# Without a seed, the system's generator: forked processes would all inherit the same state of any other.
+_SYSTEM_RANDOM = random.SystemRandom()
+
+
+def pick_on_host(
+    sampler: Chooser | None, history: Tokens, logits: Logits, allowed: Bitmask | None
+) -> tuple[int, float]:
+    """A token, and its log-probability by the raw `logits` [vocab], which are not written to. No sampler is greedy."""
+    working = logits if sampler is None and allowed is None else logits.copy()
+    if allowed is not None:
+        apply_bitmask(working, allowed)
+    token = greedy(history, working) if sampler is None else checked_token(sampler(history, working), len(logits))
+    return token, logprob(logits, token)
 
 
 class Sampler:
-    """Temperature 0 is greedy. A seed starts one stream of random numbers, and each call draws one of them."""
+    """Processors, temperature, top-k, top-p, min-p, and one draw. Temperature 0 is greedy.
+
+    A seed starts one stream of random numbers, and each call draws one of them.
+    """
 
     temperature = Checked(number_that_is("0 or a positive number", lambda value: 0 <= value < math.inf))
     top_k = Checked[int | None](integer_from(1), optional=True)
@@ -65,15 +84,11 @@ class Sampler:
 
     def spawn(self, index: int) -> Self:
         """The same sampler with a stream of its own, made from the seed and `index`."""
-        twin, index = copy.copy(self), arguments.integer("index", index, least=0)
+        index = arguments.integer("index", index, least=0)
+        twin: Self = copy.copy(self)
         if self.seed is not None:
             twin._draws = Draws(f"{self.seed}/{index}")
         return twin
-
-    @property
-    def _inverse_temperature(self) -> float:
-        """Kept finite and above 0 in float32, where 0 times an infinite logit would be NaN."""
-        return min(max(1 / self.temperature, 1e-30), _LARGEST)
 
     def __call__(self, tokens: Tokens, logits: Logits) -> int:
         logits = process(self.processors, tokens, logits)
@@ -89,13 +104,14 @@ class Sampler:
         """The ids that pass the filters (None for all), in order of id, and weights of which the largest is 1."""
         ids = None
         if peak == math.inf:
-            logits, peak = np.where(logits == peak, 0, -math.inf).astype(np.float32), np.float32(0)
+            logits = np.where(logits == peak, 0, -math.inf).astype(np.float32)  # the infinite ones share all the weight
+            peak = np.float32(0)
         if self.top_k is not None and self.top_k < len(logits):
             ids = _largest(logits, self.top_k, np.partition(logits, -self.top_k)[-self.top_k])
             logits = logits[ids]
         with np.errstate(over="ignore", under="ignore"):
             weights = logits - peak
-            weights *= np.float32(self._inverse_temperature)
+            weights *= np.float32(inverse_temperature(self.temperature))
             np.exp(weights, out=weights)
         kept = None if self.top_p is None or self.top_p == 1 else _nucleus(weights, self.top_p)
         if self.min_p:
@@ -103,6 +119,65 @@ class Sampler:
         if kept is None:
             return ids, weights
         return kept if ids is None else ids[kept], weights[kept]
+
+
+class Draws:
+    """One stream of random numbers from 0 to 1. A step that fails rewinds it, so that its retry draws the same."""
+
+    def __init__(self, seed: int | str | None) -> None:
+        self._seed = seed
+        self._random = None if seed is None else random.Random(seed)
+        self._count = 0
+
+    def next(self) -> float:
+        if self._random is None:
+            return _SYSTEM_RANDOM.random()
+        if current_step.journal is not None:
+            current_step.journal.setdefault(self, self._count)
+        self._count += 1
+        return self._random.random()
+
+    def rewind(self, count: int) -> None:
+        """Goes back to where `count` numbers had been drawn."""
+        generator = random.Random(self._seed)
+        for _ in range(count):
+            generator.random()
+        self._random = generator
+        self._count = count
+
+
+Journal = dict[Draws, int]  # each stream that a step drew from, with its count before the step
+
+
+class _CurrentStep(threading.local):
+    """By thread, so that it also reaches a `Sampler` that is called from within the user's own function."""
+
+    journal: Journal | None = None
+
+
+current_step = _CurrentStep()
+
+
+def next_draw(sampler: Sampler) -> float:
+    """For applying a `Sampler`'s settings elsewhere than in its `__call__`."""
+    return sampler._draws.next()
+
+
+def inverse_temperature(temperature: float) -> float:
+    """Kept finite and above 0 in float32, where 0 times an infinite logit would be NaN."""
+    return min(max(1 / temperature, 1e-30), _LARGEST)
+
+
+def log_normalizer(logits: Logits) -> float:
+    """The log of the sum of the exponentials."""
+    peak = logits.max()
+    shifted = logits - peak
+    return float(peak) + math.log(np.exp(shifted, out=shifted).sum())
+
+
+def logprob(logits: Logits, token: int) -> float:
+    """Rounded to float32. Scoring and generating both use this, so that they agree."""
+    return float(np.float32(float(logits[token]) - log_normalizer(logits)))
 
 
 def greedy(tokens: Tokens, logits: Logits) -> int:
@@ -114,6 +189,16 @@ def greedy(tokens: Tokens, logits: Logits) -> int:
             f"No token is left to choose after {len(tokens)} tokens: every logit is -inf. Ban fewer tokens."
         )
     return best
+
+
+def checked_token(token: Any, vocab_size: int) -> int:
+    if not isinstance(token, int) and getattr(token, "shape", None) == () and hasattr(token, "item"):
+        token = token.item()  # a scalar of NumPy or of another array library
+    if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocab_size:
+        raise InputError(
+            f"The sampler returned {reprlib.repr(token)}. It must return one token id, from 0 to {vocab_size - 1}."
+        )
+    return int(token)
 
 
 def checked_processors(processors: Iterable[Processor]) -> tuple[Processor, ...]:
@@ -145,7 +230,8 @@ def checked_logits(processor: Processor, result: Any, shape: tuple[int, ...]) ->
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
     """The indices of the `count` largest values, of which `least` is the smallest. Among equals, low indices win."""
     indices = np.flatnonzero(values >= least)
-    if surplus := len(indices) - count:
+    surplus = len(indices) - count
+    if surplus:
         indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
     return indices
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from genloop.sampling.sampler import Chooser, Logits, Processor, Tokens, process
+from genloop.arrays import Logits, Tokens
+from genloop.sampling.sampler import Chooser, Processor, process
 
 
 def processed(processors: Iterable[Processor], sampler: Chooser) -> Chooser:

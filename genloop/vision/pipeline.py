@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.core.content import Inputs
-from genloop.core.vetting import vetted
+from genloop.core.self_check import checked_stage
 from genloop.errors import ContextLengthError, InputError, ModelError
-from genloop.executor.conditioning import Span
+from genloop.executor.conditioning import ImageSpan
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
 from genloop.manifest import Manifest
@@ -61,7 +61,7 @@ class Vision:
         image_settings = ImageSettings(manifest.folder)
         family_of = functools.partial(FAMILIES[manifest.family], image_settings, tokenizer)
         open_on = functools.partial(open_stage, "vision", manifest, settings=settings, edit=feature_rows)
-        self.stage = vetted(open_on, device, lambda stage: _probe(family_of(Encoder(stage)), template))
+        self.stage = checked_stage(open_on, device, lambda stage: _probe(family_of(Encoder(stage)), template))
         self._context_length = manifest.context_length
         self._encoder = Encoder(self.stage)
         self._family = family_of(self._encoder)
@@ -96,7 +96,7 @@ class Vision:
         """In rendered text."""
         return len(self._prompter.between_slots(text)) - 1
 
-    def split(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], list[Span]]:
+    def split(self, inputs: Mapping[str, Any]) -> tuple[dict[str, Any], list[ImageSpan]]:
         """Encodes the images. The rest has the ids, and whatever does not belong to the vision stage."""
         rest = dict(inputs)
         if "input_ids" not in rest:
@@ -109,7 +109,7 @@ class Vision:
             key, features = self._encoder.encode(image.feeds)
             if not self._family.cross_attends and features.shape[0] != len(image.positions):
                 raise miscount(len(image.positions), features.shape[0], "the vision stage made these of one image")
-            spans.append(Span(key, image.positions, features))
+            spans.append(ImageSpan(key, image.positions, features))
         return rest | {"input_ids": ids[None]}, spans
 
     def _cut(self, picture: Picture) -> Tiled:

@@ -40,13 +40,13 @@ def source(tmp_path_factory):
 def prompts(model, monkeypatch):
     """The text of each request that an engine gets."""
     texts = []
-    submit = Engine._submit
+    submit = Engine.submit
 
     def noting(self, prompt, *rest, **options):
         texts.append(model.decode(prompt["input_ids"][0], special=True))
         return submit(self, prompt, *rest, **options)
 
-    monkeypatch.setattr(Engine, "_submit", noting)
+    monkeypatch.setattr(Engine, "submit", noting)
     return texts
 
 

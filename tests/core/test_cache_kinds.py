@@ -8,6 +8,8 @@ import pytest
 import genloop
 from genloop.executor.placement import Route
 from genloop.kv.recurrent import MAX_SNAPSHOTS
+from genloop.model import parts_of
+from genloop.sequence import state_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.plain import PlainModel
@@ -17,10 +19,10 @@ def test_a_concat_graph_steps_without_copying_its_past(world, monkeypatch):
     path = world("concat").path
     plain = PlainModel(path)
     model = genloop.load(path, device="cpu")
-    assert model._context.route is Route.ALTERNATING
-    sequence, spans, copy = model.sequence(some_tokens(40)), [], model._context.device.copy_row
+    assert parts_of(model).context.route is Route.ALTERNATING
+    sequence, spans, copy = model.sequence(some_tokens(40)), [], parts_of(model).context.device.copy_row
     sequence.logits()
-    monkeypatch.setattr(model._context.device, "copy_row", lambda *args: (spans.append(args[-1]), copy(*args)))
+    monkeypatch.setattr(parts_of(model).context.device, "copy_row", lambda *args: (spans.append(args[-1]), copy(*args)))
     sequence.generate(max_tokens=9, min_tokens=9)
     assert_fresh(sequence, plain)
     assert list(map(len, spans)) == [1] * 9
@@ -31,7 +33,7 @@ def test_across_a_long_ropes_threshold_and_back(world, kernels):
     path = world("long rope").path
     plain = PlainModel(path, 16)
     model = genloop.load(path, device="cpu", kernels=kernels)
-    assert ("native attention" in model._prepared.rewrites) == (kernels == "native")
+    assert ("native attention" in parts_of(model).decoder.prepared.rewrites) == (kernels == "native")
     sequence, long = model.sequence(some_tokens(12)), model.sequence(some_tokens(30, 1))
     for change in [
         *[lambda: sequence.append(7)] * 10,
@@ -60,12 +62,12 @@ def test_a_hybrid_replays_about_as_much_as_it_rewinds(folder, tmp_path, spelling
     model, plain = genloop.load(path, device="cpu"), PlainModel(path)
     sequence = model.sequence(some_tokens(300))
     sequence.generate(max_tokens=60, min_tokens=60)
-    assert len(sequence._slot.snapshots) <= MAX_SNAPSHOTS
+    assert len(state_of(sequence).slot.snapshots) <= MAX_SNAPSHOTS
     for steps in (2, 10):
-        twin, before = sequence.fork(), model._context.computed_tokens
+        twin, before = sequence.fork(), parts_of(model).context.computed_tokens
         twin.rewind(steps)
         assert_fresh(twin, plain)
-        assert model._context.computed_tokens - before <= 3 * steps
+        assert parts_of(model).context.computed_tokens - before <= 3 * steps
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
+from genloop.model import parts_of
 from genloop.runtime.stage import Binding
 from tests.support.helpers import assert_close, assert_fresh, copy_of, some_tokens
 
@@ -19,7 +20,7 @@ def model(folder):
 
 
 def test_the_cache_grows_geometrically_and_is_rebound_only_then(model, plain, monkeypatch):
-    cache, bound, attach = model._context.cache, [], Binding.attach_input
+    cache, bound, attach = parts_of(model).context.cache, [], Binding.attach_input
 
     def spy(binding, name, value):
         bound.append(name)
@@ -48,14 +49,14 @@ def test_growth_keeps_the_other_sequences(model, plain):
     others = [model.sequence(some_tokens(length, length)) for length in (3, 600, 9, 9, 9)]
     for other in others:
         other.logits()
-    before = model._context.computed_tokens
+    before = parts_of(model).context.computed_tokens
     short.append(4)
     assert_fresh(short, plain)
-    assert model._context.computed_tokens == before + 1
+    assert parts_of(model).context.computed_tokens == before + 1
 
 
 def test_ragged_sequences_share_one_pass(model, plain):
-    context, members = model._context, [model.sequence(some_tokens(n, n)) for n in (5, 20, 1)]
+    context, members = parts_of(model).context, [model.sequence(some_tokens(n, n)) for n in (5, 20, 1)]
     for growth in ([0, 0, 0], [1, 1, 1], [7, 1, 3]):
         for member, count in zip(members, growth, strict=True):
             member.append(some_tokens(count, len(member)))
@@ -94,7 +95,7 @@ def test_an_interrupted_prefill_stops_at_once_and_goes_on(model, plain, monkeypa
         seq.generate()
     assert (len(calls), len(seq)) == (failing, 650)
     assert_fresh(seq, plain)
-    assert model._context.computed_tokens == 650
+    assert parts_of(model).context.computed_tokens == 650
 
 
 def test_an_interrupted_score_leaves_the_sequence(model, plain, monkeypatch):
@@ -133,7 +134,7 @@ def test_dropped_sequences_give_their_memory_back(model, use):
     before = psutil.Process().memory_info().rss
     for _ in range(300):
         use(model.sequence(some_tokens(200)))
-    assert model._context.cache.rows == 1
+    assert parts_of(model).context.cache.rows == 1
     assert psutil.Process().memory_info().rss - before < 10 << 20  # 300 rows that were kept would be 30 MB
 
 

@@ -5,6 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import genloop
+from genloop.model import parts_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, some_tokens
 from tests.support.plain import PlainModel
@@ -94,7 +95,7 @@ def test_hidden_states_at_each_step_cost_no_pass(checkpoint, folder, tmp_path, k
     model, head = genloop.load(path, device="cpu", kernels=kernels), load_file(checkpoint / "model.safetensors")
     sequence = model.sequence(some_tokens(9), outputs=["hidden_states"])
     states = [sequence.output("hidden_states") for _ in sequence.stream(max_tokens=6, min_tokens=6)]
-    assert model._context.computed_tokens == 15
+    assert parts_of(model).context.computed_tokens == 15
     assert_close(np.array(states) @ head["lm_head.weight"].T, PlainModel(path).logits(sequence.tokens)[-6:])
     states[-1][:] = 0
     assert sequence.output("hidden_states").any()

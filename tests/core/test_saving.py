@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import genloop
 from genloop.core import saving
+from genloop.model import parts_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, copy_of, some_tokens
 from tests.support.plain import PlainModel
@@ -28,10 +29,10 @@ def saved(model, tmp_path):
 
 
 def computed_by_restoring(model, path):
-    before, sequence = model._context.computed_tokens, model.restore(path)
+    before, sequence = parts_of(model).context.computed_tokens, model.restore(path)
     assert list(sequence.tokens) == TOKENS
     sequence.logits()
-    return model._context.computed_tokens - before, sequence
+    return parts_of(model).context.computed_tokens - before, sequence
 
 
 def rewrite(path, change):
@@ -79,7 +80,7 @@ def test_only_the_used_part_is_stored(model, tmp_path):
     sequence.rewind(to=35)
     sequence.save(tmp_path / "file")
     cache = [tensor for name, tensor in load_file(tmp_path / "file").items() if name != "tokens"]
-    assert sum(tensor.nbytes for tensor in cache) == 32 * model._context.cache.bytes_per_token
+    assert sum(tensor.nbytes for tensor in cache) == 32 * parts_of(model).context.cache.bytes_per_token
 
 
 def test_a_file_of_format_1_opens(model, plain, tmp_path):

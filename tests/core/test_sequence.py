@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.plain import log_softmax
 from tests.support.tiny import EOS
@@ -97,11 +98,11 @@ def test_score(model, plain, count):
 def test_a_fork_is_independent_and_recomputes_nothing(model, plain, fork):
     seq = model.sequence(some_tokens(40))
     seq.logits()
-    before = model._context.computed_tokens
+    before = parts_of(model).context.computed_tokens
     twin = fork(seq)
     twin.append(5)
     assert_fresh(twin, plain)
-    assert model._context.computed_tokens == before + 1
+    assert parts_of(model).context.computed_tokens == before + 1
     seq.rewind(30)
     seq.append(some_tokens(35, 1))
     assert_fresh(seq, plain)
@@ -111,7 +112,7 @@ def test_a_fork_is_independent_and_recomputes_nothing(model, plain, fork):
 
 
 def test_nothing_is_computed_until_it_is_needed_or_twice(model):
-    context = model._context
+    context = parts_of(model).context
     before = context.computed_tokens
     seq = model.sequence(some_tokens(50))
     seq.rewind(30)

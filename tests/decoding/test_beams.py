@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from genloop.runtime.device import Device
 from tests.support.helpers import assert_fresh, some_tokens
 from tests.support.plain import log_softmax
@@ -48,9 +49,9 @@ def test_one_pass_for_each_step_and_only_what_differs_is_copied(folder, kernels,
     for fork in [sequence.fork() for _ in range(8) if sequence.logits().any()]:
         fork.close()
     monkeypatch.setattr(Device, "copy_row", lambda *args: spans.append(args[-1]) or copy_row(*args))
-    passes = model._context.passes
+    passes = parts_of(model).context.passes
     beams = genloop.beam_search(sequence, 4, 20, processors=[genloop.LogitBias({EOS: -np.inf})])
-    assert model._context.passes - passes == 19
+    assert parts_of(model).context.passes - passes == 19
     assert len(spans) > 5
     assert sum(span.start < 400 for span in spans) <= (
         0 if kernels == "native" else 4

@@ -1,3 +1,4 @@
+import copy
 import threading
 
 import numpy as np
@@ -8,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import genloop
 from genloop.executor import placement
 from genloop.kv import cache
+from genloop.model import parts_of
 from genloop.runtime.device import Device
 from tests.support.helpers import assert_fresh, copy_of, some_tokens
 from tests.support.machine import run_machine
@@ -70,10 +72,10 @@ def test_a_long_prompt_is_read_between_the_steps_of_others(model):
     engine.step()
     long = engine.submit(some_tokens(600), max_tokens=1)
     while not long.done:
-        before = model._context.computed_tokens, model._context.passes
+        before = parts_of(model).context.computed_tokens, parts_of(model).context.passes
         assert short in [each.request for each in engine.step()]
-        assert model._context.computed_tokens - before[0] <= 97
-        assert model._context.passes - before[1] == 1
+        assert parts_of(model).context.computed_tokens - before[0] <= 97
+        assert parts_of(model).context.passes - before[1] == 1
     assert len(short.steps) == 8
 
 
@@ -133,12 +135,12 @@ def test_cancelling_and_ctrl_c_keep_what_was_chosen(model):
 
 def test_a_tight_budget_sets_requests_aside(model):
     prompts, options = [some_tokens(30, seed) for seed in range(4)], {"min_tokens": 60, "max_tokens": 60}
-    engine = genloop.Engine(model, cache_bytes=220 * model._context.cache.bytes_per_token)
+    engine = genloop.Engine(model, cache_bytes=220 * parts_of(model).context.cache.bytes_per_token)
     requests = [engine.submit(prompt, **options) for prompt in prompts]
     while engine.pending:
         engine.step()
-        assert sum(slot.cached for slot in model._context.cache.slots) <= 220
-    assert model._context.computed_tokens > 4 * 89
+        assert sum(slot.cached for slot in parts_of(model).context.cache.slots) <= 220
+    assert parts_of(model).context.computed_tokens > 4 * 89
     assert [r.result.tokens for r in requests] == [
         model.sequence(prompt).generate(**options).tokens for prompt in prompts
     ]
@@ -157,7 +159,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
         precision="fp32",
         device="cpu",
     )
-    per_token, process = model._context.cache.bytes_per_token, psutil.Process()
+    per_token, process = parts_of(model).context.cache.bytes_per_token, psutil.Process()
     model.sequence(some_tokens(690)).logits()
     before, members = process.memory_info().rss, [model.sequence(some_tokens(9, seed)) for seed in range(16)]
     long = model.sequence(some_tokens(690))
@@ -165,7 +167,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
     assert process.memory_info().rss - before < 1500 * per_token
     long.close()
     held = process.memory_info().rss
-    model._context.trim()
+    parts_of(model).context.trim()
     assert held - process.memory_info().rss > 600 * per_token
     for member in members:
         member.append(5)
@@ -177,23 +179,16 @@ def tiered(folder, monkeypatch):
     """Loads a model whose cache is kept as a GPU's is."""
     monkeypatch.setattr(Device, "pages_are_lazy", False)
     monkeypatch.setattr(placement, "FIRST_TIER", 32)
-
-    def load():
-        model = genloop.load(folder, device="cpu", kernels="stock")
-        model._context._steps = False
-        return model
-
-    return load
+    monkeypatch.setattr(Device, "reads_inputs_in_place", False)
+    return lambda: genloop.load(folder, device="cpu", kernels="stock")
 
 
 def test_where_capacity_costs_memory_rows_are_grouped_by_length(tiered, plain):
     model = tiered()
     members = [model.sequence(some_tokens(length)) for length in (600, 5, 6, 7)]
     model.logits(members)
-    assert sorted((feed.cache.rows, feed.cache.capacity) for feed in model._context._placement.feeds) == [
-        (1, 704),
-        (4, 256),
-    ]
+    caches = [runner.cache for runner in parts_of(model).context._executor._placement.runners]
+    assert sorted((each.rows, each.capacity) for each in caches) == [(1, 704), (4, 256)]
     run_machine(tiered, plain.logits, 1e-3, examples=12)
 
 
@@ -203,9 +198,9 @@ def test_a_shared_prefix_is_computed_once(model, monkeypatch, max_tokens):
     system = some_tokens(500)
     prompts = [system + some_tokens(10, seed + 1) for seed in range(32)]
     results = model.generate(prompts, max_tokens=max_tokens)
-    assert not model._context.cache.buffers
+    assert not parts_of(model).context.cache.buffers
     assert sum(result.stats.prompt_tokens for result in results) <= 500 + 32 * 10
-    assert model._context.computed_tokens <= 500 + 32 * 11
+    assert parts_of(model).context.computed_tokens <= 500 + 32 * 11
     assert [result.tokens for result in results] == [
         model.sequence(prompt).generate(max_tokens).tokens for prompt in prompts
     ]
@@ -275,6 +270,21 @@ def test_run_without_a_loop_still_runs(model, look):
         "sequence": lambda: sequence.text == alone.text,
         "logits": lambda: np.allclose(sequence.logits(), alone.logits(), rtol=0, atol=1e-3),
     }[look]()
+
+
+@pytest.mark.parametrize("look", ["result", "text"])
+def test_run_that_is_kept_without_a_loop_still_runs(model, look):
+    wanted = model.sequence(PROMPTS[0]).generate(5)
+    engine = genloop.Engine(model)
+    request = engine.submit(PROMPTS[0], max_tokens=5)
+    kept = engine.run()
+    assert (request.result.text if look == "result" else request.text) == wanted.text
+    assert tuple(progress.step.token for progress in kept) == wanted.tokens
+
+
+def test_an_engine_cannot_be_copied(model):
+    with pytest.raises(genloop.InputError, match="Make another"):
+        copy.copy(genloop.Engine(model))
 
 
 def test_a_loop_over_run_gets_each_token_as_it_comes_and_may_leave(model):

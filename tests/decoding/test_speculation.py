@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
+from genloop.core.pass_cost import PassCost
 from genloop.decoding.speculation import MAX_DRAFT, Pacer
+from genloop.model import parts_of
 from tests.support.helpers import FRANCE, PARIS, assert_fresh, copy_of, edit_json, greedy_tokens, some_tokens
 from tests.support.tiny import sentencepiece_tokenizer, write_checkpoint
 
@@ -27,11 +29,11 @@ def right(answer):
 
 
 def test_a_right_drafter_saves_passes_and_computes_nothing_twice(model, answer, right):
-    sequence, before = model.sequence(PROMPT), model._context.computed_tokens
+    sequence, before = model.sequence(PROMPT), parts_of(model).context.computed_tokens
     result = sequence.generate(max_tokens=20, drafter=right, draft_tokens=4)
     assert list(result.tokens) == answer
     assert (result.stats.passes, result.stats.drafted, result.stats.accepted) == (4, 16, 16)
-    assert model._context.computed_tokens - before == len(sequence) - 1
+    assert parts_of(model).context.computed_tokens - before == len(sequence) - 1
 
 
 @pytest.mark.parametrize(
@@ -137,16 +139,16 @@ def test_prompt_lookup_after_any_rewinds_equals_a_new_one(edits):
 
 def simulated(accuracy, slope, drafting, steps=400, jump=0):
     """Speed against plain decoding on a simulated clock, and the last draft length. `accuracy` takes the position."""
-    rng, pacer, done, clock = np.random.default_rng(0), Pacer(Proposing(None)), 0, 0.0
+    rng, pacer, done, clock = np.random.default_rng(0), Pacer(PassCost()), 0, 0.0
     while done < steps:
         length = pacer.length()
         guesses = length or int(pacer.may_probe())
         if guesses:
-            pacer.drafted(guesses, guesses * drafting, probe=not length)
-        pacer.passed(length, cost := 1 + slope * length + jump * bool(length))
+            pacer.record_proposal(guesses, guesses * drafting, probe=not length)
+        pacer.record_pass(length, cost := 1 + slope * length + jump * bool(length))
         clock, done = clock + cost + guesses * drafting, done + 1
         for _ in range(guesses):
-            pacer.judged(right := rng.random() < accuracy(done))
+            pacer.record_verdict(right := rng.random() < accuracy(done))
             if not right:
                 break
             done += bool(length)

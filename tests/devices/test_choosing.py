@@ -10,6 +10,7 @@ import pytest
 
 import genloop
 from genloop.executor.placement import Route
+from genloop.model import parts_of
 from genloop.runtime import webgpu
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
@@ -109,7 +110,7 @@ def test_another_provider_runs_with_host_buffers(folder, plain, monkeypatch):
     list_providers(monkeypatch, "OtherExecutionProvider")
     monkeypatch.setattr(ProviderDevice, "open_session", open_session)
     model = load()
-    assert (model.device, model._context.route) == ("other", Route.COPYING)
+    assert (model.device, parts_of(model).context.route) == ("other", Route.COPYING)
     walk(model, plain.logits, assert_close)
     run_machine(load, plain.logits, 1e-3, examples=6)
 

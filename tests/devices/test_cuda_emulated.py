@@ -8,6 +8,7 @@ import pytest
 import genloop
 from genloop.bench import sampling
 from genloop.executor.placement import Route
+from genloop.model import parts_of
 from genloop.runtime.cuda import CudaDevice
 from tests.support.devices import count_replays, walk
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
@@ -20,7 +21,7 @@ pytestmark = [pytest.mark.usefixtures("emulated"), pytest.mark.filterwarnings("e
 
 def load(folder, capture=False):
     model = genloop.load(folder, device="cuda", provider_options={"enable_cuda_graph": 1} if capture else None)
-    assert (model.device, model._context.route) == ("cuda", Route.CAPTURED if capture else Route.SHARED)
+    assert (model.device, parts_of(model).context.route) == ("cuda", Route.CAPTURED if capture else Route.SHARED)
     return model
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import genloop
-from genloop.logprobs import logprob
 from genloop.runtime.cuda_kernels import NAN_LOGIT, NO_TOKEN_LEFT
 from genloop.runtime.device import Device
-from genloop.sampling.bitmask import Picker, allow_all, apply_bitmask, forbid, picker_for
+from genloop.sampling.bitmask import allow_all, apply_bitmask, forbid
+from genloop.sampling.cuda_picker import CudaPicker
 from genloop.sampling.processors import Edit
+from genloop.sampling.sampler import logprob, pick_on_host
 
 SIZES = [1, 31, 300, 1025, 8193, 150_000]
 HISTORY = np.array([3, 5, 3, 0, 17, 3, 5])
@@ -81,7 +82,7 @@ def test_sample_draws_the_tokens_of_the_host(cuda, settings):
     for size in SIZES:
         for kind, row in enumerate(rows(size)):
             for _ in range(4 if size == 300 else 1):
-                got = picker_for(cuda).pick(ours, HISTORY, cuda.cupy.asarray(row), None)[0]
+                got = CudaPicker(cuda).pick(ours, HISTORY, cuda.cupy.asarray(row), None)[0]
                 assert got == twin(HISTORY, row.copy()), (size, kind)
 
 
@@ -101,7 +102,7 @@ def test_rows_without_a_choice(cuda, last, code, message):
         assert cuda.kernels.read_choice(choice)[0] == code
     for sampler in (None, genloop.Sampler(seed=0)):
         with pytest.raises(genloop.NumericsError, match=message):
-            picker_for(cuda).pick(sampler, HISTORY, logits, None)
+            CudaPicker(cuda).pick(sampler, HISTORY, logits, None)
 
 
 def test_picking_with_processors_and_a_mask(cuda):
@@ -116,8 +117,8 @@ def test_picking_with_processors_and_a_mask(cuda):
     row, ours, twin = rows(31)[0], sampler(), sampler()
     logits, allowed = cuda.cupy.asarray(row), forbid(allow_all(31), (int(row.argmax()),))
     for _ in range(20):
-        want = Picker().pick(twin, HISTORY, row, allowed)
-        assert picker_for(cuda).pick(ours, HISTORY, logits, allowed) == pytest.approx(want, abs=1e-5)
+        want = pick_on_host(twin, HISTORY, row, allowed)
+        assert CudaPicker(cuda).pick(ours, HISTORY, logits, allowed) == pytest.approx(want, abs=1e-5)
     np.testing.assert_array_equal(logits.get(), row)
 
 

@@ -7,6 +7,7 @@ import pytest
 import genloop
 from genloop.bench import sampling
 from genloop.executor.placement import Route
+from genloop.model import parts_of
 from genloop.runtime.cuda import CudaDevice
 from tests.support.devices import assert_near, count_replays, walk
 from tests.support.helpers import some_tokens
@@ -63,7 +64,7 @@ def wide(tmp_path_factory):
 def test_on_a_gpu(wide, precision, capture, tmp_path):
     fresh = in_float32(wide, precision, tmp_path)
     model = genloop.load(wide, device="cuda", precision=precision, provider_options={"enable_cuda_graph": capture})
-    assert model._context.route is (Route.CAPTURED if capture else Route.SHARED)
+    assert parts_of(model).context.route is (Route.CAPTURED if capture else Route.SHARED)
     replays = count_replays(model)
     walk(model, fresh, lambda got, want: assert_near(got, want, ALLOWED[precision]))
     assert len(replays) == 3 * capture

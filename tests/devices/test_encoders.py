@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.model import backend_of
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Binding, Stage
 from tests.support.helpers import assert_close
@@ -86,5 +87,5 @@ def test_webgpu_hears_what_the_cpu_does(tmp_path, attends):
     """Mesa's lavapipe gets the attention wrong from 32 frames on."""
     folder = write_parakeet(tmp_path, "sherpa-onnx", random_weights("ctc"), attends=attends)
     cpu, webgpu = (genloop.load(folder, device=device) for device in ("cpu", "webgpu"))
-    assert_close(*(model._encoder.encode(melody(TUNE)) for model in (webgpu, cpu)))
+    assert_close(*(backend_of(model)._encoder.encode(melody(TUNE)) for model in (webgpu, cpu)))
     assert attends or webgpu.device == "webgpu"

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.sequence import state_of
 from tests.support.helpers import assert_close
 from tests.support.vision import PlainVision, picture, write_pipeline
 
@@ -21,7 +22,7 @@ def test_two_images_then_a_rewind_into_one(device, family, tmp_path):
     model, plain = genloop.load(folder, device=device), PlainVision(folder)
     inputs = model.prepare("What?", images=[picture(0), picture(1)])
     seq, placed = model.sequence(inputs), plain.placed(inputs)
-    assert [isinstance(span.features, np.ndarray) for span in seq._slot.given.spans] == [False, False]
+    assert [isinstance(span.features, np.ndarray) for span in state_of(seq).conditioning.images] == [False, False]
     assert seq.generate(4).tokens == plain.greedy(inputs, 4)
     for length in (len(seq), max(placed)):
         seq.rewind(to=length)

@@ -8,7 +8,8 @@ import pytest
 
 import genloop
 from genloop.executor.placement import Route
-from genloop.executor.runner import Feed
+from genloop.executor.runner import Runner
+from genloop.model import parts_of
 from genloop.runtime import webgpu
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
 from genloop.runtime.stage import Binding, Stage
@@ -24,12 +25,12 @@ def _no_earlier_verdicts(tmp_path, monkeypatch):
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path / "cache"))
 
 
-def spoil(monkeypatch, when=lambda feed, chunk: True, fault=lambda logits: logits[:, ::-1].copy()):
+def spoil(monkeypatch, when=lambda runner, chunk: True, fault=lambda logits: logits[:, ::-1].copy()):
     """Changes the logits of an accelerator's passes."""
 
-    def faulty(self, chunks, *args, run=Feed._pass):
-        run(self, chunks, *args)
-        for chunk in chunks:
+    def faulty(self, pass_, *args, run=Runner._run_graph):
+        run(self, pass_, *args)
+        for chunk in pass_.chunks:
             if not self._stage.device.is_cpu and when(self, chunk):
                 rows = chunk.logits
                 if isinstance(rows, np.ndarray):
@@ -37,7 +38,7 @@ def spoil(monkeypatch, when=lambda feed, chunk: True, fault=lambda logits: logit
                 else:
                     rows[:] = self._stage.device.cupy.asarray(fault(rows.get()))
 
-    monkeypatch.setattr(Feed, "_pass", faulty)
+    monkeypatch.setattr(Runner, "_run_graph", faulty)
 
 
 def forbid_passes(monkeypatch):
@@ -54,10 +55,10 @@ def without_a_cpu(monkeypatch):
 
 @pytest.mark.parametrize("kind", WORLDS)
 def test_a_sound_device_passes_and_is_checked_once(emulated, world, monkeypatch, kind):
-    route = genloop.load(world(kind).path, device="cuda")._context.route
+    route = parts_of(genloop.load(world(kind).path, device="cuda")).context.route
     assert route is not Route.COPYING
     forbid_passes(monkeypatch)
-    assert genloop.load(world(kind).path, device="cuda")._context.route is route
+    assert parts_of(genloop.load(world(kind).path, device="cuda")).context.route is route
 
 
 @pytest.mark.parametrize("kind", ["window", "concat"])
@@ -96,7 +97,7 @@ def test_another_provider_is_checked(folder, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["window", "concat"])
 def test_the_host_cache_serves_if_only_it_is_right(emulated, world, monkeypatch, kind):
-    spoil(monkeypatch, lambda feed, chunk: not feed._device.is_cpu)
+    spoil(monkeypatch, lambda runner, chunk: not runner._device.is_cpu)
     with pytest.warns(UserWarning, match="failed its self-check.*Using a cache that is copied"):
         model = genloop.load(world(kind).path, device="cuda")
     tokens = some_tokens(40)
@@ -105,14 +106,14 @@ def test_the_host_cache_serves_if_only_it_is_right(emulated, world, monkeypatch,
 
 
 def test_short_passes_serve_if_only_long_ones_are_wrong(emulated, folder, plain, monkeypatch):
-    spoil(monkeypatch, lambda feed, chunk: len(chunk.tokens) >= 32)
+    spoil(monkeypatch, lambda runner, chunk: len(chunk.tokens) >= 32)
     with pytest.warns(UserWarning, match="computes long passes wrongly"):
         model = genloop.load(folder, device="cuda")
     walk(model, plain.logits, assert_close)
 
 
 def test_short_passes_are_no_remedy_for_a_fault_at_late_positions(emulated, folder, monkeypatch):
-    spoil(monkeypatch, lambda feed, chunk: len(chunk.history) >= 32)
+    spoil(monkeypatch, lambda runner, chunk: len(chunk.history) >= 32)
     with pytest.raises(genloop.DeviceError, match="on every route"):
         genloop.load(folder, device="cuda")
 
@@ -135,7 +136,7 @@ def test_without_the_cpu_a_device_is_compared_with_itself(emulated, folder, plai
 
 
 @pytest.mark.parametrize(
-    "how", [{"when": lambda feed, chunk: len(chunk.tokens) == 1}, {"fault": lambda logits: logits * np.nan}]
+    "how", [{"when": lambda runner, chunk: len(chunk.tokens) == 1}, {"fault": lambda logits: logits * np.nan}]
 )
 def test_without_the_cpu_the_last_route_is_still_checked(emulated, folder, monkeypatch, how):
     without_a_cpu(monkeypatch)
@@ -151,4 +152,4 @@ def test_lack_of_memory_is_not_remembered(emulated, folder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(genloop.DeviceError, match="^Out of memory"):
         spoil(patch, fault=run_out)
         genloop.load(folder, device="cuda")
-    assert genloop.load(folder, device="cuda")._context.route is Route.SHARED
+    assert parts_of(genloop.load(folder, device="cuda")).context.route is Route.SHARED

@@ -10,11 +10,13 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.executor.bindings import Bindings
+from genloop.executor.bindings import CacheBindings
 from genloop.executor.placement import Route
+from genloop.model import parts_of
 from genloop.runtime.devices import open_device
 from genloop.runtime.stage import NO_CAPTURE
 from genloop.runtime.webgpu import WebGpuDevice
+from genloop.sequence import state_of
 from tests.support.devices import assert_near, count_replays, walk
 from tests.support.helpers import FRANCE, PARIS, assert_close, assert_fresh, greedy_tokens, python, some_tokens
 from tests.support.machine import run_machine
@@ -33,7 +35,7 @@ def load(source, capture=True, **options):
 def webgpu(request, folder):
     model = load(folder, request.param)
     assert model.device == "webgpu"
-    assert model._context.route is (Route.CAPTURED if request.param else Route.SHARED)
+    assert parts_of(model).context.route is (Route.CAPTURED if request.param else Route.SHARED)
     return model
 
 
@@ -74,7 +76,7 @@ def test_a_sequence_that_has_gone_frees_its_cache(folder, politely):
     model = load(folder)
     sequence = model.sequence(some_tokens(5))
     sequence.generate(max_tokens=6, min_tokens=6)
-    value = weakref.ref(model._context._placement.feed_of(sequence._slot).cache.buffers[0].value)
+    value = weakref.ref(state_of(sequence).slot.cache.buffers[0].value)
     if politely:
         sequence.close()
     else:
@@ -88,7 +90,7 @@ def test_a_sequence_that_has_gone_frees_its_cache(folder, politely):
 def test_quantized_models(checkpoint, precision, plain, tmp_path):
     exported = genloop.convert(checkpoint, tmp_path / "out", precision=precision, device="webgpu")
     model, tokens = load(exported), some_tokens(30)
-    assert model._context.route is Route.CAPTURED
+    assert parts_of(model).context.route is Route.CAPTURED
     walk(model, PlainModel(exported).logits, lambda got, want: assert_near(got, want, 0.01))
     assert_near(model.sequence(tokens).logits(last=30), plain.logits(tokens), {"int8": 0.05, "int4": 0.5}[precision])
 
@@ -108,11 +110,11 @@ def test_saving_across_devices(webgpu, model, plain, tmp_path):
         sequence = source.sequence(some_tokens(40))
         sequence.logits()
         sequence.save(tmp_path / "saved")
-        before = target._context.computed_tokens
+        before = parts_of(target).context.computed_tokens
         restored = target.restore(tmp_path / "saved")
         restored.append(7)
         assert_fresh(restored, plain)
-        assert target._context.computed_tokens - before <= computed
+        assert parts_of(target).context.computed_tokens - before <= computed
 
 
 @pytest.mark.real
@@ -155,7 +157,7 @@ def test_a_buffer_beyond_the_adapter_is_refused():
 @pytest.mark.parametrize(("broken", "route"), [("replay", Route.SHARED), ("cache", Route.COPYING)])
 def test_self_check_falls_back_and_remembers(broken, route, folder, plain, monkeypatch, tmp_path):
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
-    bind = Bindings.new
+    bind = CacheBindings.new
 
     def lose_the_cache(self, rows, graph_id=NO_CAPTURE):
         binding = bind(self, rows, graph_id)
@@ -171,8 +173,8 @@ def test_self_check_falls_back_and_remembers(broken, route, folder, plain, monke
             return False
 
     with monkeypatch.context() as patch, pytest.warns(UserWarning, match="failed its self-check.*logits are off"):
-        patch.setattr(Bindings, "new", lose_the_cache)
-        assert load(folder)._context.route is route
+        patch.setattr(CacheBindings, "new", lose_the_cache)
+        assert parts_of(load(folder)).context.route is route
     with pytest.warns(UserWarning, match=f"Using {route.value}"):
         model = load(folder)
     walk(model, plain.logits, assert_close)
@@ -182,7 +184,7 @@ def test_a_graph_that_cannot_be_captured_still_runs(folder, plain, monkeypatch, 
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
     monkeypatch.setattr("genloop.graph.pipeline.direct_lengths", lambda graph, manifest: False)
     model = load(folder)
-    assert model._context.route is Route.SHARED
+    assert parts_of(model).context.route is Route.SHARED
     walk(model, plain.logits, assert_close)
 
 

@@ -8,6 +8,7 @@ import onnx_ir as ir
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, some_tokens
 from tests.support.plain import PlainModel
@@ -39,7 +40,7 @@ def test_computed_in_float32_and_logged(folder, tmp_path, caplog, dtype, kernels
         model = genloop.load(path, device="cpu", kernels=kernels)
     assert f"computes in float32: this CPU has no {dtype.numpy().name}" in caplog.text
     assert model.precision == ("fp16" if dtype == kinds.HALF else "bf16")
-    assert ("native attention" in model._prepared.rewrites) == (kernels == "auto")
+    assert ("native attention" in parts_of(model).decoder.prepared.rewrites) == (kernels == "auto")
     want = PlainModel(kinds.edited(folder, tmp_path, functools.partial(rounded, dtype=dtype), name="want"))
     assert_close(stepwise(model), want.logits(TOKENS))
 
@@ -57,7 +58,7 @@ def test_stock_operators_keep_a_float16_cache(folder, tmp_path):
 def test_a_folder_that_was_converted_for_a_gpu(checkpoint, plain, tmp_path, precision):
     path = genloop.convert(checkpoint, tmp_path / "gpu", precision=precision, device="cuda")
     model, want = genloop.load(path, device="cpu"), plain.logits(TOKENS)
-    assert {"native matmuls", "native attention"} <= set(model._prepared.rewrites)
+    assert {"native matmuls", "native attention"} <= set(parts_of(model).decoder.prepared.rewrites)
     assert np.std(stepwise(model) - want) < {"fp16": 0.005, "bf16": 0.04, "int4": 0.5}[precision] * np.std(want)
 
 

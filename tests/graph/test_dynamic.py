@@ -7,6 +7,7 @@ import pytest
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import some_tokens
 from tests.support.traced import Traced, run_plainly, write_export
 
@@ -31,7 +32,7 @@ def test_a_token_does_not_depend_on_its_chunk(tmp_path, weights, per_channel, fu
         model = genloop.load(tmp_path, device="cpu", precision="int8", kernels=kernels)
         whole = model.sequence(TOKENS).logits(last=40)
         assert np.std(whole - want) < 0.05 * np.std(want)
-        assert not [node for node in ir.load(model._prepared.graph).graph if "Dynamic" in node.op_type]
+        assert not [node for node in ir.load(parts_of(model).decoder.prepared.graph).graph if "Dynamic" in node.op_type]
     if fused:  # its attention stays on onnxruntime's operators, which promise no equal bits
         return
     sequence, steps = model.sequence(), []

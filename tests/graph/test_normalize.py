@@ -9,6 +9,7 @@ from genloop.graph import signature
 from genloop.graph.file import GraphFile
 from genloop.graph.normalize import normalize_decoder, share_cache
 from genloop.loading.sources import find_manifest
+from genloop.model import parts_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, some_tokens
 from tests.support.traced import CONTEXT, Traced, encoder, merged, run_plainly, write_export
@@ -40,7 +41,7 @@ def normalized(folder):
 )
 def test_attention_is_rewritten(traced, tmp_path):
     model = genloop.load(write_export(tmp_path, {"model.onnx": traced.model()}), device="cpu")
-    assert "shared cache" in model._prepared.rewrites
+    assert "shared cache" in parts_of(model).decoder.prepared.rewrites
     rows = plain_rows(traced)
     check(model, rows)
     assert_close(model.logits([model.sequence(TOKENS[:length]) for length in (3, 12)]), rows[[2, 11]])
@@ -91,7 +92,7 @@ def test_near_misses_are_left_alone(traced, reason, tmp_path):
 def test_a_long_rope_that_the_graph_switches_itself(tmp_path):
     rope = {"original_max_position_embeddings": 18, "rope_scaling": {"long_factor": [2]}}
     model = genloop.load(write_export(tmp_path, {"model.onnx": Traced(stretch=18).model()}, **rope), device="cpu")
-    assert "long rope tables" in model._prepared.rewrites
+    assert "long rope tables" in parts_of(model).decoder.prepared.rewrites
     rows = plain_rows(Traced(stretch=18))
     rows[:18] = plain_rows(Traced())[:18]
     check(model, rows)
@@ -101,7 +102,10 @@ def test_a_long_rope_that_tracing_lost_ends_at_its_threshold(tmp_path):
     factors = {"short_factor": [1] * 8, "long_factor": [2] * 8}  # which are not the graph's
     rope = {"original_max_position_embeddings": 18, "rope_scaling": factors}
     model = genloop.load(write_export(tmp_path, {"model.onnx": Traced().model()}, **rope), device="cpu")
-    assert (model.context_length, model._prepared.obstacle) == (18, "its rotary tables are not those of its config")
+    assert (model.context_length, parts_of(model).decoder.prepared.obstacle) == (
+        18,
+        "its rotary tables are not those of its config",
+    )
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -115,7 +119,7 @@ def test_a_graph_that_was_traced_for_one_token(split, tmp_path):
 
 def test_bookkeeping_inputs_are_computed(tmp_path):
     model = genloop.load(write_export(tmp_path, {"onnx/model.onnx": Traced(bookkeeping=True).model()}), device="cpu")
-    assert "shared cache" in model._prepared.rewrites
+    assert "shared cache" in parts_of(model).decoder.prepared.rewrites
     assert_close(model.sequence(TOKENS[:9]).logits(last=9), plain_rows(Traced())[:9])
 
 

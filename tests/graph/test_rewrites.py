@@ -11,6 +11,7 @@ from genloop.graph.normalize.cross import take_cross_inputs
 from genloop.graph.normalize.inputs import plain_inputs
 from genloop.graph.optimize.long_rope import tables_as_inputs
 from genloop.manifest import Manifest
+from genloop.model import parts_of
 from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, some_tokens
 from tests.support.kinds import DIM, FLOAT, HIDDEN, add_input, add_output, op
@@ -25,7 +26,7 @@ def test_the_context_ends_with_the_rotary_tables(tmp_path, configured):
     graphs = {"model.onnx": Traced(fused=True).model()}
     folder = write_export(tmp_path, graphs, max_position_embeddings=2 * CONTEXT if configured else None)
     model = genloop.load(folder, device="cpu")
-    assert (model.context_length, model._prepared.obstacle) == (CONTEXT, None)
+    assert (model.context_length, parts_of(model).decoder.prepared.obstacle) == (CONTEXT, None)
 
 
 def test_positions_are_counted_by_the_keys_and_not_by_a_state(tmp_path):

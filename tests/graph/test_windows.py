@@ -8,6 +8,7 @@ import pytest
 
 import genloop
 from genloop.graph import pipeline
+from genloop.model import parts_of
 from genloop.runtime.device import Device
 from genloop.runtime.directml import DirectMlDevice
 from tests.support import kinds
@@ -113,7 +114,7 @@ def test_a_graph_that_cannot_share_its_cache_gets_it_too(folder, with_windows, t
         kinds.add_output(graph, kinds.op(graph, "ReduceSum", graph.outputs[1], keepdims=0), "sum")
 
     model = genloop.load(configured(kinds.edited(folder, tmp_path, show_keys), MISTRAL), device="cpu")
-    assert model._prepared.obstacle
+    assert parts_of(model).decoder.prepared.obstacle
     walk(model, with_windows(8, 8).logits, assert_close)
 
 
@@ -133,7 +134,7 @@ def test_a_traced_graph_gets_it_too(tmp_path):
 def test_other_attention_keeps_its_context_only_if_its_mask_has_the_window(tmp_path, window, config, context):
     folder = write_export(tmp_path, {"model.onnx": Traced(window=window, backwards=True).model()}, **config)
     model = genloop.load(folder, device="cpu")
-    assert model._prepared.obstacle
+    assert parts_of(model).decoder.prepared.obstacle
     assert model.context_length == context
 
 

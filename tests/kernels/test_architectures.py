@@ -10,6 +10,7 @@ from genloop.graph.file import GraphFile
 from genloop.graph.native.encoders import native_encoder
 from genloop.graph.nodes import attribute, nodes_of
 from genloop.graph.surgery import remove_dead_nodes
+from genloop.model import parts_of
 from genloop.runtime.library import choose_library
 from tests.support.architectures import TEXT, write_architecture
 from tests.support.helpers import some_tokens
@@ -32,8 +33,8 @@ def from_first_chain(graph):
 
 def check(folder, reference=None, whole=True):
     model = genloop.load(folder, device="cpu")
-    graph = ir.load(model._prepared.graph).graph
-    assert "native attention" in model._prepared.rewrites
+    graph = ir.load(parts_of(model).decoder.prepared.graph).graph
+    assert "native attention" in parts_of(model).decoder.prepared.rewrites
     assert (from_first_chain(graph) == ["Chain"]) == whole
     sequence = model.sequence(TOKENS[:30])
     sequence.logits()
@@ -52,7 +53,7 @@ def test_a_decoder(name, tmp_path):
 @pytest.mark.parametrize("name", TEXT)
 def test_a_decoder_gives_the_same_bits_in_any_pass(name, precision, tmp_path):
     model = genloop.load(write_architecture(tmp_path, name), device="cpu", precision=precision, prefix_reuse=False)
-    assert from_first_chain(ir.load(model._prepared.graph).graph) == ["Chain"]
+    assert from_first_chain(ir.load(parts_of(model).decoder.prepared.graph).graph) == ["Chain"]
     assert model.stages["decoder"].is_invariant
     whole, stepped = model.sequence(TOKENS).logits(), model.sequence(TOKENS[:20])
     for token in TOKENS[20:]:

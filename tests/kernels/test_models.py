@@ -10,6 +10,7 @@ import pytest
 
 import genloop
 from genloop.graph.nodes import nodes_of
+from genloop.model import parts_of
 from genloop.runtime import compiler
 from genloop.runtime import library as libraries
 from tests.support.native import constant, edit_graph
@@ -48,9 +49,9 @@ def test_a_quantized_model_is_one_chain_and_as_close_to_fp32_as_on_stock(precisi
     source = write_checkpoint(tmp_path, **settings)
     exact = all_logits(genloop.load(source, precision="fp32", kernels="stock"))
     native, stock = (genloop.load(source, precision=precision, kernels=kernels) for kernels in ("native", "stock"))
-    operators = [node.op_type for node in ir.load(native._prepared.graph).graph]
+    operators = [node.op_type for node in ir.load(parts_of(native).decoder.prepared.graph).graph]
     assert operators.index("Chain") == len(operators) - 1  # after the embedding's lookup
-    assert native._context.cache.bytes_per_token * 2 == stock._context.cache.bytes_per_token
+    assert parts_of(native).context.cache.bytes_per_token * 2 == parts_of(stock).context.cache.bytes_per_token
     assert divergence(exact, all_logits(native)) <= 1.05 * divergence(exact, all_logits(stock))
 
 
@@ -96,7 +97,7 @@ def test_attention_settings_mean_what_they_mean_to_onnxruntime(name, value, kern
     edited = shutil.copytree(folder, tmp_path / "edited")
     edit_graph(edited, set_attention(name, value))
     model = genloop.load(edited, device="cpu")
-    assert ("native attention" in model._prepared.rewrites) == (kernels == "native")
+    assert ("native attention" in parts_of(model).decoder.prepared.rewrites) == (kernels == "native")
     np.testing.assert_allclose(all_logits(model), PlainModel(edited).logits(TOKENS), rtol=0, atol=1e-4)
 
 
@@ -118,7 +119,7 @@ def test_native_matmuls_around_stock_attention(int8, tmp_path):
     edited = shutil.copytree(int8, tmp_path / "edited")
     edit_graph(edited, set_attention("softcap", 2.0))
     model, plain = genloop.load(edited, device="cpu"), PlainModel(edited)
-    assert {"native matmuls", "native attention"} & set(model._prepared.rewrites) == {"native matmuls"}
+    assert {"native matmuls", "native attention"} & set(parts_of(model).decoder.prepared.rewrites) == {"native matmuls"}
     prompts = [TOKENS[:5], TOKENS[5:45], TOKENS[:1]]
     got = model.logits([model.sequence(prompt) for prompt in prompts])
     assert divergence(np.stack([plain.logits(prompt)[-1] for prompt in prompts]), got) < 1e-3

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from scripts import environments, exports
 from tests.support.architectures import write_architecture
 from tests.support.helpers import assert_close, some_tokens
@@ -56,7 +57,7 @@ def check(model, want, **options):
 def test_logits_and_hidden_states(made, case, kernels):
     (folder, want), name = made, case.split("-")[0]
     model = genloop.load(folder / case, device="cpu", precision="fp32", kernels=kernels)
-    assert bool(model._manifest.names.states) == (name == "lfm2")
+    assert bool(parts_of(model).manifest.names.states) == (name == "lfm2")
     assert_close(check(model, want[name]).output("hidden_states"), want[f"{name} hidden"])
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import genloop
 from genloop.cli.main import main
+from genloop.model import parts_of
 from scripts import exports
 from tests.support.exports import made_outside
 from tests.support.helpers import SMOL, assert_close
@@ -50,7 +51,7 @@ def walk(model, tokens, rows, **options):
 
 
 def operators(model):
-    return {node.op_type for node in ir.load(model._prepared.graph).graph}
+    return {node.op_type for node in ir.load(parts_of(model).decoder.prepared.graph).graph}
 
 
 @pytest.mark.real
@@ -69,7 +70,7 @@ def test_tiny_optimum_exports(name, kernels, record_property):
     """optimum's Phi-3 graph holds only the short rotary tables, and by itself is wrong past 16 tokens."""
     folder = made_outside("tiny")
     model, want = genloop.load(folder / name, device="cpu", kernels=kernels), np.load(folder / f"{name}.npz")
-    assert (model.context_length, model._prepared.obstacle) == (128, None)
+    assert (model.context_length, parts_of(model).decoder.prepared.obstacle) == (128, None)
     record_property("max_difference", walk(model, want["tokens"], want["logits"]))
 
 
@@ -83,7 +84,7 @@ def test_tiny_long_rope_by_mobius(provider):
 
     folder = exports.made_once(f"mobius-{provider}-{tiny.name}", Path(exports.__file__), make)
     model, want = genloop.load(folder / "export", device="cpu"), np.load(tiny / "phi3.npz")
-    assert (model.context_length, model._prepared.obstacle) == (128, None)
+    assert (model.context_length, parts_of(model).decoder.prepared.obstacle) == (128, None)
     walk(model, want["tokens"], want["logits"])
 
 

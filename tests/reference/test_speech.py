@@ -9,6 +9,7 @@ import pytest
 
 import genloop
 from genloop.executor.conditioning import array_digest
+from genloop.model import parts_of
 from genloop.speech.features import ParakeetFeatures, whisper_features
 from genloop.speech.whisper.vocabulary import Vocabulary
 from scripts import exports
@@ -69,7 +70,7 @@ def test_the_front_ends(clips, mels):
 @pytest.mark.parametrize("source", FOLDERS)
 def test_whisper_gives_the_tokens_of_transformers(clips, source):
     model, results = genloop.load(FOLDERS[source](), device="cpu", precision="fp32"), made("whisper", clips, WHISPER)[1]
-    vocabulary = Vocabulary(model._manifest, model.tokenizer)
+    vocabulary = Vocabulary(parts_of(model).manifest, model.tokenizer)
     for name, cases in CASES.items():
         for case, options in cases.items() if source == "converter" else PLAIN.items():
             result, want = model.transcribe(clips[name][0], fallback=(), **options), results[f"{name}-{case}"]
@@ -85,7 +86,7 @@ def test_whisper_gives_the_tokens_of_transformers(clips, source):
 def test_suppressed_tokens_are_derived_where_no_config_lists_them(source):
     model = genloop.load(folder := FOLDERS[source](), device="cpu")
     assert not (folder / "generation_config.json").exists()
-    vocabulary = Vocabulary(model._manifest, model.tokenizer)
+    vocabulary = Vocabulary(parts_of(model).manifest, model.tokenizer)
     stated = json.loads((FOLDERS["optimum"]() / "generation_config.json").read_text())
     assert vocabulary.suppressed == stated["suppress_tokens"]
     assert vocabulary.suppressed_first == stated["begin_suppress_tokens"]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import some_tokens
 
 _PACKAGE = str(Path(genloop.__file__).parent)
@@ -74,7 +75,7 @@ def _submit_requests(model):
         (some_tokens(110, 1), {"stop": lambda tokens: len(tokens) == 113}),
         ([4], {"max_tokens": 0}),
     ]
-    engine = genloop.Engine(model, max_batch=3, cache_bytes=190 * model._context.cache.bytes_per_token)
+    engine = genloop.Engine(model, max_batch=3, cache_bytes=190 * parts_of(model).context.cache.bytes_per_token)
     return engine, [engine.submit(prompt, **options) for prompt, options in jobs]
 
 

@@ -23,6 +23,8 @@ from hypothesis.stateful import (
 )
 
 import genloop
+from genloop.model import parts_of
+from genloop.sequence import state_of
 from tests.support.interrupts import traced
 from tests.support.plain import log_softmax
 
@@ -194,7 +196,7 @@ class Sequences(RuleBasedStateMachine):
     )
     def engine(self, arrivals, budget):
         """Requests come late, continue a sequence or share its prefix, are cancelled, and are set aside."""
-        engine = genloop.Engine(self.model, 3, budget * self.model._context.cache.bytes_per_token)
+        engine = genloop.Engine(self.model, 3, budget * parts_of(self.model).context.cache.bytes_per_token)
         jobs = []
         for index, delay, continues, cancels in arrivals:
             sequence, tokens = self.pick(index)
@@ -246,7 +248,7 @@ class Sequences(RuleBasedStateMachine):
             (lambda: self.model.logits([each for each, _ in self.live]), tokens),
             (lambda: sequence.fork().close(), tokens),
             (sequence.logits, tokens),
-            (sequence._give_up_row, tokens),
+            (lambda: parts_of(self.model).context.evict(state_of(sequence)), tokens),
         ]
 
     @rule(index=picks, other=picks, seed=picks, count=counts)
@@ -276,8 +278,8 @@ class Sequences(RuleBasedStateMachine):
         if not self.pictures and not any(way.options for way in self.ways):
             return sequence.tokens
         twin = sequence.fork()
-        twin._give_up_row()
-        twin._known = None
+        parts_of(self.model).context.evict(state_of(twin))
+        state_of(twin).last_logits = None
         return twin
 
     @rule(index=picks)

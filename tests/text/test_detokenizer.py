@@ -4,6 +4,7 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+from genloop.model import parts_of
 from genloop.text.detokenizer import Detokenizer
 from tests.support.helpers import forcing
 from tests.support.tiny import BOS
@@ -15,7 +16,7 @@ many = settings(max_examples=400)
 
 
 def streamed(model, history, tokens):
-    detokenizer = Detokenizer(model._tokenizer, history)
+    detokenizer = Detokenizer(parts_of(model).tokenizer, history)
     return [*map(detokenizer.push, tokens), detokenizer.flush()]
 
 
@@ -98,8 +99,10 @@ def test_a_reply_keeps_its_first_space(spaced_model):
 @pytest.mark.parametrize("byte", [0xFF, 0x80, 0xF0])
 def test_a_long_run_of_invalid_bytes_is_decoded_a_few_at_a_time(spaced_model, monkeypatch, byte):
     lengths = []
-    decode = spaced_model._tokenizer.decode
-    monkeypatch.setattr(spaced_model._tokenizer, "decode", lambda tokens: lengths.append(len(tokens)) or decode(tokens))
+    decode = parts_of(spaced_model).tokenizer.decode
+    monkeypatch.setattr(
+        parts_of(spaced_model).tokenizer, "decode", lambda tokens: lengths.append(len(tokens)) or decode(tokens)
+    )
     ids = [spaced_model.tokenizer.token_to_id(f"<0x{byte:02X}>")] * 500
     assert "".join(streamed(spaced_model, spaced_model.encode("the"), ids)) == "\ufffd" * 500
     assert max(lengths) < 10

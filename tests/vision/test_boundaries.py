@@ -9,6 +9,7 @@ from PIL import Image
 
 import genloop
 from genloop import InputError, ModelError, NumericsError
+from genloop.model import parts_of
 from genloop.vision.families.idefics3 import Idefics3
 from genloop.vision.recent import Recent
 from tests.support.helpers import assert_close, copy_of, edit_json
@@ -61,7 +62,7 @@ def test_any_strides_give_the_contiguous_result(pipelines, kind):
     inputs = made.model.prepare("What?", images=[picture()], max_tiles=5 if kind == "idefics3" else 2)
     want = made.plain.of(inputs)[-1]
     for arrays in zip(*map(views, inputs.values()), strict=True):
-        made.model._vision._encoder._features._values.clear()
+        parts_of(made.model).vision._encoder._features._values.clear()
         assert_close(made.model.sequence(dict(zip(inputs, arrays, strict=True))).logits(), want)
 
 

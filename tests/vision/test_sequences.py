@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.model import parts_of
 from tests.support.helpers import assert_close, forcing, some_tokens
 from tests.support.plain import log_softmax
 from tests.support.vision import IMAGE, picture
@@ -14,7 +15,7 @@ RED, BLUE = np.full((30, 40, 3), (255, 0, 0), np.uint8), np.full((30, 40, 3), (0
 
 
 def ask(model, *images, text="What?"):
-    small = {"resolution": 336} if model._manifest.family == "phi3v" else {}
+    small = {"resolution": 336} if parts_of(model).manifest.family == "phi3v" else {}
     return model.prepare(text, images=images, **small)
 
 
@@ -208,7 +209,7 @@ def test_a_second_question_computes_only_what_follows_the_image(any_kind, kept):
     earlier = [model.sequence(first)]
     earlier[0].logits()
     del earlier[kept:]
-    second, before = ask(model, picture(40 + kept), text="Two?"), model._context.computed_tokens
+    second, before = ask(model, picture(40 + kept), text="Two?"), parts_of(model).context.computed_tokens
     assert_close(model.sequence(second).logits(), any_kind.plain.of(second)[-1])
     differs = np.flatnonzero(first["input_ids"] != second["input_ids"])[0]
-    assert model._context.computed_tokens - before == second["input_ids"].size - differs
+    assert parts_of(model).context.computed_tokens - before == second["input_ids"].size - differs

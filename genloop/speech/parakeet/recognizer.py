@@ -2,18 +2,15 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NoReturn
 
 from genloop import arguments
-from genloop.core.content import token_ids
-from genloop.core.vetting import vetted
+from genloop.core.self_check import checked_stage
 from genloop.decoding.options import Options
 from genloop.errors import InputError, ModelError
 from genloop.loading.layouts.frames import FrameManifest
 from genloop.loading.session import Settings
 from genloop.loading.stages import open_stage
 from genloop.manifest import Manifest
-from genloop.model import Model
 from genloop.runtime.device import Device
 from genloop.runtime.library import choose_library
 from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
@@ -28,31 +25,26 @@ from genloop.speech.parakeet.walks import Heard
 from genloop.speech.transcript import OnProgress, SkippedSpans, Transcript, checked_progress
 
 
-class Recognizer(Model):
-    """Made by `genloop.load`. Threads may share it."""
+class Recognizer:
+    """What the public `Model` holds for such a model, in place of `ModelParts`. Threads may share it."""
 
     def __init__(self, manifest: Manifest, device: Device, settings: Settings) -> None:
         assert isinstance(manifest, FrameManifest)
-        self._manifest = manifest
+        self.manifest = manifest
         open_on = functools.partial(open_stage, "encoder", manifest, settings=settings)
-        self._encoder = Encoder(manifest, vetted(open_on, device, functools.partial(probe, manifest)))
-        self._pieces = Pieces(manifest.pieces, self._encoder.settings.blank)
+        self._encoder = Encoder(manifest, checked_stage(open_on, device, functools.partial(probe, manifest)))
+        self.pieces = Pieces(manifest.pieces, self._encoder.settings.blank)
         # Each step waits for the one before, and is too small to be worth a trip to a GPU.
         steps = {role: open_stage(role, manifest, Device(), settings) for role in manifest.stages if role != "encoder"}
         self.stages = {"encoder": self._encoder.stage, **steps}
         is_native = any(stage.is_native for stage in self.stages.values())
         if settings.kernels == "native" and not is_native:
             raise ModelError(f"The native kernels cover no operator in {manifest.folder}. Use kernels='stock'.")
-        library = choose_library(settings.kernels) if is_native else None
-        self._loop = Loop(manifest, self._encoder, steps, self._pieces)
-
-        self.loop, self.pieces, self.blank_id = self._loop.name, self._pieces.spellings, self._pieces.blank
-        self.vocab_size, self.context_length, self.eos_ids = len(self.pieces), 0, ()
-        self.device, self.precision = self._encoder.stage.device.name, self._encoder.stage.precision
-        self.kernels, self.instruction_set = ("native", library.instruction_set) if library else ("stock", None)
+        self.library = choose_library(settings.kernels) if is_native else None
+        self.loop = Loop(manifest, self._encoder, steps, self.pieces)
 
     @arguments.explains_options
-    def transcribe(  # type: ignore[override]
+    def transcribe(
         self,
         audio: AudioSource,
         sample_rate: int | None = None,
@@ -72,32 +64,13 @@ class Recognizer(Model):
         report, sampler = checked_progress(progress), Options(sampler=sampler).sampler
         chain = checked_processors(processors)
         heard = Heard(processed(chain, sampler or greedy) if chain else sampler)
-        walk, frame_seconds, done = self._loop.start(heard), self._encoder.settings.frame_samples / RATE, 0.0
+        walk, frame_seconds, done = self.loop.start(heard), self._encoder.settings.frame_samples / RATE, 0.0
         skipped = SkippedSpans()
         with Audio(audio, sample_rate) as stream:
-            for first, frames in runs(stream, self._encoder, chunk, self._loop.scout, skipped):
+            for first, frames in runs(stream, self._encoder, chunk, self.loop.scout, skipped):
                 walk.walk(first, frames)
                 done = max(done, min((first + len(frames)) * frame_seconds, stream.seconds))
                 report(done, stream.seconds)
             report(stream.seconds, stream.seconds)
-        found = tuple(segments(heard, self._pieces, frame_seconds, stream.seconds))
-        return Transcript(self._pieces.decode(heard.tokens), found, None, stream.seconds, skipped=skipped.spans)
-
-    @arguments.explains_options
-    def decode(self, tokens: Iterable[int] | int, special: bool = False) -> str:
-        """With `special=True`, blanks and control tokens are shown."""
-        return self._pieces.decode(token_ids(tokens, self.vocab_size).tolist(), special)
-
-    @property
-    def has_chat_template(self) -> bool:
-        return False
-
-    def _refuse(self, *args: Any, **options: Any) -> NoReturn:
-        raise ModelError(
-            f"{self._manifest.title} is a speech recognizer, which has no sequences of tokens. "
-            "Use model.transcribe, or `genloop transcribe`."
-        )
-
-    encode = prepare = sequence = generate = restore = logits = _refuse
-    # Chat starts by asking for the template, and Engine and DraftModel for the context.
-    tokenizer = _template = _context = property(_refuse)
+        found = tuple(segments(heard, self.pieces, frame_seconds, stream.seconds))
+        return Transcript(self.pieces.decode(heard.tokens), found, None, stream.seconds, skipped=skipped.spans)

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from genloop.arrays import Logits
 from genloop.errors import NumericsError
-from genloop.logprobs import logprob
-from genloop.sampling.bitmask import checked_token
-from genloop.sampling.sampler import Chooser, Logits
+from genloop.sampling.sampler import Chooser, checked_token, logprob
 from genloop.speech.parakeet.encoding import Frames
 from genloop.speech.parakeet.transducer import Transducer
 

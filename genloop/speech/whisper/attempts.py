@@ -3,16 +3,17 @@
 import re
 import zlib
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from genloop import arguments
-from genloop.decoding.beams import MAX_WIDTH, beam_search
+from genloop.core.context import Context
+from genloop.core.state import SequenceState
+from genloop.decoding.beams import checked_width, search
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
+from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
-from genloop.manifest import Manifest
 from genloop.sampling.sampler import Chooser, Processor, Sampler, checked_processors, greedy
-from genloop.sequence import Sequence
 from genloop.speech.choosing import processed
 
 FALLBACK = (0.2, 0.4, 0.6, 0.8, 1.0)
@@ -21,18 +22,6 @@ GENERATE_OPTIONS = ("max_tokens", "min_tokens", "sampler", "stop", "constraint",
 REPETITIVE = 2.4  # how well the text compresses
 UNSURE = -1.0  # the mean log-probability
 _CONTROL_TOKEN = re.compile(r"<\|[\w.]+\|>")
-
-
-class SpeechModel(Protocol):
-    context_length: int
-    _manifest: Manifest
-
-    @property
-    def tokenizer(self) -> Any: ...
-
-    def encode(self, text: str, special: bool = True) -> list[int]: ...
-
-    def sequence(self, content: Any = None, *, source: Any = None) -> Sequence: ...
 
 
 def is_unsure(result: Generation) -> bool:
@@ -65,9 +54,7 @@ class Attempts:
         self._options["stop"] = ()  # `generate` would find one in the spelling of a timestamp
         self._sampler: Chooser | None = self._options.pop("sampler", None)
         self._processors = checked_processors(processors)
-        self._beams = None if beams is None else arguments.integer("beams", beams, least=1)
-        if self._beams and self._beams > MAX_WIDTH:
-            raise InputError(f"beams must be at most {MAX_WIDTH}, not {beams}.")
+        self._beams = None if beams is None else checked_width("beams", beams)
         if self._beams and (self._sampler or checked.drafter or checked.min_tokens):
             raise InputError("beams does not go with a sampler, a drafter or min_tokens. Leave those out.")
         if fallback is None:
@@ -81,13 +68,13 @@ class Attempts:
     def temperatures(self) -> list[float]:
         return [0.0, *(sampler.temperature for sampler in self._fallback)]
 
-    def decode(self, attempt: int, sequence: Sequence, rules: list[Processor]) -> Generation:
-        """Leaves the sequence as it was."""
-        processors, start = (*rules, *self._processors), len(sequence)
+    def decode(self, attempt: int, context: Context, state: SequenceState, rules: list[Processor]) -> Generation:
+        """The state keeps its tokens."""
+        processors = (*rules, *self._processors)
         if self._beams and not attempt:
-            shared = {name: self._options.get(name) for name in ("max_tokens", "constraint")}
-            return beam_search(sequence, self._beams, processors=processors, **shared)[0]  # type: ignore[arg-type]
+            return search(context, state, Options(**self._options), self._beams, processors)[0]
         choose = self._fallback[attempt - 1] if attempt else self._sampler or greedy
-        result = sequence.generate(sampler=processed(processors, choose), **self._options)
-        sequence.rewind(to=start)
+        start = state.length
+        result = Stream(Run(context, state, Options(sampler=processed(processors, choose), **self._options))).finish()
+        state.truncate(start)
         return result

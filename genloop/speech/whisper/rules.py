@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from genloop.logprobs import log_normalizer
-from genloop.sampling.sampler import Logits, Tokens
+from genloop.arrays import Logits, Tokens
+from genloop.sampling.sampler import log_normalizer
 from genloop.speech.whisper.vocabulary import Vocabulary
 
 _LATEST_FIRST_TICK = 50

@@ -7,19 +7,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from genloop import arguments
+from genloop.core.conditioner import Conditioner
 from genloop.decoding.results import Generation
 from genloop.errors import InputError
 from genloop.sampling.sampler import Processor
 from genloop.speech.audio import RATE, Audio, AudioSource
 from genloop.speech.transcript import OnProgress, Segment, SkippedSpans, Transcript, checked_progress
-from genloop.speech.whisper.attempts import GENERATE_OPTIONS, Attempts, SpeechModel, is_unsure
+from genloop.speech.whisper.attempts import GENERATE_OPTIONS, Attempts, is_unsure
 from genloop.speech.whisper.listener import Listener
 from genloop.speech.whisper.seeking import TICK, settled, to_skip, up_to_pause
 from genloop.speech.whisper.vocabulary import TASKS
 
 
 def transcribe(
-    model: SpeechModel,
+    conditioner: Conditioner,
     audio: AudioSource,
     sample_rate: float | None = None,
     language: str | None = None,
@@ -37,7 +38,7 @@ def transcribe(
 ) -> Transcript:
     arguments.refuse_unknown(options, (*_NAMED, *GENERATE_OPTIONS))
     attempts, report = Attempts(beams, processors, fallback, seed, options), checked_progress(progress)
-    listener = Listener(model, attempts, language, arguments.choice("task", task, TASKS), prompt)
+    listener = Listener(conditioner, attempts, language, arguments.choice("task", task, TASKS), prompt)
     size, start, segments, parsed = listener.window.samples, 0, list[Segment](), None
     limit = size  # halved, up to twice, while the model passes over speech at once
     skipped = SkippedSpans()
@@ -87,7 +88,7 @@ def transcribe(
     return Transcript(text, trimmed, listener.language, stream.seconds, parsed, skipped.spans)
 
 
-_NAMED = [name for name in inspect.signature(transcribe).parameters if name not in ("model", "audio", "options")]
+_NAMED = [name for name in inspect.signature(transcribe).parameters if name not in ("conditioner", "audio", "options")]
 
 
 def _segments(result: Generation, kept: int, listener: Listener, start: int, used: int) -> list[Segment]:

@@ -1,0 +1,1 @@
+"""Where computed positions are kept: keys and values, recurrent state, and an index of cached prefixes."""
