@@ -63,7 +63,7 @@ def test_the_code_runs(page, request, tmp_path, monkeypatch, capfd):
     for name in ("cat.png", "talk.flac", "prompts.jsonl", "my-adapter", "my-decoder", "flan-t5-small-onnx"):
         if name in "".join(blocks(page)):
             provide(name, request)
-    # The README's set-up commands need a checkout of their own, and stress/test_readme.py runs them there.
+    # The README's set-up commands need a checkout of their own, and tests/stress/test_readme.py runs them there.
     script = "".join(code for code in blocks(page, "sh") if "scripts/" not in code)
     prelude = f'genloop() {{ "{sys.executable}" -m genloop "$@"; }}\n'
     subprocess.run(["bash", "-eo", "pipefail", "-c", prelude + script], check=True, env=os.environ)

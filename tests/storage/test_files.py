@@ -1,4 +1,4 @@
-"""What a killed writer leaves neither blocks the next one nor outlasts it. stress/ kills real ones."""
+"""What a killed writer leaves neither blocks the next one nor outlasts it. tests/stress kills real ones."""
 
 import json
 import os

@@ -13,8 +13,8 @@ from genloop.batch.results import open_results
 from genloop.batch.rows import RowRunner
 from genloop.speech.audio import Audio
 from genloop.vision.images import FORMATS, snapshot
-from stress import mutations
-from stress.fuzzing import fuzz
+from tests.stress import mutations
+from tests.stress.fuzzing import fuzz
 from tests.support.parakeet import melody
 from tests.support.recordings import RECORDERS, encoded, recorded
 from tests.support.vision import picture

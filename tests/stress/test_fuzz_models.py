@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 import genloop
 from genloop.core.saving import _checksum
-from stress import mutations
-from stress.fuzzing import fuzz
+from tests.stress import mutations
+from tests.stress.fuzzing import fuzz
 from tests.support import kinds, parakeet, traced
 from tests.support.architectures import PIPELINES, TEXT, write_architecture
 from tests.support.helpers import assert_close, copy_of, some_tokens

@@ -32,9 +32,9 @@ def test_the_kernels(instruction_set, tmp_path):
         "GENLOOP_ISA": instruction_set,
         "GENLOOP_STRESS_SCALE": "0.125",
     }
-    machines = [f"stress/test_machine.py::{name}" for name in ("test_cpu", "test_the_same_bits")]
+    machines = [f"tests/stress/test_machine.py::{name}" for name in ("test_cpu", "test_the_same_bits")]
     tests = ["tests/kernels", *machines, "-k", f"{instruction_set} or (test_machine and not stock)"]
-    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "stress.sanitized", *tests]
+    command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "tests.stress.sanitized", *tests]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:6000]
     assert f"kernels in use: {[str(built)]}" in done.stdout

@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 
 import genloop
-from stress.support import SEED, Child, scaled
+from tests.stress.support import SEED, Child, scaled
 
 SECONDS = 30  # for a case
 RESIDENT, ADDRESSES = 2 << 30, 8 << 30  # bytes: past the first a case fails, and past the second nothing is granted

@@ -17,7 +17,7 @@ import pytest
 import genloop
 from genloop.cli.main import main
 from genloop.runtime import library
-from stress.support import SEED, Child, finish, litter, scaled
+from tests.stress.support import SEED, Child, finish, litter, scaled
 from tests.support.helpers import some_tokens
 from tests.support.tiny import write_checkpoint
 

@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from stress.support import SEED, scaled
+from tests.stress.support import SEED, scaled
 from tests.support import kinds
 from tests.support.helpers import copy_of, some_tokens
 from tests.support.plain import PlainModel

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import genloop
-from stress.support import SEED, scaled
+from tests.stress.support import SEED, scaled
 from tests.support.machine import Way, run_machine
 from tests.support.worlds import WORLDS, World
 

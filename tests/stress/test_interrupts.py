@@ -3,7 +3,7 @@
 import pytest
 
 import genloop
-from stress.support import SEED, scaled
+from tests.stress.support import SEED, scaled
 from tests.support.interrupts import interrupt_engines
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import genloop
 from genloop.vision import encoder, pipeline
-from stress.support import SEED, Child, scaled
+from tests.stress.support import SEED, Child, scaled
 from tests.support import parakeet
 from tests.support.architectures import write_architecture
 from tests.support.vision import picture
