@@ -17,21 +17,31 @@ BARS = {
     "llama.cpp, Q4_0": ["llama.cpp", "llama.cpp, flash"],
     "plain session.run": ["plain loop"],
 }
-LEFT, PANEL, LONGEST, TOP, ROW = 135, 225, 150, 38, 26
+# In pixels.
+LEFT = 135  # the labels' width
+PANEL = 225  # a panel's width
+LONGEST = 150  # the longest bar of a panel
+TOP = 38  # the titles' height
+ROW = 26  # from one bar to the next
 
 
 def draw(results: dict[str, Any]) -> str:
     values = {measure["name"]: measure["values"] for measure in results["measures"]}
-    width, height = LEFT + len(PANELS) * PANEL, TOP + len(BARS) * ROW + 8
+    width = LEFT + len(PANELS) * PANEL
+    height = TOP + len(BARS) * ROW + 8
     shapes = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     shapes += [f'<text x="8" y="{TOP + row * ROW + 14}">{name}</text>' for row, name in enumerate(BARS)]
     for column, (measure, title) in enumerate(PANELS.items()):
-        times, x = [min(values[measure][name] for name in names) for names in BARS.values()], LEFT + column * PANEL
+        times = [min(values[measure][name] for name in names) for names in BARS.values()]
+        x = LEFT + column * PANEL
         shapes.append(f'<text x="{x}" y="22" font-weight="bold">{title}</text>')
         for row, time in enumerate(times):
-            y, length, colour = TOP + row * ROW, round(LONGEST * time / max(times)), "#aab2bb" if row else "#1665c0"
+            y = TOP + row * ROW
+            length = round(LONGEST * time / max(times))
+            colour = "#1665c0" if row == 0 else "#aab2bb"
+            decimals = 1 if time < 100 else 0
             shapes.append(f'<rect x="{x}" y="{y}" width="{length}" height="19" fill="{colour}"/>')
-            shapes.append(f'<text x="{x + length + 6}" y="{y + 14}">{time:,.{int(time < 100)}f} ms</text>')
+            shapes.append(f'<text x="{x + length + 6}" y="{y + 14}">{time:,.{decimals}f} ms</text>')
     frame = f'width="{width}" height="{height}" font-family="sans-serif" font-size="13" fill="#222"'
     return "\n".join([f'<svg xmlns="http://www.w3.org/2000/svg" {frame}>', *shapes, "</svg>\n"])
 

@@ -1,64 +1,46 @@
-"""Runs genloop beside onnxruntime-genai and llama.cpp, interleaved. Start it with scripts/bench.py."""
+"""Runs genloop's benchmark with onnxruntime-genai and llama.cpp as further contenders. scripts/bench.py starts it."""
 
 import argparse
 import subprocess
 import sys
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT / "scripts"))
+from bench.racing import Peer, genai_peer
+from genloop.bench.command import default_threads, execute, make_parser
+from genloop.cli.main import guarded
+from scripts import environments
+from scripts.exports import genai_export
 
-import environments  # noqa: E402
-from exports import genai_export  # noqa: E402
-
-from genloop.bench.command import default_threads, make_parser, run  # noqa: E402
-from genloop.bench.contender import Contender  # noqa: E402
-from genloop.cli.main import guarded  # noqa: E402
-
-PEER_PATH = {"PYTHONPATH": str(ROOT)}
+# llama.cpp is built from source: its prebuilt packages run several times slower.
+_LLAMA_CPP = ["--no-binary", "llama-cpp-python", "llama-cpp-python"]
+_FOR_MAKE_GGUF = ["gguf", "safetensors", "ml_dtypes", "huggingface_hub"]
 
 
-def llama_cpp(hub_id: str, threads: int) -> list[Contender]:
-    """Built from source: prebuilt packages run several times slower."""
-    packages = [
-        "--no-binary",
-        "llama-cpp-python",
-        "llama-cpp-python",
-        "gguf",
-        "safetensors",
-        "ml_dtypes",
-        "huggingface_hub",
-    ]
-    python = str(environments.ensure(environments.OUTSIDE / "llamacpp", [packages]))
+def llama_cpp(hub_id: str, threads: int) -> list[Peer]:
+    """llama.cpp without and with flash attention."""
+    python = environments.ensure(environments.OUTSIDE / "llamacpp", [_LLAMA_CPP + _FOR_MAKE_GGUF])
     file = environments.OUTSIDE / f"{hub_id.split('/')[-1]}-q4_0.gguf"
     if not file.exists():
-        subprocess.run([python, ROOT / "bench/peers/make_gguf.py", hub_id, file], check=True, stdout=sys.stderr)
+        script = environments.ROOT / "bench/peers/make_gguf.py"
+        subprocess.run([python, script, hub_id, file], check=True, stdout=sys.stderr)
+    backend = "bench.peers.llamacpp:LlamaCppBackend"
     settings = {"source": str(file), "threads": threads}
     return [
-        Contender(
-            name,
-            "bench.peers.llamacpp:LlamaCppRunner",
-            settings | {"flash_attention": flash},
-            python,
-            PEER_PATH,
-            batches=False,
-        )
-        for name, flash in (("llama.cpp", False), ("llama.cpp, flash", True))
+        Peer("llama.cpp", backend, settings | {"flash_attention": False}, python),
+        Peer("llama.cpp, flash", backend, settings | {"flash_attention": True}, python),
     ]
 
 
 def compare(args: argparse.Namespace) -> None:
-    hub_id, threads = args.model, args.threads or default_threads()
+    hub_id = args.model
+    threads = args.threads or default_threads()
     args.model = str(genai_export(hub_id, args.precision or "int4"))
     peers = []
     if "genai" in args.peers:
-        settings = {"source": args.model, "threads": threads}
-        peers.append(
-            Contender("genai", "bench.peers.genai:GenaiRunner", settings, str(environments.reference()), PEER_PATH)
-        )
-    if "llama.cpp" in args.peers:
+        peers.append(genai_peer({"source": args.model, "threads": threads}))
+    runs_one_sequence = not args.strategies and not args.batches  # which is all that llama.cpp's backend can do
+    if "llama.cpp" in args.peers and runs_one_sequence:
         peers += llama_cpp(hub_id, threads)
-    run(args, peers)
+    execute(args, peers)
 
 
 if __name__ == "__main__":

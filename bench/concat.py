@@ -2,18 +2,25 @@
 
 import random
 
-from bench.rounds import OURS, PEER_PATH, THREADS, interleaved, print_times, started
-from genloop.bench.command import DEFAULT_MODEL
-from genloop.bench.contender import Contender
+from bench.racing import THREADS, Peer, genloop_peer, interleaved, print_times
+from genloop.bench.contender import start_all
+from genloop.cli.main import DEFAULT_MODEL
 from scripts import environments
 from scripts.exports import optimum_export
 
-if __name__ == "__main__":
+
+def main() -> None:
     settings = {"source": str(optimum_export(DEFAULT_MODEL)), "threads": THREADS}
-    with started(
-        Contender("genloop", OURS, settings),
-        Contender("genloop, stock", OURS, settings | {"kernels": "stock"}),
-        Contender("optimum", "bench.peers.optimum:OptimumRunner", settings, str(environments.optimum()), PEER_PATH),
-    ) as workers:
-        prompts = [random.Random(seed).choices(range(100, 40000), k=2000) for seed in range(3)]
-        print_times({"decode step at 2,000": interleaved(workers, [["generated_step", each, 32] for each in prompts])})
+    contenders = [
+        genloop_peer("genloop", settings),
+        genloop_peer("genloop, stock", settings | {"kernels": "stock"}),
+        Peer("optimum", "bench.peers.optimum:OptimumBackend", settings, environments.optimum()),
+    ]
+    prompts = [random.Random(seed).choices(range(100, 40000), k=2000) for seed in range(3)]
+    with start_all(contenders) as workers:
+        steps = interleaved(workers, [["generated_step", prompt, 32] for prompt in prompts])
+    print_times({"decode step at 2,000": steps})
+
+
+if __name__ == "__main__":
+    main()

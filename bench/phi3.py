@@ -16,13 +16,17 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
 
-from bench.rounds import OURS, PEER_PATH, THREADS, interleaved, print_times, started
-from genloop.bench.command import DEFAULT_MODEL
-from genloop.bench.contender import Contender
+from bench.racing import THREADS, genai_peer, interleaved, print_times
+from genloop.bench.contender import GENLOOP_BACKEND, Contender, start_all
+from genloop.cli.main import DEFAULT_MODEL
 from scripts import environments
 from scripts.exports import checkpoint_of
 
-HIDDEN, INNER, LAYERS, VOCAB, PROMPT = 3072, 8192, 32, 32064, 256
+HIDDEN = 3072
+INNER = 8192
+LAYERS = 32
+VOCAB = 32064
+PROMPT = 256
 CONFIG = {
     "model_type": "phi3",
     "vocab_size": VOCAB,
@@ -58,19 +62,21 @@ def write_checkpoint(folder: Path) -> None:
     shards = [{"model.embed_tokens": (VOCAB, HIDDEN), "lm_head": (VOCAB, HIDDEN), "model.norm": (HIDDEN,)}]
     shards += [{f"model.layers.{index}.{name}": shape for name, shape in layer.items()} for index in range(LAYERS)]
     folder.mkdir(parents=True, exist_ok=True)
-    places = {}
+    weight_map = {}
     for index, shard in enumerate(shards):
-        tensors, file = {f"{name}.weight": tensor(*shape) for name, shape in shard.items()}, f"{index}.safetensors"
+        tensors = {f"{name}.weight": tensor(*shape) for name, shape in shard.items()}
+        file = f"{index}.safetensors"
         save_file(tensors, folder / file)
-        places |= dict.fromkeys(tensors, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        weight_map |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     (folder / "config.json").write_text(json.dumps(CONFIG))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(checkpoint_of(DEFAULT_MODEL) / name, folder)
 
 
 def converted() -> Path:
-    checkpoint, folder = environments.OUTSIDE / "phi3-random", environments.OUTSIDE / "phi3-random-int4"
+    checkpoint = environments.OUTSIDE / "phi3-random"
+    folder = environments.OUTSIDE / "phi3-random-int4"
     if not folder.is_dir():
         write_checkpoint(checkpoint)
         began = time.perf_counter()
@@ -83,18 +89,24 @@ def converted() -> Path:
     return folder
 
 
-if __name__ == "__main__":
+def main() -> None:
     folder = converted()
     settings = {"source": str(folder), "threads": THREADS}
-    genai = Contender("genai", "bench.peers.genai:GenaiRunner", settings, str(environments.reference()), PEER_PATH)
-    with Contender("genloop", OURS, settings).started() as first:
+    ours = Contender("genloop", GENLOOP_BACKEND, settings)
+    genai = genai_peer(settings)
+    with ours.started() as first:
         first.ask("ready")  # packs the weights, so that the measured process is a warm start
-    with started(Contender("genloop", OURS, settings), genai) as workers:
+    with start_all([ours, genai]) as workers:
         prompts = [random.Random(seed).choices(range(VOCAB), k=PROMPT) for seed in range(3)]
         interleaved(workers, [["greedy", prompts[0][:4], 4]])
         prefill = interleaved(workers, [["first_token", prompt] for prompt in prompts])
         steps = interleaved(workers, [["steps", PROMPT, prompts[0][:8]]] * 7)
         print_times({f"first token, prompt of {PROMPT}": prefill, f"decode step at {PROMPT}": steps})
-        needed = (folder / "model.onnx.data").stat().st_size + (PROMPT + 8) * LAYERS * 2 * HIDDEN * 2
+        cache_bytes = (PROMPT + 8) * LAYERS * 2 * HIDDEN * 2  # keys and values, in float16
+        needed = (folder / "model.onnx.data").stat().st_size + cache_bytes
         for name, worker in workers.items():
             print(f"{name}: {worker.resident() / 2**20:,.0f} MiB, {worker.resident() / needed:.2f}x weights and cache")
+
+
+if __name__ == "__main__":
+    main()

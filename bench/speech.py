@@ -1,28 +1,26 @@
-"""Runs Whisper in genloop, transformers and faster-whisper, interleaved. Start it with the Python of .venv."""
+"""`python -m bench.speech`: runs Whisper in genloop, transformers and faster-whisper, interleaved."""
 
 import argparse
-import contextlib
 import json
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import soundfile
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+from bench.racing import THREADS, Peer, interleaved
+from genloop.bench.contender import start_all
+from genloop.bench.report import table
+from genloop.cli.main import guarded
+from scripts import environments, exports
+from tests.support.speech import read_clips, word_errors
 
-from genloop.bench.contender import Contender  # noqa: E402
-from genloop.cli.main import guarded  # noqa: E402
-from scripts import environments, exports  # noqa: E402
-from tests.support.speech import read_clips, word_errors  # noqa: E402
-
-PATH = {"PYTHONPATH": str(ROOT)}
+DATA = environments.ROOT.parent / "shared/data"
+PEERS = ["transformers", "faster-whisper"]
 # The converter needs torch, so it runs in the reference environment, with faster-whisper's packages behind those.
 CONVERT = (
     "import sys; sys.path.append(sys.argv[1]); from ctranslate2.converters import TransformersConverter as C; "
@@ -30,11 +28,11 @@ CONVERT = (
 )
 
 
-def contender(name: str, runner: str, python: object = sys.executable, **settings: Any) -> Contender:
-    return Contender(name, f"bench.peers.whispers:{runner}", settings, str(python), PATH)
+def contender(name: str, class_name: str, python: Path | None = None, **settings: Any) -> Peer:
+    return Peer(name, f"bench.peers.whispers:{class_name}", settings, python)
 
 
-def faster_whisper(hub_id: str, threads: int) -> Contender:
+def faster_whisper(hub_id: str, threads: int) -> Peer:
     python = environments.ensure(environments.OUTSIDE / "faster-whisper", [["faster-whisper", "psutil"]])
 
     def convert(folder: Path) -> None:
@@ -48,46 +46,48 @@ def faster_whisper(hub_id: str, threads: int) -> Contender:
     return contender("faster-whisper int8", "FasterWhisper", python, source=str(folder), threads=threads)
 
 
-def speed(contenders: list[Contender], jobs: dict[str, list[tuple[Path, str]]], rounds: int) -> list[dict[str, Any]]:
-    runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    with contextlib.ExitStack() as stack:
-        workers = {each.name: stack.enter_context(each.started()) for each in contenders}
+def speed(contenders: list[Peer], jobs: dict[str, list[tuple[Path, str]]], rounds: int) -> list[dict[str, Any]]:
+    """Each job is a list of clips: the file of its samples, and its true words."""
+    requests = [["transcribe_all", [str(path) for path, _ in clips]] for clips in jobs.values()]
+    first_clip, _ = next(iter(jobs.values()))[0]
+    with start_all(contenders) as workers:
         for worker in workers.values():
-            worker.ask("transcribe_all", [str(next(iter(jobs.values()))[0][0])])  # warms it up
-        for _ in range(rounds):
-            for job, clips in jobs.items():
-                for name, worker in workers.items():
-                    time.sleep(0.3)  # until the last one's threads have stopped spinning
-                    runs.setdefault((job, name), []).append(
-                        worker.ask("transcribe_all", [str(path) for path, _ in clips])
-                    )
+            worker.ask("transcribe_all", [str(first_clip)])  # warms it up
+        answers = interleaved(workers, requests * rounds)
     rows = []
-    for (job, name), own in runs.items():
-        ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs[job, "genloop"], strict=True)]
-        row = {"audio": job, "runtime": name, "median s": round(statistics.median(run["seconds"] for run in own), 3)}
-        row["genloop is faster by"] = round(statistics.median(ratios), 2)
-        row["word errors"] = sum(map(word_errors, own[0]["texts"], (words for _, words in jobs[job])))
-        rows.append(row)
+    for index, (job, clips) in enumerate(jobs.items()):
+        runs = {name: own[index :: len(jobs)] for name, own in answers.items()}
+        truths = [words for _, words in clips]
+        for name, own in runs.items():
+            ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs["genloop"], strict=True)]
+            row = {
+                "audio": job,
+                "runtime": name,
+                "median s": round(statistics.median(run["seconds"] for run in own), 3),
+                "genloop is faster by": round(statistics.median(ratios), 2),
+                "word errors": sum(map(word_errors, own[0]["texts"], truths)),
+            }
+            rows.append(row)
     return rows
 
 
-def memory(ours: Contender, speech: np.ndarray, scratch: Path) -> list[dict[str, Any]]:
+def memory(ours: Peer, speech: np.ndarray, scratch: Path) -> list[dict[str, Any]]:
     """The peak of a new process, over a file in which the speech comes once every two minutes."""
     rows = []
+    path = scratch / "long.flac"
     for minutes in (6, 60):
-        with soundfile.SoundFile(path := scratch / "long.flac", "w", 16000, 1) as file:
+        with soundfile.SoundFile(path, "w", 16000, 1) as file:
             for _ in range(minutes // 2):
                 file.write(np.pad(speech, (0, 120 * 16000 - len(speech))))
         with ours.started() as worker:
-            worker.ask("transcribe_all", [])
+            worker.ask("ready")
             rows.append({"minutes": minutes, "peak MiB": worker.peak_during("words_in_file", str(path)) >> 20})
     return rows
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
-    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
-        print("|", " | ".join(map(str, cells)), "|")
-    print(flush=True)
+    cells = [[str(value) for value in row.values()] for row in rows]
+    print(table([list(rows[0]), *cells]), end="\n\n", flush=True)
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -107,21 +107,23 @@ def compare(args: argparse.Namespace) -> None:
             "each clip": list(zip(paths, truths, strict=False)),
             "joined, 3 times": [(paths[-1], " ".join(truths * 3))],
         }
-        print_table(results := speed(contenders, jobs, args.rounds))
+        results = speed(contenders, jobs, args.rounds)
+        print_table(results)
         if not args.no_memory:
-            print_table(peaks := memory(ours, np.concatenate(recordings), Path(scratch)))
+            peaks = memory(ours, np.concatenate(recordings), Path(scratch))
+            print_table(peaks)
             results += peaks
     if args.json:
         args.json.write_text(json.dumps(results, indent=2) + "\n", "utf-8")
 
 
 if __name__ == "__main__":
-    parser, peers = argparse.ArgumentParser(description=__doc__), ["transformers", "faster-whisper"]
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="openai/whisper-base", help="a hub id")
-    parser.add_argument("--data", type=Path, default=ROOT.parent / "shared/data", help="has speech/transcripts.tsv")
-    parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.add_argument("--data", type=Path, default=DATA, help="has speech/transcripts.tsv")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--precision")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-memory", action="store_true", help="skip the hour of audio")
     parser.add_argument("--json", type=Path, metavar="FILE")

@@ -2,23 +2,35 @@
 
 import sys
 
-from bench.rounds import OURS, PEER_PATH, THREADS, interleaved, print_times, started
-from genloop.bench.contender import Contender
+from bench.racing import THREADS, Peer, genloop_peer, interleaved, print_times
+from genloop.bench.contender import start_all
 from scripts import environments
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PEER = "bench.peers.transformers_vision:TransformersRunner"
+
+
+def main(images: list[str]) -> None:
+    settings = {"source": MODEL, "threads": THREADS}
+    contenders = [
+        genloop_peer("genloop", settings),
+        Peer("transformers", "bench.peers.transformers_vision:TransformersBackend", settings, environments.reference()),
+    ]
+    first_tokens = {contender.name: [] for contender in contenders}
+    steps = {contender.name: [] for contender in contenders}
+    shares = []
+    with start_all(contenders) as workers:
+        for image in images:
+            answers = interleaved(workers, [["answer", image, "Describe this picture.", 32]])
+            for name, [(first_token, step)] in answers.items():
+                first_tokens[name].append(first_token)
+                steps[name].append(step)
+            second_question, _ = workers["genloop"].ask("answer", image, "Which colours does it have?", 2)
+            shares.append(second_question / first_tokens["genloop"][-1])
+    print_times({"first token": first_tokens, "decode step": steps})
+    print("A new question about the same picture, as a share of the first:", *(f"{share:.1%}" for share in shares))
+
 
 if __name__ == "__main__":
-    settings, images = {"source": MODEL, "threads": THREADS}, sys.argv[1:] or sys.exit(__doc__)
-    ours = Contender("genloop", OURS, settings)
-    with started(ours, Contender("transformers", PEER, settings, str(environments.reference()), PEER_PATH)) as workers:
-        first, steps, again = ({name: [] for name in workers} for _ in range(3))
-        for image in images:
-            for name, [answer] in interleaved(workers, [["answer", image, "Describe this picture.", 32]]).items():
-                first[name].append(answer[0])
-                steps[name].append(answer[1])
-            again["genloop"].append(workers["genloop"].ask("answer", image, "Which colours does it have?", 2)[0])
-        print_times({"first token": first, "decode step": steps})
-        shares = (b / a for a, b in zip(first["genloop"], again["genloop"], strict=True))
-        print("A new question about the same picture, as a share of the first:", *(f"{share:.1%}" for share in shares))
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    main(sys.argv[1:])

@@ -13,7 +13,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 class KernelHook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        root, editable = Path(self.root), version == "editable"
+        root = Path(self.root)
+        editable = version == "editable"
         spec = importlib.util.spec_from_file_location("compiler", root / "genloop/runtime/compiler.py")
         compiler = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(compiler)
@@ -40,4 +41,5 @@ class KernelHook(BuildHookInterface):
             return
         build_data["force_include"] |= {str(path): f"genloop/_kernels/{path.name}" for path in libraries}
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        build_data["pure_python"], build_data["tag"] = False, f"py3-none-{platform}"
+        build_data["pure_python"] = False
+        build_data["tag"] = f"py3-none-{platform}"

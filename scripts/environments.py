@@ -28,7 +28,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 @contextlib.contextmanager
 def alone_with(folder: Path) -> Iterator[None]:
-    """Tests run side by side, and must not make the same folder together. On Windows nothing is locked."""
+    """Keeps parallel tests from making the same folder at once. On Windows nothing is locked."""
     OUTSIDE.joinpath("locks").mkdir(parents=True, exist_ok=True)
     with (OUTSIDE / "locks" / hashlib.sha256(bytes(folder)).hexdigest()[:16]).open("w") as file:
         if os.name != "nt":
@@ -46,7 +46,8 @@ def ensure(folder: Path, installs: list[list[str]], stamp: str = "") -> Path:
 
 def _ensure(folder: Path, installs: list[list[str]], stamp: str) -> Path:
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    record, wanted = folder / "installed.txt", f"{installs}\n{stamp}"
+    record = folder / "installed.txt"
+    wanted = f"{installs}\n{stamp}"
     if python.exists() and record.exists() and wanted in record.read_text(encoding="utf-8").split("\0"):
         return python
     print(f"Setting up {folder} ...", file=sys.stderr)

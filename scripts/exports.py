@@ -8,10 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-if __package__:
-    from scripts import environments
-else:
-    import environments
+from scripts import environments
 
 _DOWNLOAD = (
     "import sys; from huggingface_hub import snapshot_download; "
@@ -42,7 +39,8 @@ def checkpoint_of(hub_id: str) -> Path:
 
 def _export(tool: str, hub_id: str, precision: str, build: Callable[[Path, Path], Path]) -> Path:
     smol = re.fullmatch(r"HuggingFaceTB/SmolLM2-(\w+)-Instruct", hub_id)
-    folder = environments.OUTSIDE / f"{tool}-{smol[1] if smol else hub_id.replace('/', '--')}-{precision}"
+    name = smol[1] if smol else hub_id.replace("/", "--")
+    folder = environments.OUTSIDE / f"{tool}-{name}-{precision}"
     with environments.alone_with(folder):
         if not folder.is_dir():
             print(f"Exporting {hub_id} to {folder} ...", file=sys.stderr)
@@ -82,7 +80,8 @@ def made_once(name: str, script: Path, make: Callable[[Path], object]) -> Path:
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-                (partial := Path(scratch, "partial")).mkdir()
+                partial = Path(scratch, "partial")
+                partial.mkdir()
                 make(partial)
                 partial.rename(folder)
     return folder

@@ -72,7 +72,8 @@ def main() -> None:
         hand_over(ensure(OUTSIDE / "gpu", [["--editable", f"{ROOT}[dev,cuda,webgpu]"]], stamp), __file__, "--here")
 
     sys.path.insert(0, str(ROOT))
-    if not (found := usable()):
+    found = usable()
+    if not found:
         sys.exit("There is no GPU to test.")
     from tests.support.tiny import write_checkpoint
 
@@ -80,11 +81,13 @@ def main() -> None:
     passed = {"tests": run("pytest", "-q", "-rs", "tests/devices", "-m", f"({' or '.join(markers)}) and not real")}
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GENLOOP_CACHE"] = str(Path(folder) / "cache")
-        devices, model = sorted(found - {"CuPy"}), Path(folder) / "generated"
+        devices = sorted(found - {"CuPy"})
+        model = Path(folder) / "generated"
         if devices:
             write_checkpoint(model, **SHAPE)
         if "CuPy" in found:
-            passed["sampling"] = run("genloop.bench.sampling", *[model] * ("cuda" in found))
+            arguments = [model] if "cuda" in found else []
+            passed["sampling"] = run("genloop.bench.sampling", *arguments)
         for device in devices:
             passed[f"benchmark on {device}"] = benchmark(model, device)
     print("\n" + "\n".join(f"{name}: {'ran' if ok else 'FAILED'}" for name, ok in passed.items()))

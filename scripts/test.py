@@ -6,5 +6,9 @@ import sys
 from environments import ROOT, hand_over, product
 
 os.chdir(ROOT)
-extra, rest = ([sys.argv[2]], sys.argv[3:]) if sys.argv[1:2] == ["--extra"] else ([], sys.argv[1:])
-hand_over(product(f"[{','.join(['dev', *extra])}]"), "-m", "pytest", *rest)
+extras = ["dev"]
+arguments = sys.argv[1:]
+if arguments[:1] == ["--extra"]:
+    extras.append(arguments[1])
+    arguments = arguments[2:]
+hand_over(product(f"[{','.join(extras)}]"), "-m", "pytest", *arguments)

@@ -7,13 +7,14 @@ import time
 
 class Clock:
     def __init__(self) -> None:
-        self._started, self._times = time.perf_counter(), list[float]()
+        self._started = time.perf_counter()
+        self._times: list[float] = []
 
     def put(self, tokens: object) -> None:
         self._times.append(time.perf_counter())
 
     def end(self) -> None:
-        del self._times[0]  # the prompt's
+        del self._times[0]  # `generate` first puts the prompt
 
     @property
     def first_token(self) -> float:

@@ -5,7 +5,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class LlamaCppRunner:
+class LlamaCppBackend:
     def __init__(self, source: str, threads: int, flash_attention: bool) -> None:
         self.llama = llama_cpp.Llama(
             source, n_ctx=4096, n_threads=threads, n_threads_batch=threads, flash_attn=flash_attention, verbose=False

@@ -33,7 +33,8 @@ writer.add_tokenizer_model("none")
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 rotated = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
 for name, stored in load_file(source / "model.safetensors").items():
-    weight, kind = stored.astype(np.float32), None
+    weight = stored.astype(np.float32)
+    kind = None
     if heads := rotated.get(name.split(".")[-2]):  # llama.cpp rotates neighbouring features, not the two halves
         weight = weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
     if weight.ndim == 2:

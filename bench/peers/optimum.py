@@ -7,7 +7,7 @@ from optimum.onnxruntime import ORTModelForCausalLM
 from bench.peers.clock import Clock
 
 
-class OptimumRunner:
+class OptimumBackend:
     def __init__(self, source: str, threads: int) -> None:
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
@@ -15,7 +15,8 @@ class OptimumRunner:
         self.model = ORTModelForCausalLM.from_pretrained(source, session_options=options)
 
     def generated_step(self, tokens: list[int], count: int) -> float:
-        ids, clock = torch.tensor([tokens]), Clock()
+        ids = torch.tensor([tokens])
+        clock = Clock()
         limits = {"max_new_tokens": count, "min_new_tokens": count}
         self.model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, streamer=clock, **limits)
         return clock.step

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+WINDOW = 30 * 16000  # the samples that Whisper's encoder takes at a time
+
 
 class Transcriber:
     def text(self, samples: NDArray) -> str:
@@ -42,7 +44,7 @@ class Transformers(Transcriber):
         self.processor = transformers.WhisperProcessor.from_pretrained(source)
 
     def text(self, samples: NDArray) -> str:
-        is_long = len(samples) > 480_000
+        is_long = len(samples) > WINDOW
         whole = {"truncation": False, "padding": "longest", "return_attention_mask": True} if is_long else {}
         inputs = self.processor(samples, sampling_rate=16000, return_tensors="pt", **whole)
         tokens = self.model.generate(**inputs, num_beams=1, do_sample=False, return_timestamps=is_long)
@@ -58,5 +60,5 @@ class FasterWhisper(Transcriber):
         self.model = WhisperModel(source, device="cpu", compute_type="int8", cpu_threads=threads)
 
     def text(self, samples: NDArray) -> str:
-        options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": len(samples) <= 480_000}
+        options = {"language": "en", "beam_size": 1, "temperature": 0, "without_timestamps": len(samples) <= WINDOW}
         return "".join(segment.text for segment in self.model.transcribe(samples, **options)[0])

@@ -1,25 +1,44 @@
-"""The benchmark's command line, which the comparison with other runtimes shares."""
+"""The benchmark's command: chooses the contenders and the measures from the flags, and gathers the results."""
 
 import argparse
 import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 import genloop
 from genloop import arguments
 from genloop.bench import strategies
-from genloop.bench.contender import Contender
+from genloop.bench.contender import GENLOOP_BACKEND, Contender
 from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite
 from genloop.cli.generating import drafter_named
-from genloop.cli.main import DEFAULT_MODEL as DEFAULT_MODEL
 from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
+from genloop.manifest import Manifest
 from genloop.storage.files import write_json
 
-_OURS, _LOOPS = "genloop.bench.runner:GenloopRunner", "genloop.bench.loops"
+if TYPE_CHECKING:
+    from genloop.loading.prepare import Prepared
+
+_LOOPS = "genloop.bench.loops"
+
+
+@dataclass(frozen=True)
+class DecoderFacts:
+    """What the benchmark needs to know about a model's decoder, and the public API does not tell."""
+
+    manifest: Manifest
+    prepared: "Prepared"
+    has_extra_inputs: bool  # beyond tokens, positions, mask and cache
+
+
+def _decoder_facts(model: genloop.Model) -> DecoderFacts:
+    """The benchmark's only access to a model's internals."""
+    return DecoderFacts(model._manifest, model._prepared, bool(model._context.ports.inputs))
 
 
 def make_parser(prog: str, description: str) -> Parser:
@@ -28,35 +47,37 @@ def make_parser(prog: str, description: str) -> Parser:
     return parser
 
 
-def execute(args: argparse.Namespace) -> None:
-    """`genloop bench`"""
-    run(args)
+def default_threads() -> int:
+    return psutil.cpu_count(logical=False) or 1
 
 
-def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
+def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ()) -> None:
+    """Runs the benchmark, and prints its tables."""
     arguments.integer("--rounds", args.rounds, least=1)
     arguments.integer("A length", min(args.contexts + args.prompts), least=1)
     if args.json:
-        args.json.open("a").close()  # fails now, not after minutes of measuring
+        args.json.open("a").close()  # an unwritable path fails now, not after minutes of measuring
     options: dict[str, Any] = load_options(args)
     options["threads"] = default_threads() if args.threads is None else args.threads
     model = genloop.load(args.model, **options)
-    if "encoder" in model.stages or model._context.ports.inputs:
+    if "encoder" in model.stages or _decoder_facts(model).has_extra_inputs:
         raise ModelError(f"{args.model} needs more than tokens, and the benchmark has only those. Pass a text model.")
-    room = max(model.context_length - STEPS, 1)
-    contexts, prompts = (sorted({min(n, room) for n in lengths}) for lengths in (args.contexts, args.prompts))
+    longest = max(model.context_length - STEPS, 1)
+    contexts = sorted({min(length, longest) for length in args.contexts})
+    prompts = sorted({min(length, longest) for length in args.prompts})
     plan = Plan(model.encode(TEXT), contexts, prompts, args.rounds)
 
-    suite = Suite(_contenders(args, model, options) + (peers or []), plan)
+    suite = Suite([*_contenders(args, model, options), *more_contenders], plan)
     if args.strategies:
         drafter = drafter_named(args.draft, device=model.device, threads=options["threads"])
         suite.beams()
     elif args.batches:
         suite.batches()
+    elif args.explain:
+        suite.speed(details=False)
     else:
-        suite.speed(details=not args.explain)
-        if not args.explain:
-            suite.start_and_memory()
+        suite.speed(details=True)
+        suite.start_and_memory()
     results = _results(suite, model, args.model, options["threads"])
     if args.strategies:
         results["strategies"] = strategies.measure(model, drafter, args.rounds)
@@ -69,56 +90,76 @@ def run(args: argparse.Namespace, peers: list[Contender] | None = None) -> None:
         write_json(args.json, results)
 
 
-def default_threads() -> int:
-    return psutil.cpu_count(logical=False) or 1
-
-
 def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[str, Any]) -> list[Contender]:
-    manifest = model._manifest
-    same_file = {"source": str(manifest.decoder), "threads": options["threads"], "device": model.device}
-    same_file |= {name: getattr(manifest, name) for name in ("kv_heads", "head_dim", "context_length")}
-    same_file["cache"] = manifest.names.cache
-    ours = Contender("genloop", _OURS, {"source": args.model, **options})
-    plain = Contender("plain loop", f"{_LOOPS}:PlainLoop", same_file)
-    stock, is_native = ours.settings | {"kernels": "stock"}, model.kernels == "native"
+    """The first one is the baseline."""
+    settings = {"source": args.model, **options}
+    ours = Contender("genloop", GENLOOP_BACKEND, settings)
     if args.strategies or args.batches:
         return [ours]
-    is_plain = _suits_a_plain_loop(model)
-    if not args.explain:
-        return [ours, *[Contender("genloop, stock", _OURS, stock)] * is_native, *[plain] * is_plain]
-    if not is_plain:
-        raise ModelError(f"A plain loop cannot run {manifest.decoder} as it is. Leave out --explain.")
-    in_place = not model._prepared.obstacle and "shared cache" not in model._prepared.rewrites
-    ladder = [
-        plain,
-        Contender("+ bound outputs", f"{_LOOPS}:BoundOutputs", same_file),
-        *[Contender("+ shared cache", f"{_LOOPS}:SharedCache", same_file)] * in_place,
-        Contender("+ last-row logits" if in_place else "+ genloop's cache and rewrites", _OURS, stock),
+    if args.explain:
+        return _one_change_at_a_time(model, settings)
+    contenders = [ours]
+    if model.kernels == "native":
+        contenders.append(Contender("genloop, stock", GENLOOP_BACKEND, settings | {"kernels": "stock"}))
+    if _suits_a_plain_loop(_decoder_facts(model).manifest):
+        contenders.append(_loop("plain loop", "PlainLoop", model, settings["threads"]))
+    return contenders
+
+
+def _one_change_at_a_time(model: genloop.Model, settings: dict[str, Any]) -> list[Contender]:
+    """The contenders of --explain, from a plain loop to genloop as `settings` loads it."""
+    facts = _decoder_facts(model)
+    if not _suits_a_plain_loop(facts.manifest):
+        raise ModelError(f"A plain loop cannot run {facts.manifest.decoder} as it is. Leave out --explain.")
+    threads = settings["threads"]
+    stock = settings | {"kernels": "stock"}
+    contenders = [
+        _loop("plain loop", "PlainLoop", model, threads),
+        _loop("+ bound outputs", "BoundOutputs", model, threads),
     ]
-    return ladder + [Contender("+ native kernels", _OURS, ours.settings)] * is_native
+    shares_cache_as_exported = not facts.prepared.obstacle and "shared cache" not in facts.prepared.rewrites
+    if shares_cache_as_exported:
+        contenders.append(_loop("+ shared cache", "SharedCache", model, threads))
+        contenders.append(Contender("+ last-row logits", GENLOOP_BACKEND, stock))
+    else:
+        contenders.append(Contender("+ genloop's cache and rewrites", GENLOOP_BACKEND, stock))
+    if model.kernels == "native":
+        contenders.append(Contender("+ native kernels", GENLOOP_BACKEND, settings))
+    return contenders
 
 
-def _suits_a_plain_loop(model: genloop.Model) -> bool:
+def _loop(name: str, class_name: str, model: genloop.Model, threads: int) -> Contender:
+    """One of the loops in loops.py, on the graph that the model was loaded from."""
+    manifest = _decoder_facts(model).manifest
+    settings = {
+        "source": str(manifest.decoder),
+        "threads": threads,
+        "device": model.device,
+        "kv_heads": manifest.kv_heads,
+        "head_dim": manifest.head_dim,
+        "context_length": manifest.context_length,
+        "cache": manifest.names.cache,
+    }
+    return Contender(name, f"{_LOOPS}:{class_name}", settings)
+
+
+def _suits_a_plain_loop(manifest: Manifest) -> bool:
     """Whether the unchanged graph takes any number of tokens, and nothing but them and a cache."""
     from genloop.graph.file import GraphFile
     from genloop.graph.nodes import required_inputs
 
-    manifest, names = model._manifest, model._manifest.names
+    if manifest.single_steps:
+        return False
+    names = manifest.names
     usual = {names.ids, names.mask, names.positions, *dict(names.cache)}
-    return not manifest.single_steps and set(required_inputs(GraphFile(manifest.decoder).model.graph)) <= usual
+    return set(required_inputs(GraphFile(manifest.decoder).model.graph)) <= usual
 
 
 def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
+    """What --json writes."""
     import onnxruntime as ort
 
-    from genloop.bench.limits import multiplies_per_token, multiply_rate, read_bandwidth
-    from genloop.runtime.library import choose_library
-
     names = [contender.name for contender in suite.contenders]
-    bandwidth, graph = read_bandwidth(threads), model._manifest.decoder
-    packed = model._prepared.graph.with_name("packed.bin")
-    weight_bytes = packed.stat().st_size if packed.exists() else 0
-    weight_bytes = weight_bytes or sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}*"))
     setup = {
         "model": Path(source).name,
         "precision": model.precision,
@@ -130,18 +171,38 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
         "genloop": genloop.__version__,
     }
     measures = [
-        {"name": m.name, "unit": m.unit, "values": {name: m.value(name) for name in m.samples}, "samples": m.samples}
-        for m in suite.measures.values()
+        {"name": measure.name, "unit": measure.unit, "values": measure.medians(), "samples": measure.samples}
+        for measure in suite.measures.values()
     ]
-    limit = {"bytes_per_second": bandwidth, "weight_bytes": weight_bytes, "step_ms": 1e3 * weight_bytes / bandwidth}
-    if library := model.kernels == "native" and choose_library("native"):
-        limit["multiplies_per_second"] = multiply_rate(library, threads)
-        limit["multiplies_per_token"] = multiplies_per_token(graph, model.vocab_size)
     return {
         "format": 1,
         "setup": setup,
         "contenders": names,
         "baseline": names[0],
         "measures": measures,
-        "limit": limit,
+        "limit": _machine_limits(model, threads),
     }
+
+
+def _machine_limits(model: genloop.Model, threads: int) -> dict[str, float]:
+    from genloop.bench.limits import multiplies_per_token, multiply_rate, read_bandwidth
+    from genloop.runtime.library import choose_library
+
+    facts = _decoder_facts(model)
+    bandwidth = read_bandwidth(threads)
+    weight_bytes = _weight_bytes(facts)
+    limits = {"bytes_per_second": bandwidth, "weight_bytes": weight_bytes, "step_ms": 1e3 * weight_bytes / bandwidth}
+    library = choose_library("native") if model.kernels == "native" else None
+    if library:
+        limits["multiplies_per_second"] = multiply_rate(library, threads)
+        limits["multiplies_per_token"] = multiplies_per_token(facts.manifest.decoder, model.vocab_size)
+    return limits
+
+
+def _weight_bytes(facts: DecoderFacts) -> int:
+    """The size of the native kernels' packed weights or, without those, of the graph and its data files."""
+    packed = facts.prepared.graph.with_name("packed.bin")
+    if packed.exists() and packed.stat().st_size:
+        return packed.stat().st_size
+    graph = facts.manifest.decoder
+    return sum(path.stat().st_size for path in graph.parent.glob(f"{graph.name}*"))

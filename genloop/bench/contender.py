@@ -1,4 +1,4 @@
-"""The measuring side of a worker process."""
+"""Starts each contender in a worker process of its own, and sends it requests. worker.py is the other end."""
 
 import contextlib
 import json
@@ -6,22 +6,29 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
 from genloop.errors import GenloopError
 
+GENLOOP_BACKEND = "genloop.bench.backend:GenloopBackend"
+
 
 class Worker:
+    """A contender's running process."""
+
     def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
-        self._name, self._process = name, process
+        self._name = name
+        self._process = process
 
     def ask(self, workload: str, *arguments: Any) -> Any:
+        """Runs a function of workloads.py, or a method of the backend, in the process, and returns its result."""
         assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):  # its last words say why
+        with contextlib.suppress(BrokenPipeError):  # the process has ended, and its last answer says why
             print(json.dumps([workload, *arguments]), file=self._process.stdin, flush=True)
         answer = json.loads(self._process.stdout.readline() or '{"error": "its process ended"}')
         if "error" in answer:
@@ -32,8 +39,9 @@ class Worker:
         return psutil.Process(self._process.pid).memory_info().rss
 
     def peak_during(self, workload: str, *arguments: Any) -> int:
-        """The most resident bytes seen, looking every millisecond."""
-        samples, done = [self.resident()], threading.Event()
+        """The most resident bytes during a workload, sampled every millisecond."""
+        samples = [self.resident()]
+        done = threading.Event()
 
         def watch() -> None:
             while not done.wait(0.001):
@@ -51,22 +59,44 @@ class Worker:
 
 @dataclass(frozen=True)
 class Contender:
+    """One column of the results."""
+
     name: str
-    runner: str  # module:class
-    settings: dict[str, Any]
-    python: str = sys.executable
-    environment: dict[str, str] = field(default_factory=dict)
-    batches: bool = True  # whether its runner has `beam_steps` and `many`
+    backend: str  # module:class
+    settings: dict[str, Any]  # the arguments of that class
+
+    def interpreter(self) -> tuple[str, dict[str, str]]:
+        """The Python that runs the worker, and its environment variables."""
+        # An installed package has its bytecode, so a working copy must not be timed compiling its own.
+        return sys.executable, os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
 
     @contextlib.contextmanager
     def started(self) -> Iterator[Worker]:
-        command = [self.python, "-m", "genloop.bench.worker", self.runner, json.dumps(self.settings)]
-        pipe = subprocess.PIPE
-        # An installed package has its bytecode, so a working copy must not be timed compiling its own.
-        environment = os.environ | self.environment | {"PYTHONDONTWRITEBYTECODE": ""}
-        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment)
+        """Does not wait for the model to load."""
+        python, environment = self.interpreter()
+        command = [python, "-m", "genloop.bench.worker", self.backend, json.dumps(self.settings)]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
         try:
             yield Worker(self.name, process)
         finally:
             process.kill()
             process.communicate()
+
+
+@contextlib.contextmanager
+def start_all(contenders: Iterable[Contender]) -> Iterator[dict[str, Worker]]:
+    """The contenders' workers by name, once all have loaded their models."""
+    with contextlib.ExitStack() as stack:
+        workers = {contender.name: stack.enter_context(contender.started()) for contender in contenders}
+        for worker in workers.values():
+            worker.ask("ready")
+        yield workers
+
+
+def ask_in_turn(workers: dict[str, Worker], *request: Any, rest_seconds: float = 0.15) -> dict[str, Any]:
+    """Each worker's answer to one request. The rest before each lets the previous worker's threads stop spinning."""
+    answers = {}
+    for name, worker in workers.items():
+        time.sleep(rest_seconds)
+        answers[name] = worker.ask(*request)
+    return answers

@@ -9,14 +9,14 @@ import numpy as np
 from genloop.bench.workloads import timed
 from genloop.runtime.library import Library
 
-_BYTES = 512 << 20  # far more than any cache
+_BYTES = 512 << 20  # far more than any processor's cache
 
 
 def read_bandwidth(threads: int) -> float:
     """Bytes a second that this many threads read from memory, at best."""
-    pairs = [
-        np.array_split(part, 2) for part in np.split(np.ones(_BYTES // 8 // threads * 2 * threads, np.float32), threads)
-    ]
+    floats_per_thread = _BYTES // 8 // threads * 2  # an even number
+    memory = np.ones(floats_per_thread * threads, np.float32)
+    pairs = [np.split(part, 2) for part in np.split(memory, threads)]
     with ThreadPoolExecutor(threads) as pool:
         # A dot product reads two places at once, which is faster than reading one.
         return _BYTES / min(timed(lambda: list(pool.map(lambda pair: np.dot(*pair), pairs))) for _ in range(7))
@@ -24,8 +24,10 @@ def read_bandwidth(threads: int) -> float:
 
 def multiply_rate(library: Library, threads: int) -> float:
     """Multiplications a second that this many threads make with the instructions of the int4 matmul, at best."""
-    multiply, counts = ctypes.CDLL(str(library.path)).genloop_multiply_for, list[int]()
-    multiply.argtypes, multiply.restype = [ctypes.c_int64], ctypes.c_int64
+    multiply = ctypes.CDLL(str(library.path)).genloop_multiply_for  # returns its number of multiplications
+    multiply.argtypes = [ctypes.c_int64]
+    multiply.restype = ctypes.c_int64
+    counts: list[int] = []
     turns = 1 << (12 if library.instruction_set == "portable" else 23)
     with ThreadPoolExecutor(threads) as pool:
         seconds = min(timed(lambda: counts.append(sum(pool.map(multiply, [turns] * threads)))) for _ in range(7))
@@ -33,7 +35,7 @@ def multiply_rate(library: Library, threads: int) -> float:
 
 
 def multiplies_per_token(graph: Path, vocab_size: int) -> int:
-    """In the quantized matmuls but for the head, which a prefill needs only once. Attention is left out."""
+    """Counts the quantized matmuls. It leaves out attention, and the head, which a prefill runs for one token only."""
     import onnx_ir as ir
 
     nodes = (node.attributes for node in ir.load(graph).graph if node.op_type == "MatMulNBits")

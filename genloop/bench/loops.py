@@ -17,7 +17,7 @@ class PlainLoop:
     """`session.run`, with the cache passed in and out as NumPy arrays."""
 
     def __init__(self, source: str, threads: int, device: str = "cpu", cache: Any = None, **sizes: Any) -> None:
-        """`cache` has the names of pasts and presents. It and the `sizes` are for layouts that do not state them."""
+        """`cache` (pairs of past and present names) and `sizes` (manifest fields) fill in what the configs omit."""
         self.manifest = dataclasses.replace(find_manifest(Path(source), "cpu", None), **sizes)
         self.names = dataclasses.replace(self.manifest.names, cache=cache or self.manifest.names.cache)
         options = ort.SessionOptions()
@@ -28,10 +28,12 @@ class PlainLoop:
         self.types = {arg.name: arg.type for arg in self.session.get_inputs()}
         self.dtype = np.dtype(np.float16 if "16" in self.types[self.names.cache[0][0]] else np.float32)
         self.length = 0
-        self.cache: list[Any] = []
+        self.cache: list[Any] = []  # each [1, kv_heads, length, head_dim]
 
     def feeds(self, tokens: list[int]) -> dict[str, NDArray[Any]]:
-        start, self.length = self.length, self.length + len(tokens)
+        """The inputs other than the cache, for a pass that appends these tokens."""
+        start = self.length
+        self.length += len(tokens)
         feeds = {
             self.names.ids: np.array([tokens], np.int64),
             self.names.mask: np.ones((1, self.length), np.int64),
@@ -56,7 +58,8 @@ class PlainLoop:
         return np.asarray(logits[0, -1])
 
     def rewind(self, length: int) -> None:
-        self.length, self.cache = length, [np.ascontiguousarray(array[:, :, :length]) for array in self.cache]
+        self.length = length
+        self.cache = [np.ascontiguousarray(array[:, :, :length]) for array in self.cache]
 
 
 class BoundOutputs(PlainLoop):
@@ -93,7 +96,8 @@ class SharedCache(BoundOutputs):
     """Past and present are one buffer, bound once. Logits are still computed for every token of a prompt."""
 
     def reset(self) -> None:
-        manifest, device = self.manifest, Device()
+        manifest = self.manifest
+        device = Device()
         shape = (1, manifest.kv_heads, min(manifest.context_length, 4096), manifest.head_dim)
         self.cache = [ort.OrtValue.ortvalue_from_numpy(device.allocate(shape, self.dtype)) for _ in self.names.cache]
         self.binding = self.session.io_binding()

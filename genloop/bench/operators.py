@@ -20,23 +20,28 @@ def profile(source: str, prompt: list[int], options: dict[str, Any]) -> dict[str
     """
     with tempfile.TemporaryDirectory() as folder:
         settings = ort.SessionOptions()
-        settings.enable_profiling, settings.profile_file_prefix = True, str(Path(folder) / "profile")
+        settings.enable_profiling = True
+        settings.profile_file_prefix = str(Path(folder) / "profile")
         model = genloop.load(source, session_options=settings, **options)
         model.sequence(prompt[:1]).logits()  # pages the weights in
         sequence = model.sequence(prompt)
         sequence.logits()
-        for token in prompt[:1] * _STEPS:
-            sequence.append(token)
+        for _ in range(_STEPS):
+            sequence.append(prompt[0])
             sequence.logits()
         events = json.loads(Path(model.stages["decoder"].session.end_profiling()).read_bytes())
 
-    runs = sorted(event["ts"] for event in events if event["name"] == "model_run")
-    prefill, step = Counter[str](), Counter[str]()
+    run_starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+    prefill_start = run_starts[1]  # the first run only paged the weights in
+    steps_start = run_starts[-_STEPS]
+    prefill = Counter[str]()  # microseconds by operator
+    step = Counter[str]()
     for event in events:
-        if event["name"].endswith("_kernel_time") and event["ts"] >= runs[1]:
+        if event["name"].endswith("_kernel_time") and event["ts"] >= prefill_start:
             operator = event["args"]["op_name"]
             name = f"native {event['name'].split('#')[0]}" if operator == "Chain" else operator
-            (step if event["ts"] >= runs[-_STEPS] else prefill)[name] += event["dur"]
+            totals = step if event["ts"] >= steps_start else prefill
+            totals[name] += event["dur"]
     return {
         f"prefill of {len(prompt)}": {name: total / 1e3 for name, total in prefill.most_common()},
         f"step at {len(prompt)}": {name: total / 1e3 / _STEPS for name, total in step.most_common()},

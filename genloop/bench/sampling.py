@@ -19,13 +19,16 @@ from genloop.runtime.cuda import CudaDevice
 from genloop.sampling.cuda_picker import CudaPicker
 
 VOCABULARY = 150_000
-TARGET_MICROSECONDS, TARGET_BYTES = 60, 16
+TARGET_MICROSECONDS = 60
+TARGET_BYTES = 16
 _SETTINGS: list[dict[str, Any]] = [{"temperature": 0}, {}, {"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"min_p": 0.05}]
 
 
 def draw_microseconds(device: CudaDevice, sampler: genloop.Sampler, rounds: int = 200) -> float:
     """The median wall time from logits on the device to a token and its log-probability on the host."""
-    picker, history, seconds = CudaPicker(device), np.zeros(1, np.int64), []
+    picker = CudaPicker(device)
+    history = np.zeros(1, np.int64)
+    seconds = []
     with device.scope():
         logits = device.cupy.asarray(np.random.default_rng(0).normal(0, 3, VOCABULARY).astype(np.float32))
     for _ in range(rounds):
@@ -36,8 +39,9 @@ def draw_microseconds(device: CudaDevice, sampler: genloop.Sampler, rounds: int 
 
 
 def bytes_per_step(model: genloop.Model, array_type: Any, steps: int = 32) -> float:
-    """Counted at `get`, by which every CuPy array and scalar reaches the host."""
-    sizes, get = [], array_type.get
+    """The bytes that a step copies to the host. They are counted in `get`, which every CuPy download calls."""
+    sizes = []
+    get = array_type.get
 
     def counted(array: Any, *args: Any, **options: Any) -> Any:
         sizes.append(array.nbytes)

@@ -2,7 +2,7 @@
 
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from genloop.decoding.options import Drafter
 from genloop.progress import track
 
 _TOKENS = 96
-_LENGTHS = (None, 1, 2, 4, 8)
+_DRAFT_LENGTHS = (None, 1, 2, 4, 8)  # None lets genloop adapt the length
 # Each task is a request and how its answer begins.
 _EDIT = (f"Copy this paragraph, but change forty to fifty.\n\n{TEXT}", TEXT[:19])
 _EXPLAIN = ("Explain, step by step, how to make a cup of tea.", "")
 _INVENT = ("Invent a strange story.", "")
-_PERSON = "Describe a made-up lighthouse keeper as JSON."
+_PERSON = ("Describe a made-up lighthouse keeper as JSON.", "")
+_KEYS = ["is_married", "has_children", "owns_a_boat", "likes_the_winter", "keeps_a_diary", "can_swim_well"]
 _SCHEMAS: dict[str, dict[str, Any]] = {
     "one long string": {
         "type": "object",
@@ -27,76 +28,74 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
     },
     "many keys": {
         "type": "object",
-        "properties": {
-            key: {"type": "boolean"}
-            for key in (
-                "is_married",
-                "has_children",
-                "owns_a_boat",
-                "likes_the_winter",
-                "keeps_a_diary",
-                "can_swim_well",
-            )
-        },
+        "properties": {key: {"type": "boolean"} for key in _KEYS},
         "additionalProperties": False,
+        "required": _KEYS,
     },
 }
-_SCHEMAS["many keys"]["required"] = list(_SCHEMAS["many keys"]["properties"])
-
-Options = Callable[[], dict[str, Any]]
 
 
 def measure(model: genloop.Model, drafter: Drafter, rounds: int) -> list[dict[str, Any]]:
     """Rows of name, speed-up and acceptance. The prompts' prefill is left out."""
-
-    def hot() -> dict[str, Any]:
-        return {"sampler": genloop.Sampler(temperature=5, seed=0), "min_tokens": _TOKENS}
-
-    rows = []
-    tasks: list[tuple[str, tuple[str, str], Options, tuple[int | None, ...]]] = [
-        ("editing", _EDIT, dict, _LENGTHS),
-        ("explaining", _EXPLAIN, dict, _LENGTHS),
-        ("unpredictable", _INVENT, hot, (None,)),
-    ]
-    for task, prompt, base, lengths in tasks:
-        variants = {
-            f"{task}, draft {'adapts' if length is None else f'of {length}'}": {
-                "drafter": drafter,
-                "draft_tokens": length,
-            }
-            for length in lengths
-        }
-        rows += _against_plain(model, prompt, base, variants, rounds)
     schemas = {f"JSON, {name}": {"constraint": genloop.JsonSchema(schema)} for name, schema in _SCHEMAS.items()}
-    return [*rows, *_against_plain(model, (_PERSON, ""), dict, schemas, rounds), _restoring(model, rounds)]
+    return [
+        *_against_plain(model, _EDIT, _drafting("editing", drafter, _DRAFT_LENGTHS), rounds),
+        *_against_plain(model, _EXPLAIN, _drafting("explaining", drafter, _DRAFT_LENGTHS), rounds),
+        *_against_plain(model, _INVENT, _drafting("unpredictable", drafter, [None]), rounds, unpredictable=True),
+        *_against_plain(model, _PERSON, schemas, rounds),
+        _restoring(model, rounds),
+    ]
+
+
+def _drafting(task: str, drafter: Drafter, lengths: Iterable[int | None]) -> dict[str, dict[str, Any]]:
+    """The options of `generate` for each draft length, by the name of its row."""
+    variants = {}
+    for length in lengths:
+        name = f"{task}, draft adapts" if length is None else f"{task}, draft of {length}"
+        variants[name] = {"drafter": drafter, "draft_tokens": length}
+    return variants
 
 
 def _against_plain(
-    model: genloop.Model, prompt: tuple[str, str], base: Options, variants: dict[str, dict[str, Any]], rounds: int
+    model: genloop.Model,
+    task: tuple[str, str],
+    variants: dict[str, dict[str, Any]],
+    rounds: int,
+    *,
+    unpredictable: bool = False,
 ) -> list[dict[str, Any]]:
-    start = model.sequence(model.prepare(prompt[0]) if model.has_chat_template else prompt[0])
-    start.append(prompt[1])
-    start.logits()
-    samples: dict[str, list[genloop.Stats]] = {name: [] for name in ("plain", *variants)}
+    """One row for each variant. With `unpredictable`, all sample at a high temperature; otherwise all are greedy."""
+    request, beginning = task
+    prompt = model.sequence(model.prepare(request) if model.has_chat_template else request)
+    prompt.append(beginning)
+    prompt.logits()
+
+    def generate(**options: Any) -> genloop.Stats:
+        if unpredictable:
+            options |= {"sampler": genloop.Sampler(temperature=5, seed=0), "min_tokens": _TOKENS}
+        with prompt.fork() as sequence:
+            return sequence.generate(max_tokens=_TOKENS, **options).stats
+
+    plain_runs = []
+    variant_runs: dict[str, list[genloop.Stats]] = {name: [] for name in variants}
     for _ in track(range(rounds), next(iter(variants))):
-        for name, stats in samples.items():
-            with start.fork() as sequence:
-                stats.append(sequence.generate(max_tokens=_TOKENS, **base(), **variants.get(name, {})).stats)
+        plain_runs.append(generate())
+        for name, options in variants.items():
+            variant_runs[name].append(generate(**options))
 
-    def seconds_per_token(stats: genloop.Stats) -> float:
-        """The first token comes from the prompt's logits. What was done ahead for later ones counts."""
-        return (stats.first_token_seconds + stats.decode_seconds) / max(stats.new_tokens - 1, 1)
+    rows = []
+    for name, runs in variant_runs.items():
+        pairs = zip(plain_runs, runs, strict=True)
+        speed_up = statistics.median(_seconds_per_token(plain) / _seconds_per_token(run) for plain, run in pairs)
+        drafted = sum(run.drafted for run in runs)
+        accepted = sum(run.accepted for run in runs)
+        rows.append({"name": name, "speed_up": speed_up, "drafted": drafted, "accepted": accepted})
+    return rows
 
-    plain = list(map(seconds_per_token, samples.pop("plain")))
-    return [
-        {
-            "name": name,
-            "speed_up": statistics.median(a / seconds_per_token(b) for a, b in zip(plain, stats, strict=True)),
-            "drafted": sum(each.drafted for each in stats),
-            "accepted": sum(each.accepted for each in stats),
-        }
-        for name, stats in samples.items()
-    ]
+
+def _seconds_per_token(stats: genloop.Stats) -> float:
+    """The first token needs no pass and is not counted. Its time is, since a draft for later tokens may run in it."""
+    return (stats.first_token_seconds + stats.decode_seconds) / max(stats.new_tokens - 1, 1)
 
 
 def _restoring(model: genloop.Model, rounds: int) -> dict[str, Any]:
@@ -104,7 +103,8 @@ def _restoring(model: genloop.Model, rounds: int) -> dict[str, Any]:
     sequence = model.sequence((model.encode(TEXT) * length)[:length])
     prefill = timed(sequence.logits)
     with tempfile.TemporaryDirectory() as folder:
-        sequence.save(path := Path(folder) / "sequence.safetensors")
+        path = Path(folder) / "sequence.safetensors"
+        sequence.save(path)
         sequence.close()
         restore = statistics.median(timed(lambda: model.restore(path).logits()) for _ in range(rounds))
     return {

@@ -6,7 +6,7 @@ import pytest
 
 import genloop
 from genloop.bench import command, loops, workloads
-from genloop.bench.runner import GenloopRunner
+from genloop.bench.backend import GenloopBackend
 
 SMALL = ["--rounds", "1", "--contexts", "8", "--prompts", "40", "--threads", "1", "--device", "cpu"]
 
@@ -15,14 +15,14 @@ def bench(*arguments):
     return subprocess.run([sys.executable, "-m", "genloop.bench", *map(str, arguments)], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("make", [loops.PlainLoop, loops.BoundOutputs, loops.SharedCache, GenloopRunner])
+@pytest.mark.parametrize("make", [loops.PlainLoop, loops.BoundOutputs, loops.SharedCache, GenloopBackend])
 def test_every_contender_computes_the_same_thing(make, folder, plain):
-    runner, tokens = make(str(folder), threads=1), [5, 6, 7, 8]
+    backend, tokens = make(str(folder), threads=1), [5, 6, 7, 8]
     for _ in range(6):
         tokens.append(int(plain.logits(tokens)[-1].argmax()))
-    assert workloads.greedy(runner, tokens[:4], 6) == tokens[4:]
-    runner.rewind(5)
-    assert runner.extend([9, 10]) == pytest.approx(plain.logits([*tokens[:5], 9, 10])[-1], abs=1e-3)
+    assert workloads.greedy(backend, tokens[:4], 6) == tokens[4:]
+    backend.rewind(5)
+    assert backend.extend([9, 10]) == pytest.approx(plain.logits([*tokens[:5], 9, 10])[-1], abs=1e-3)
 
 
 def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
@@ -84,4 +84,4 @@ def test_other_kinds_of_model_get_the_loops_that_can_run_them(world):
     assert "plain loop" not in contenders("hybrid")
     for kind, remedy in [("hybrid", "Leave out --explain"), ("encoder-decoder", "Pass a text model")]:
         with pytest.raises(genloop.ModelError, match=remedy):
-            command.run(command.make_parser("", "").parse_args([str(world(kind).path), *SMALL, "--explain"]))
+            command.execute(command.make_parser("", "").parse_args([str(world(kind).path), *SMALL, "--explain"]))

@@ -1,18 +1,18 @@
-"""genloop as a contender, through its public interface, with the measures that only it has."""
+"""genloop as a backend, through its public API, with the workloads that a plain loop cannot run."""
 
-import itertools
 import math
 import statistics
 import time
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 import genloop
 from genloop.bench.workloads import timed
 
 
-class GenloopRunner:
+class GenloopBackend:
     def __init__(self, source: str, **options: Any) -> None:
         self.model = genloop.load(source, **options)
         self.sequence = self.model.sequence()
@@ -27,32 +27,16 @@ class GenloopRunner:
             self.sequence.append(tokens[0])
             return self.sequence.logits()
         self.sequence.append(tokens)
-        last: NDArray[Any] = self.sequence.logits(last=len(tokens))[-1]  # all the rows, as checking a draft needs
+        last: NDArray[Any] = self.sequence.logits(last=len(tokens))[-1]  # every row, as verifying a draft needs
         return last
 
     def rewind(self, length: int) -> None:
         self.sequence.rewind(to=length)
 
-    def generated_step(self, tokens: list[int], count: int) -> float:
-        """The median seconds of a step of `stream`, after the first."""
-        return self._streamed(self.model.sequence(tokens), count)[1]
-
-    def answer(self, image: str, question: str, count: int) -> tuple[float, float]:
-        """Seconds from a picture's file to the first token, and for each step after it."""
-        started = time.perf_counter()
-        sequence = self.model.sequence(self.model.prepare(question, images=[image]))
-        first, step = self._streamed(sequence, count)
-        self.sequence = sequence
-        return first - started, step
-
-    @staticmethod
-    def _streamed(sequence: genloop.Sequence, count: int) -> tuple[float, float]:
-        times = [time.perf_counter() for _ in sequence.stream(max_tokens=count, min_tokens=count)]
-        return times[0], statistics.median(b - a for a, b in itertools.pairwise(times))
-
     def python_per_step(self, tokens: list[int]) -> float:
         """The median seconds of an `append` and `logits` step that are spent outside onnxruntime's run."""
-        session, inside = self.model.stages["decoder"].session, []
+        session = self.model.stages["decoder"].session
+        inside = []
         run = session.run_with_iobinding
 
         def timed_run(*arguments: Any) -> None:
@@ -66,13 +50,14 @@ class GenloopRunner:
         finally:
             del session.run_with_iobinding
         self.sequence.rewind(len(tokens))
-        return statistics.median(a - b for a, b in zip(whole, inside, strict=True))
+        return statistics.median(step - in_session for step, in_session in zip(whole, inside, strict=True))
 
     def top_p_draw(self, tokens: list[int]) -> float:
         """The median seconds of a draw with top-p 0.9 and no top-k, on the logits after each of these tokens."""
         sampler = genloop.Sampler(top_p=0.9, seed=0)
         with self.model.sequence(tokens) as sequence:
-            history, rows = sequence._history(), sequence.logits(last=len(tokens))
+            rows = sequence.logits(last=len(tokens))  # [tokens, vocab]
+        history = np.array(tokens, np.int64)
         return statistics.median(timed(sampler, history, row.copy()) for row in rows)
 
     def batch_steps(self, count: int, tokens: list[int]) -> float:
@@ -92,9 +77,10 @@ class GenloopRunner:
         stats = genloop.beam_search(self.model.sequence(tokens), width, steps, processors=[never_end])[0].stats
         return stats.decode_seconds / max(stats.new_tokens - 1, 1)
 
-    def many(self, jobs: list[tuple[list[int], int]], max_batch: int) -> float:
+    def generate_many(self, jobs: list[tuple[list[int], int]], max_batch: int) -> float:
         """Seconds for these prompts, each with its number of new tokens. With `max_batch` 1, no engine is used."""
-        started, engine = time.perf_counter(), genloop.Engine(self.model, max_batch)
+        started = time.perf_counter()
+        engine = genloop.Engine(self.model, max_batch)
         for prompt, count in jobs:
             if max_batch == 1:
                 self.model.sequence(prompt).generate(max_tokens=count, min_tokens=count)
