@@ -16,7 +16,7 @@ PRIVATE = 0o777 if sys.platform == "win32" else 0o700
 @contextlib.contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """A private folder that starts empty and vanishes at the end. The caller holds a lock on its name."""
-    shutil.rmtree(folder, ignore_errors=True)  # a killed writer's
+    shutil.rmtree(folder, ignore_errors=True)  # what a killed writer left
     try:
         folder.mkdir(PRIVATE)
         yield folder
@@ -36,7 +36,7 @@ def writing(target: Path) -> Iterator[Path]:
     from filelock import FileLock
 
     folder, lock = scratch_paths(target)
-    target.parent.stat()  # the lock would make a missing folder
+    target.parent.stat()  # raises if the folder is missing, which FileLock would create
     with FileLock(lock):
         try:
             with scratch(folder):
@@ -59,24 +59,29 @@ def replacing(target: Path) -> Iterator[Path]:
 
     A link is written through. A target that is read-only, or no regular file, raises an OSError before the block.
     """
-    _replaceable(target)  # before links are resolved: one to a pipe resolves to no path
+    _replaceable(target)  # checked before links are resolved, since a link to a pipe resolves to no path
     target = Path(os.path.realpath(target))
     with writing(target) as folder:
         partial = folder / "file"
         yield partial
         sync(partial)
         if old := _replaceable(target):
-            if sys.platform != "win32":
-                for owner in (-1, old.st_uid):
-                    with contextlib.suppress(OSError):  # only root may give a file away
-                        os.chown(partial, owner, old.st_gid)
-            with contextlib.suppress(OSError):  # a disk without modes
-                partial.chmod(old.st_mode & 0o777)
+            _copy_owner_and_mode(old, partial)
         partial.replace(target)
 
 
+def _copy_owner_and_mode(old: os.stat_result, path: Path) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # the group by itself, which any of its members may set
+            os.chown(path, -1, old.st_gid)
+        with contextlib.suppress(OSError):  # only root may change the owner
+            os.chown(path, old.st_uid, old.st_gid)
+    with contextlib.suppress(OSError):  # a disk without modes
+        path.chmod(old.st_mode & 0o777)
+
+
 def _replaceable(target: Path) -> os.stat_result | None:
-    """The status of the file that is there, if any. A rename would ask only for the folder's permission."""
+    """The status of the existing file, if any. Raises if that is read-only, which would not stop a rename."""
     try:
         status = target.stat()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""One entry of the disk cache: how it is sealed, checked, held and removed."""
+"""The disk cache's entries: how one is sealed, checked, leased and removed, and which are evicted."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ import weakref
 import zlib
 from pathlib import Path
 
+from genloop.errors import InputError
 from genloop.storage.atomic import sync
 from genloop.storage.files import write_json
 from genloop.storage.watching import Stamps, first_changed, stamp
@@ -21,7 +22,9 @@ if sys.platform != "win32":  # Windows needs no lock: it refuses to remove a fil
 CONTENTS = "contents.json"  # every whole entry has it, and a lease keeps it open
 _MARK = "genloop.entry"  # an empty file, which shows that genloop made the folder
 _NAME = re.compile(r"[0-9a-f]{20}(-\d+)?")  # the key's digest, and a number if that name was taken
-_USE_PRECISION = 3600  # seconds; an entry's modification time is its last use
+_PARTIAL = re.compile(r"\.([0-9a-f]{20})\.partial")  # see `partial_path`
+_USE_PRECISION = 3600  # seconds. An entry's modification time is its last use, and is updated at most this often
+_DEFAULT_GB = "20"
 
 
 class Lease:
@@ -48,15 +51,16 @@ def seal(folder: Path, sources: Stamps) -> None:
     files = {}
     for path in folder.iterdir():
         if path.is_file():
-            _settle(path)
+            _restrict_and_sync(path)
             files[path.name] = {"stamp": stamp(path), "checksum": _checksum(path)}
     write_json(folder / CONTENTS, {"files": files, "sources": sources})
     (folder / _MARK).touch()
-    _settle(folder / CONTENTS)
-    _settle(folder / _MARK)
+    _restrict_and_sync(folder / CONTENTS)
+    _restrict_and_sync(folder / _MARK)
 
 
-def _settle(path: Path) -> None:
+def _restrict_and_sync(path: Path) -> None:
+    """Leaves the file readable only by its owner, and waits until it is on the disk."""
     with contextlib.suppress(OSError):  # a disk without modes
         path.chmod(path.stat().st_mode & 0o700)
     sync(path)
@@ -73,7 +77,7 @@ def _checksum(path: Path) -> int:
 def sources_if_intact(entry: Path) -> Stamps | None:
     """What an entry was made from, unless that has changed or the entry is damaged.
 
-    One of its files is read only if its stamp differs, as it also does after a copy or a chmod.
+    A file of the entry is read and checksummed only if its stamp differs, which a copy or a chmod also causes.
     """
     try:
         contents = json.loads((entry / CONTENTS).read_bytes())
@@ -89,7 +93,7 @@ def sources_if_intact(entry: Path) -> Stamps | None:
 
 
 def is_ours(entry: Path) -> bool:
-    """GENLOOP_CACHE may name a folder that also holds the user's files, under any name."""
+    """Whether genloop made this folder. GENLOOP_CACHE may name a folder that also holds the user's files."""
     try:
         if not _NAME.fullmatch(entry.name) or entry.is_symlink():
             return False
@@ -108,11 +112,13 @@ def size_of(entry: Path) -> int:
 
 
 def remove(entry: Path) -> None:
-    """For an entry that is ours, under its key's lock. Raises an OSError if it is leased."""
-    (entry / _MARK).touch()  # it goes last, so that what a kill leaves is still known as ours
-    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:  # a killed removal took it
+    """The caller has checked `is_ours`, and holds the key's lock. Raises an OSError if the entry is leased."""
+    (entry / _MARK).touch()  # the mark is removed last, so that what a killed removal leaves is still known as ours
+    # CONTENTS is missing if an earlier removal was killed.
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
         if sys.platform != "win32":
-            fcntl.flock(stack.enter_context((entry / CONTENTS).open("rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            contents = stack.enter_context((entry / CONTENTS).open("rb+"))
+            fcntl.flock(contents, fcntl.LOCK_EX | fcntl.LOCK_NB)
         (entry / CONTENTS).unlink()
     for path in entry.iterdir():
         if path.name != _MARK and path.is_file():
@@ -128,3 +134,37 @@ def lock_path(entry: Path) -> Path:
 def partial_path(entry: Path) -> Path:
     """Where an entry is built."""
     return entry.with_name(f".{entry.name}.partial")
+
+
+def size_limit() -> float:
+    """The cache's size, in bytes."""
+    text = os.environ.get("GENLOOP_CACHE_GB") or _DEFAULT_GB
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise InputError(f"GENLOOP_CACHE_GB must be a number of gigabytes, or inf, not {text!r}.")
+
+
+def evict(folders: list[Path], limit: float) -> None:
+    """Removes entries that no process has leased, least recently used first, until `limit` bytes are left.
+
+    It counts and removes only what genloop has put in these folders.
+    """
+    from filelock import FileLock
+
+    paths = [path for folder in folders for path in folder.glob("*")]
+    found = []  # the last use, size and path of each entry
+    for path in paths:
+        with contextlib.suppress(OSError):  # being built, or another process has just evicted it
+            if is_ours(path):
+                found.append((path.stat().st_mtime_ns, size_of(path), path))
+            elif partial := _PARTIAL.fullmatch(path.name):
+                with FileLock(lock_path(path.with_name(partial[1])), timeout=0):
+                    shutil.rmtree(path)  # its builder was killed
+    total = sum(size for _, size, _ in found)
+    for _, size, entry in sorted(found):
+        if total <= limit:
+            break
+        with contextlib.suppress(OSError), FileLock(lock_path(entry), timeout=0):  # leased, or being built
+            remove(entry)
+            total -= size

@@ -1,4 +1,4 @@
-"""Reading the files that people have."""
+"""Reads a model's text and JSON files, and turns failures of the disk into errors that give the remedy."""
 
 import contextlib
 import errno
@@ -57,7 +57,7 @@ def read_text(path: Path) -> str:
 
 
 def _integer(digits: str) -> int | float:
-    """One that no float can hold reads as infinity, which every check of a number refuses."""
+    """An integer too large for a float reads as infinity, which every check of a number refuses."""
     return int(digits) if len(digits) < 309 else float(digits)
 
 
@@ -89,7 +89,7 @@ def write_json(path: Path, value: Any) -> None:
 
 @contextlib.contextmanager
 def explaining_failures(target: Path, remedy: str) -> Iterator[None]:
-    """For a block that reads a model and writes under `target`, which is blamed only where it is the cause."""
+    """Explains the OS and memory errors of a block that reads a model and writes under `target`."""
     try:
         yield
     except (MemoryError, OSError) as error:

@@ -6,7 +6,6 @@ An entry never changes while it is leased: its successor gets another name.
 import contextlib
 import functools
 import hashlib
-import itertools
 import json
 import os
 import sys
@@ -18,14 +17,15 @@ from genloop.errors import ModelError
 from genloop.storage import entries
 from genloop.storage.atomic import PRIVATE, scratch
 from genloop.storage.entries import Lease
-from genloop.storage.eviction import evict, size_limit
 from genloop.storage.files import explaining_failures
 from genloop.storage.watching import note, note_stamps, stamp, watching
 
 Build = Callable[[Path], Iterable[Path]]
 _WEIGHTS = ("converted", "prepared")  # the kinds that are large, and are evicted
 _ONCE_PUBLIC = (*_WEIGHTS, "checks", "digests", "helpers", "hub", "kernels", "tokenizers")  # the kinds of version 0.1
-_SMALL = 1 << 22  # a new entry of fewer bytes is not worth a look at all the others
+_SMALL = 1 << 22  # a new entry of fewer bytes starts no eviction, which has to scan every entry
+# Code outside the makers' folders that shapes every entry: the shared types, and the readers of a model's files.
+_SHARED_SOURCES = ("manifest.py", "storage/files.py")
 
 
 def cache_root() -> Path:
@@ -51,9 +51,9 @@ def stamps(paths: Iterable[Path]) -> list[Any]:
 
 @functools.cache
 def code_digest(*packages: str) -> str:
-    """Identifies the code that makes an entry: unlike the version, it also changes in a working copy."""
+    """Identifies the code in these folders of genloop. Unlike the version, it also changes in a working copy."""
     root = Path(__file__).parents[1]
-    sources: list[Path] = []
+    sources = [root / name for name in _SHARED_SOURCES]
     for package in packages:
         found = list((root / package).rglob("*.py"))
         if not found:  # a folder may be left that holds only bytecode
@@ -70,18 +70,20 @@ def intact(entry: Path) -> bool:
 
 
 def entry_path(kind: str, key: Any) -> Path:
-    """Where the entry for `key` is, if it is intact."""
+    """The intact entry for `key` or, if there is none, the first name that one would get."""
     first = _first_name(kind, key)
     return next(filter(intact, _versions(first)), first)
 
 
 def cached(kind: str, key: Any, build: Build) -> Path:
-    """The entry for `key`. `build` fills an empty folder, and returns files whose change outdates it.
+    """The entry for `key`, which is built if there is no intact one.
 
-    So does a change of any file that it reads through `genloop.storage.files`. If that happens meanwhile, it is a ModelError.
+    `build` fills an empty folder, and returns the files that it used. The entry is outdated once one of them changes,
+    or a file that `build` has read through `genloop.storage.files`. A change during the build is a ModelError.
     """
     first = _first_name(kind, key)
-    return (_find(first) or _make(first, build)).path
+    lease = _find(first) or _make(first, build)
+    return lease.path
 
 
 def leased(kind: str, key: Any, build: Build) -> Lease:
@@ -90,10 +92,10 @@ def leased(kind: str, key: Any, build: Build) -> Lease:
     first = _first_name(kind, key)
     if lease := _find(first):
         return lease
-    limit = size_limit()
+    limit = entries.size_limit()
     lease = _make(first, build)
     if entries.size_of(lease.path) >= min(_SMALL, limit):
-        evict([cache_root() / each for each in _WEIGHTS], limit)
+        entries.evict([cache_root() / each for each in _WEIGHTS], limit)
     return lease
 
 
@@ -102,6 +104,7 @@ def _first_name(kind: str, key: Any) -> Path:
 
 
 def _versions(first: Path) -> Iterator[Path]:
+    """The paths that may hold a key's entry: its first name, and the numbered names of its successors."""
     yield first
     with contextlib.suppress(OSError):
         yield from sorted(first.parent.glob(f"{first.name}-*"))
@@ -146,8 +149,12 @@ def _make(first: Path, build: Build) -> Lease:
 
 
 def _free_name(first: Path) -> Path:
-    later = (first.with_name(f"{first.name}-{number}") for number in itertools.count(1))
-    return next(path for path in itertools.chain([first], later) if not os.path.lexists(path))
+    path = first
+    number = 0
+    while os.path.lexists(path):
+        number += 1
+        path = first.with_name(f"{first.name}-{number}")
+    return path
 
 
 @functools.cache
@@ -157,5 +164,6 @@ def _make_private(root: Path) -> None:
         with contextlib.suppress(OSError):
             for entry in (root / kind).iterdir():
                 with contextlib.suppress(OSError):
-                    if entry.stat().st_mode & 0o777 & ~PRIVATE and entries.is_ours(entry):
+                    is_open_to_others = entry.stat().st_mode & 0o777 & ~PRIVATE
+                    if is_open_to_others and entries.is_ours(entry):
                         entry.chmod(PRIVATE)

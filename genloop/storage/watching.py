@@ -7,9 +7,10 @@ from pathlib import Path
 
 from genloop.errors import ModelError
 
-Stamp = list[int] | None  # None where there is no file
+Stamp = list[int] | None  # size, modification time and change time; None where there is no file
 Stamps = dict[str, Stamp]  # by path
 
+# What each enclosing `watching` block has seen.
 _watches: contextvars.ContextVar[tuple[Stamps, ...]] = contextvars.ContextVar("watches", default=())
 
 
@@ -23,13 +24,13 @@ def stamp(path: Path) -> Stamp:
 
 
 def note(path: Path) -> None:
-    """To be called before a file is read. The readers in `genloop.storage.files` do so."""
+    """Tells the `watching` blocks that a file is about to be read. The readers in files.py call it."""
     if _watches.get():
         note_stamps({str(path.absolute()): stamp(path)})
 
 
 def note_stamps(stamps: Stamps) -> None:
-    """For files that were read earlier, such as those that a cache entry was made from."""
+    """Like `note`, for files that were read earlier, such as those that a cache entry was made from."""
     for seen in _watches.get():
         for path, found in stamps.items():
             seen.setdefault(path, found)
