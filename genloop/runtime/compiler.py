@@ -13,7 +13,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # Haswell, which lacks the last, takes it for a no-op
+_AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # Haswell lacks PREFETCHW, but runs it as a no-op
 FLAGS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
     "avx2": _AVX2,
@@ -41,12 +41,15 @@ def library_name(sources: Path, instruction_set: str) -> str:
 def find_compiler() -> list[str]:
     """ziglang if it is installed, since the kernels are tuned with it; otherwise the system's compiler."""
     if importlib.util.find_spec("ziglang"):
-        target = ["-target", f"x86_64-linux-gnu.{GLIBC}"] if platform.libc_ver()[0] == "glibc" and is_x86_64() else []
-        return [sys.executable, "-m", "ziglang", "cc", *(target or ["-mcpu=baseline"])]
+        zig = [sys.executable, "-m", "ziglang", "cc"]
+        if platform.libc_ver()[0] == "glibc" and is_x86_64():
+            return [*zig, "-target", f"x86_64-linux-gnu.{GLIBC}"]
+        return [*zig, "-mcpu=baseline"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
-    if found := next(filter(None, map(shutil.which, ("clang", "cc", "gcc"))), None):
-        return [found]
+    for name in ("clang", "cc", "gcc"):
+        if found := shutil.which(name):
+            return [found]
     raise CompileError("there is no C compiler (`pip install ziglang` brings one)")
 
 

@@ -37,25 +37,28 @@ def _affinity() -> set[int] | None:
 
 
 def _core_of(processor: int) -> str:
-    """The same for the hardware threads of one core."""
+    """A name that the hardware threads of one physical core share."""
     return _read(_PROCESSORS / f"cpu{processor}/topology/thread_siblings_list") or str(processor)
 
 
 def _quotas() -> Iterator[int]:
-    """In processors, rounded up, of the process's cgroup and each one above it."""
+    """The CPU quotas of the process's cgroup and of each one above it, in processors, rounded up."""
     for line in _read(_OWN_CGROUPS).splitlines():
         _, controllers, own = line.split(":", 2)
         if not controllers:  # version 2
-            root, names = _CGROUPS, ["cpu.max"]
+            root = _CGROUPS
+            names = ["cpu.max"]
         elif "cpu" in controllers.split(","):
-            root, names = _CGROUPS / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            root = _CGROUPS / "cpu"
+            names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         else:
             continue
         group = PurePosixPath(own.lstrip("/"))
         for each in (group, *group.parents):  # a container sees its own group as the root
             words = [word for name in names for word in _read(root / each / name).split()]
-            if len(words) == 2 and all(word.isdigit() for word in words):  # no quota is "max" or -1
-                yield math.ceil(int(words[0]) / int(words[1]))
+            if len(words) == 2 and all(word.isdigit() for word in words):  # an unlimited quota reads "max" or -1
+                quota, period = map(int, words)
+                yield math.ceil(quota / period)
 
 
 def _read(path: Path) -> str:

@@ -43,11 +43,13 @@ class CudaDevice(Accelerator):
 
     def __init__(self, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
-        self.index, self.name = index, f"cuda:{index}" if index else "cuda"
+        self.index = index
+        self.name = f"cuda:{index}" if index else "cuda"
         self.captures = is_on(self.options.get("enable_cuda_graph"))
         self.keeps_float32 = not is_on(self.options.get("use_tf32"))
-        for ours in {"device_id", "user_compute_stream"} & self.options.keys():
-            raise DeviceError(f"genloop sets the CUDA option {ours} itself. Choose a GPU with device='cuda:N'.")
+        for option in ("device_id", "user_compute_stream"):
+            if option in self.options:
+                raise DeviceError(f"genloop sets the CUDA option {option} itself. Choose a GPU with device='cuda:N'.")
         try:
             import cupy
         except ImportError as error:
@@ -94,9 +96,8 @@ class CudaDevice(Accelerator):
 
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
         ort.preload_dlls()  # finds the CUDA libraries that pip installed
-        # TF32 would round fp32 products to 10 bits.
         settings = {
-            "use_tf32": 0,
+            "use_tf32": 0,  # TF32 would round fp32 products to 10 bits
             **self.options,
             "enable_cuda_graph": int(self.captures),
             "device_id": self.index,
@@ -121,8 +122,10 @@ class CudaDevice(Accelerator):
             raise self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> CudaBuffer:
-        if len(shape) == 4 and self.cupy.get_default_memory_pool().free_bytes() > 64 << 20:
-            self.cupy.get_default_memory_pool().free_all_blocks()  # outgrown caches, which onnxruntime could not use
+        is_cache = len(shape) == 4
+        if is_cache and self.cupy.get_default_memory_pool().free_bytes() > 64 << 20:
+            # CuPy's pool keeps outgrown caches, and onnxruntime cannot allocate from it.
+            self.cupy.get_default_memory_pool().free_all_blocks()
         held = np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
         return CudaBuffer(self._new(self.cupy.zeros, shape, held), dtype)
 
@@ -144,7 +147,8 @@ class CudaDevice(Accelerator):
         io.bind_output(name, self.memory_kind, self.index)
 
     def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> CudaBuffer:
-        buffer, runtime = self.allocate(tuple(value.shape()), dtype), self.cupy.cuda.runtime
+        buffer = self.allocate(tuple(value.shape()), dtype)
+        runtime = self.cupy.cuda.runtime
         with self.scope():
             runtime.memcpy(buffer.array.data.ptr, value.data_ptr(), buffer.array.nbytes, runtime.memcpyDefault)
             self._stream.synchronize()  # onnxruntime reuses the memory once the value has gone
@@ -168,8 +172,8 @@ class CudaDevice(Accelerator):
     ) -> None:
         with self.scope():
             pairs = [
-                (s.array[source_row, :, span.start :], t.array[target_row, :, span.start :])
-                for s, t in zip(sources, targets, strict=True)
+                (source.array[source_row, :, span.start :], target.array[target_row, :, span.start :])
+                for source, target in zip(sources, targets, strict=True)
             ]
             self.kernels.copy_rows(pairs, len(span))
 

@@ -21,13 +21,14 @@ CPU_PROVIDER = "CPUExecutionProvider"
 _FLOAT32 = np.dtype(np.float32)
 
 Buffer = Any  # a device's own kind of tensor. All have `shape` and `dtype`; the host's are NumPy arrays
-Rows = Any  # float32 logits in the device's array library: CuPy on CUDA, NumPy everywhere else
+Rows = Any  # float32 logits, [rows, vocab], in the device's array library: CuPy on CUDA, NumPy everywhere else
 
 
 class Device:
     """The CPU, whose buffers onnxruntime reads and writes in place. Other devices override what differs."""
 
-    name = kind = "cpu"
+    name = "cpu"
+    kind = "cpu"  # which conversions and exports suit it
     provider = CPU_PROVIDER
     is_cpu = True  # for this package alone. The layers above ask what a device can do
     runs_native_kernels = True
@@ -38,9 +39,9 @@ class Device:
     is_numbered = False  # its name may pick one of several, as "cuda:1" does
     holds_cache = True  # the provider can work on a cache that stays bound
     has_views = True  # some rows of a buffer can be bound by themselves
-    honours_token_counts = True  # its GroupQueryAttention takes ragged chunks
-    attends_in_float32 = True  # and it takes that type
-    honours_windows = True  # and a sliding window
+    honours_token_counts = True  # its GroupQueryAttention takes rows with different numbers of tokens
+    attends_in_float32 = True  # its GroupQueryAttention takes float32
+    honours_windows = True  # its GroupQueryAttention applies a sliding window
     keeps_float32 = True  # it computes a float32 graph at that precision, and not at float16's
     captures = False  # decode steps replay a captured graph
     samples = False  # logits stay on the device, and sampling runs there
@@ -51,7 +52,7 @@ class Device:
 
     @classmethod
     def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
-        """Raises a DeviceError that says what is lacking. Unless it is `named`, "auto" is trying it."""
+        """Raises a DeviceError that says what is lacking. `named` is false when device="auto" is trying this one."""
         return cls(options)
 
     @property
@@ -74,7 +75,7 @@ class Device:
         return DeviceError(f"onnxruntime could not start {self.provider}. Its log says why; or use device='cpu'.")
 
     def scope(self) -> contextlib.AbstractContextManager[object]:
-        """Work on `Rows` and buffers happens inside this."""
+        """The context in which all work on `Rows` and buffers must happen."""
         return self.exclusive
 
     def out_of_memory(self, size: int) -> DeviceError:
@@ -105,7 +106,7 @@ class Device:
         return result
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Buffer:
-        """For a buffer that is about to be written in full."""
+        """A buffer that need not be zeroed, since it is about to be written in full."""
         return self.host_array(shape, dtype) if self.pages_are_lazy else self.allocate(shape, dtype)
 
     def upload(self, array: NDArray[Any]) -> Buffer:
@@ -118,11 +119,11 @@ class Device:
         return buffer
 
     def holding(self, buffer: Buffer) -> Buffer:
-        """A buffer of this device as it is, or one of the host's uploaded."""
+        """`buffer` on this device: a host array is uploaded, and the device's own buffer is returned as it is."""
         return self.upload(buffer) if isinstance(buffer, np.ndarray) else buffer
 
     def download(self, buffer: Buffer) -> NDArray[Any]:
-        """Not to be written: on the host it is the buffer itself."""
+        """The buffer as a host array. Do not write to it: on the CPU it is the buffer itself."""
         return np.asarray(buffer)
 
     def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
@@ -130,8 +131,8 @@ class Device:
         io.bind_output(name, "cpu")
 
     def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> Buffer:
-        """Such an output, as a buffer."""
-        array = self.host_array(tuple(value.shape()), dtype)  # a copy, since the session's arena would else be pinned
+        """An output that `bind_unsized` had onnxruntime allocate, as a buffer."""
+        array = self.host_array(tuple(value.shape()), dtype)  # a copy: a view would keep the session's arena alive
         if array.size:
             ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)  # `value.numpy()` refuses bfloat16
         return array
@@ -150,11 +151,15 @@ class Device:
         """Gives back the pages of a cache row from position `start` on, where that is possible."""
         if not self.pages_are_lazy or not hasattr(mmap, "MADV_DONTNEED"):
             return
-        memory, (row_bytes, head_bytes, position_bytes, _) = buffer.base.base.obj, buffer.strides
-        for head in range(row * row_bytes, (row + 1) * row_bytes, head_bytes):
-            first = -(-(head + start * position_bytes) // mmap.PAGESIZE) * mmap.PAGESIZE
-            if (size := (head + head_bytes - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
-                memory.madvise(mmap.MADV_DONTNEED, first, size)
+        memory = buffer.base.base.obj  # the mmap that `allocate` made
+        row_bytes, head_bytes, position_bytes, _ = buffer.strides
+        page = mmap.PAGESIZE
+        for head_start in range(row * row_bytes, (row + 1) * row_bytes, head_bytes):
+            unused_start = head_start + start * position_bytes
+            first = (unused_start + page - 1) // page * page
+            end = (head_start + head_bytes) // page * page
+            if first < end:
+                memory.madvise(mmap.MADV_DONTNEED, first, end - first)
 
     def part(self, buffer: Buffer, rows: range) -> Buffer:
         """A view of some rows of the first axis. Without `has_views`, these are always all the rows."""
@@ -183,6 +188,7 @@ class Device:
         return self.host_copy(buffer[row, :, :length])
 
     def upload_row(self, buffer: Buffer, row: int, array: NDArray[Any]) -> None:
+        """Writes `[heads, length, head_dim]` to a cache row's first positions."""
         buffer[row, :, : array.shape[1]] = array
 
     def read_rows(self, buffer: Buffer) -> Rows:
@@ -218,13 +224,16 @@ class ProviderDevice(Accelerator):
     """Any other execution provider. It is given host buffers, which onnxruntime copies at each pass."""
 
     kind = "cpu"  # of the graphs that suit it
-    holds_cache = honours_token_counts = keeps_float32 = False
+    holds_cache = False
+    honours_token_counts = False
+    keeps_float32 = False
 
     def __init__(self, provider: str, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
-        self.provider, self.name = provider, provider.removesuffix("ExecutionProvider").lower()
+        self.provider = provider
+        self.name = provider.removesuffix("ExecutionProvider").lower()
 
 
 def is_on(value: object) -> bool:
-    """A provider option that is a switch."""
+    """Whether a provider option is switched on. It may be a bool, a number or a string."""
     return str(value).lower() in ("1", "true")

@@ -29,13 +29,15 @@ def _class_of(kind: str) -> type[Device]:
 
 
 def _other_providers() -> dict[str, str]:
+    """The execution providers that have no class of their own, by device name."""
     names = {provider.removesuffix("ExecutionProvider").lower(): provider for provider in ort.get_available_providers()}
     return {name: provider for name, provider in names.items() if name not in KINDS and provider != CPU_PROVIDER}
 
 
 def open_device(name: str, options: Options = None) -> Device:
     match = _NAME.fullmatch(name.lower()) if isinstance(name, str) else None
-    kind, index = (_ALIASES.get(match["kind"], match["kind"]), match["index"]) if match else ("", None)
+    kind = _ALIASES.get(match["kind"], match["kind"]) if match else ""
+    index = match["index"] if match else None
     if kind in KINDS and (index is None or _class_of(kind).is_numbered):
         return _class_of(kind).open(options, int(index or 0), named=True)
     others = _other_providers()

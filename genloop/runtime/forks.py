@@ -15,7 +15,7 @@ from genloop.errors import DeviceError
 
 _sessions: weakref.WeakSet[ort.InferenceSession] = weakref.WeakSet()
 _started: set[str] = set()  # the providers whose drivers this process has used
-_inherited: set[str] = set()  # and those that it had used before it forked
+_inherited: set[str] = set()  # the providers whose drivers were in use when this process was forked
 
 
 def refuse_after_fork(session: ort.InferenceSession) -> None:
@@ -24,7 +24,7 @@ def refuse_after_fork(session: ort.InferenceSession) -> None:
 
 
 def use_driver(provider: str) -> None:
-    """Comes before calls to an accelerator."""
+    """Call this before using an accelerator. It raises in a forked child whose parent had used the same driver."""
     if provider in _inherited:
         raise DeviceError(
             f"{provider} was in use when this process was forked, and its driver does not survive a fork. "
@@ -43,7 +43,8 @@ def _refuse(*args: Any, **options: Any) -> NoReturn:
 def _after_fork() -> None:
     _inherited.update(_started)
     for session in list(_sessions):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))  # a global's reference would end at the exit
+        # The session is leaked, so that its destructor never runs. A global would still be cleared at the exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
         session.run = session.run_with_iobinding = session.io_binding = _refuse
         session.release_captured_graph = lambda graph_id: None
     _sessions.clear()

@@ -28,7 +28,7 @@ _NEEDS = {
 class Library:
     path: Path
     instruction_set: str
-    lanes: int
+    lanes: int  # floats in a vector, which the weights are packed for
 
 
 def instruction_sets() -> list[str]:
@@ -42,7 +42,8 @@ def choose_library(kernels: str) -> Library | None:
     """The library for `load`'s `kernels` option, or None for stock operators."""
     if kernels == "stock":
         return None
-    usable, forced = instruction_sets(), os.environ.get("GENLOOP_ISA", "").lower()
+    usable = instruction_sets()
+    forced = os.environ.get("GENLOOP_ISA", "").lower()
     if forced and forced not in usable:
         raise DeviceError(f"GENLOOP_ISA is {forced!r}, but this processor runs only: {', '.join(usable)}. Unset it.")
     if not forced and usable[0] == "portable":
@@ -76,7 +77,9 @@ def _open(instruction_set: str) -> Library | str:
 
     try:
         name = compiler.library_name(SOURCES, instruction_set)
-        path = _BUILT / name if (_BUILT / name).exists() else store.cached("kernels", name, build) / name
+        path = _BUILT / name
+        if not path.exists():
+            path = store.cached("kernels", name, build) / name
         return Library(path, instruction_set, ctypes.CDLL(str(path)).genloop_lanes())
     except (OSError, AttributeError, compiler.CompileError, GenloopError) as error:
         return str(error).rstrip(".")

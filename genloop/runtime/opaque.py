@@ -29,12 +29,13 @@ class Handle:
 
 
 class OpaqueDevice(Accelerator, ABC):
-    has_views = honours_token_counts = False
+    has_views = False
+    honours_token_counts = False
     exclusive = threading.RLock()  # WebGPU's sessions share one command encoder, and crash if two threads use it
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
-        self._padders: dict[np.dtype[Any], ort.InferenceSession] = {}
+        self._padders: dict[np.dtype[Any], ort.InferenceSession] = {}  # sessions of one Pad node, which do the copying
 
     @abstractmethod
     def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue: ...
@@ -82,7 +83,8 @@ class OpaqueDevice(Accelerator, ABC):
         return buffer
 
     def bind(self, io: ort.IOBinding, name: str, buffer: Handle, *, output: bool) -> None:
-        (io.bind_ortvalue_output if output else io.bind_ortvalue_input)(name, buffer.value)
+        method = io.bind_ortvalue_output if output else io.bind_ortvalue_input
+        method(name, buffer.value)
 
     def copy_row(
         self, sources: Sequence[Handle], source_row: int, targets: Sequence[Handle], target_row: int, span: range
@@ -117,7 +119,8 @@ class OpaqueDevice(Accelerator, ABC):
             if target.dtype not in self._padders:
                 self._padders[target.dtype] = self._open_padder(target.dtype)
             session = self._padders[target.dtype]
-            io, pads = session.io_binding(), np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
+            io = session.io_binding()
+            pads = np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
             if isinstance(source, Handle):
                 io.bind_ortvalue_input("source", source.value)
             else:
@@ -125,11 +128,11 @@ class OpaqueDevice(Accelerator, ABC):
             io.bind_cpu_input("pads", pads)
             io.bind_ortvalue_output("target", target.value)
             session.run_with_iobinding(io)
-            del io  # and with it the copy of a host source
+            del io  # frees the device's copy of a host source while the lock is held
 
 
 def _new_lock() -> None:
-    """The thread that held the old one may not have been forked."""
+    """A forked child needs a new lock: the old one may be held by a thread that the child does not have."""
     OpaqueDevice.exclusive = threading.RLock()
 
 

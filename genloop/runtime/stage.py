@@ -20,7 +20,7 @@ from genloop.runtime.dtypes import dtype_of, is_castable, is_float
 
 NO_CAPTURE = -1
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
-# In the words of onnxruntime, C++ libraries, the system and the providers. DirectML's are localized, but for the code.
+# How onnxruntime, C++ libraries, the system and the providers report it. DirectML translates all but the error code.
 _OUT_OF_MEMORY = re.compile(
     r"out.?of.?(device.|host.)?memory|failed to allocate|cannot allocate memory|bad.alloc|alloc_failed|8007000E",
     re.IGNORECASE,
@@ -45,7 +45,10 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextlib.contextmanager
 def _threads_set(options: ort.SessionOptions, threads: int) -> Iterator[None]:
-    """Given a number, onnxruntime pins no thread. The options may be a user's, so they are left as they were."""
+    """Sets the thread counts within the block, and restores them after it: the options may be a user's.
+
+    With an explicit count, onnxruntime does not pin its threads to cores.
+    """
     within_operators = options.intra_op_num_threads
     between_operators = options.inter_op_num_threads
     limit = thread_limit() or 0
@@ -73,8 +76,9 @@ class Stage:
         self._options = options
         self._threads = int(threads or options.intra_op_num_threads)  # 0 is the default
         self.session = self._open()
-        self.pass_tokens: int | None = None  # a limit, where the device computes longer passes wrongly
-        self.precision, self.is_native = "fp32", False  # of most of its weights; whether it uses the native kernels
+        self.pass_tokens: int | None = None  # the most tokens in a pass, if the device gets longer ones wrong
+        self.precision = "fp32"  # of most of its weights
+        self.is_native = False  # it uses the native kernels
         self.is_invariant = False  # a token's results have the same bits whatever else is in its pass
         self.sources: list[str] = []  # the files that it was made from
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
@@ -105,7 +109,8 @@ class Stage:
                 logging.getLogger("genloop").info("The %s cannot use graph capture: %s", self.name, error)
                 device.captures = False
                 return self._open()
-            raise (ModelError if device.is_cpu else DeviceError)(
+            error_class = ModelError if device.is_cpu else DeviceError
+            raise error_class(
                 f"onnxruntime {ort.__version__} cannot load the {self.name} on {device.name}: {error} "
                 "Use an export made for this device, or upgrade onnxruntime."
             ) from error
@@ -133,7 +138,8 @@ class Stage:
             self.session = self._open()
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
-        if (dtype := dtype_of(arg.type)) is None:
+        dtype = dtype_of(arg.type)
+        if dtype is None:
             raise ModelError(
                 f"The {self.name}'s tensor {arg.name!r} is a {arg.type}, which is not supported. Use another export."
             )
@@ -163,7 +169,8 @@ class Stage:
         if array.dtype == spec.dtype or not is_float(spec.dtype):
             return np.asarray(array, spec.dtype, order="C")
         with np.errstate(over="ignore"):
-            cast = array.astype(np.float32 if spec.dtype.itemsize == 2 else spec.dtype).astype(spec.dtype, "C")
+            intermediate = np.float32 if spec.dtype.itemsize == 2 else spec.dtype  # 16-bit floats go through float32
+            cast = array.astype(intermediate).astype(spec.dtype, "C")
         if (np.isinf(cast) & ~np.isinf(array)).any():
             raise NumericsError(
                 f"The {self.name}'s input {name!r} is {spec.dtype}, and these values overflow it. "
@@ -180,6 +187,7 @@ class Stage:
         return Binding(self, Device()).fetch(feeds, self.outputs, self.device)
 
     def failure(self, error: Exception, feeds: Mapping[str, NDArray[Any]]) -> GenloopError:
+        """The error to raise for one from onnxruntime. Its message names the shapes of `feeds`."""
         if isinstance(error, GenloopError):
             return type(error)(str(error))
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in feeds.items()) or "its inputs"
@@ -201,7 +209,8 @@ class Binding:
     """
 
     def __init__(self, stage: Stage, memory: Device, graph_id: int = NO_CAPTURE) -> None:
-        self._stage, self._memory = stage, memory
+        self._stage = stage
+        self._memory = memory
         self._io = stage.session.io_binding()
         self.attached: dict[str, Buffer] = {}  # also keeps them alive: onnxruntime holds only the addresses
         self._options = None
@@ -258,7 +267,9 @@ class Binding:
             return {name: memory.adopt(value, specs[name].dtype) for name, value in zip(names, values, strict=True)}
 
     def run_attached(self) -> None:
+        """Runs the graph on what is attached, with no checks. This is a decode step's hot path."""
         try:
             self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
-            raise self._stage.failure(error, dict(list(self.attached.items())[-4:])) from error
+            last_attached = dict(list(self.attached.items())[-4:])
+            raise self._stage.failure(error, last_attached) from error

@@ -68,7 +68,7 @@ class WebGpuDevice(OpaqueDevice):
         return self._open(graph, options, False)
 
     def _open(self, graph: Path, options: ort.SessionOptions, capture: bool) -> ort.InferenceSession:
-        # By name: adding the provider to `options` would tie them to this device and to this choice of capture.
+        # The provider is passed by name. Adding it to `options` would tie those to this device and choice of capture.
         settings = {name: str(value) for name, value in self.options.items()} | {_CAPTURE: str(int(capture))}
         options.enable_mem_pattern = False
         return ort.InferenceSession(str(graph), options, providers=[(self.provider, settings)], enable_fallback=False)
@@ -77,7 +77,7 @@ class WebGpuDevice(OpaqueDevice):
         return ort.OrtValue.ortvalue_from_shape_and_type(shape, dtype.type, memory_info=self._memory)
 
     def write(self, buffer: Handle, array: NDArray[Any]) -> None:
-        assert (array.shape, array.dtype) == (buffer.shape, buffer.dtype)  # copy_tensors does not look
+        assert (array.shape, array.dtype) == (buffer.shape, buffer.dtype)  # copy_tensors checks neither
         ort.copy_tensors([ort.OrtValue.ortvalue_from_numpy(array)], [buffer.value])
 
     def _download(self, buffer: Handle) -> NDArray[Any]:
