@@ -24,6 +24,8 @@ _SLAB = 1 << 20  # numbers checked at a time
 
 @dataclass(frozen=True)
 class _Stored:
+    """Where a tensor is in a safetensors file."""
+
     path: Path
     name: str
     dtype: str
@@ -44,22 +46,25 @@ class Checkpoint:
         """`renames` replaces patterns at the start of a name, so that each tensor has one name however it was saved."""
         self.folder = folder
         self._tensors: dict[str, _Stored] = {}
-        for stored in (stored for path in self._shards() for stored in _contents(path)):
-            matches = ((re.match(pattern, stored.name), prefix) for pattern, prefix in renames.items())
-            name = next((prefix + stored.name[match.end() :] for match, prefix in matches if match), stored.name)
-            if name in self._tensors and self._tensors[name].name != stored.name:
-                raise damaged(stored.path, f"{stored.name} and {self._tensors[name].name} name the same tensor")
-            if name in self._tensors and not self._tensors[name].equals(stored):
-                raise damaged(stored.path, f"{self._tensors[name].path.name} holds another {stored.name}")
-            self._tensors[name] = stored
-        self._digests: dict[str, str] = {}
+        self._digests: dict[str, str] = {}  # of the tensors that have been read
+        for path in self._shards():
+            for stored in _contents(path):
+                self._add(_renamed(stored.name, renames), stored)
+
+    def _add(self, name: str, stored: _Stored) -> None:
+        """Two shards may hold the same tensor, but only under one name and with the same bytes."""
+        earlier = self._tensors.get(name)
+        if earlier and earlier.name != stored.name:
+            raise damaged(stored.path, f"{stored.name} and {earlier.name} name the same tensor")
+        if earlier and not earlier.equals(stored):
+            raise damaged(stored.path, f"{earlier.path.name} holds another {stored.name}")
+        self._tensors[name] = stored
 
     @property
     def digest(self) -> str:
         """Of the tensors that have been read, however they are sharded. Saved sequences rely on this never changing."""
-        return hashlib.sha256(
-            "".join(f"{name} {digest}\n" for name, digest in sorted(self._digests.items())).encode()
-        ).hexdigest()
+        listing = "".join(f"{name} {digest}\n" for name, digest in sorted(self._digests.items()))
+        return hashlib.sha256(listing.encode()).hexdigest()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -96,21 +101,31 @@ class Checkpoint:
         return flat.reshape(shape)
 
     def _shards(self) -> list[Path]:
-        single, index = self.folder / WEIGHTS, self.folder / WEIGHTS_INDEX
+        single = self.folder / WEIGHTS
+        index = self.folder / WEIGHTS_INDEX
         if single.exists() or not index.exists():
             return [single]
         return [self.folder / name for name in shard_names(index)]
 
 
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    """Only the first pattern that matches is replaced."""
+    for pattern, prefix in renames.items():
+        if match := re.match(pattern, name):
+            return prefix + name[match.end() :]
+    return name
+
+
 def _contents(path: Path) -> list[_Stored]:
     require_file(path)
     try:
-        with safe_open(path, "numpy") as checked:  # which checks the header against itself and the file's size
+        with safe_open(path, "numpy") as checked:  # opening checks the header against itself and the file's size
             names = checked.keys()
     except SafetensorError as error:
         raise damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
         start = file.tell()
     tensors = []
     for name in names:

@@ -14,7 +14,7 @@ from genloop.storage.files import damaged, positive_setting
 class Config:
     values: Mapping[str, Any]
     source: Path | str  # the checkpoint's folder or hub id
-    prefix: str = ""  # the way to this section, for messages
+    prefix: str = ""  # this section's path, such as "text_config.", for messages
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Config":
         """transformers leaves out of a file what has its default. A setting that is null stays null."""
@@ -33,9 +33,11 @@ class Config:
         return self.values.get(key)
 
     def size(self, key: str, default: int | None = None) -> int:
+        """A setting that must be a positive integer."""
         return positive_setting({self.prefix + key: self.get(key)}, self.prefix + key, self._path, default)
 
     def number(self, key: str, default: float | None = None) -> float:
+        """A setting that must be a positive, finite number."""
         value = default if self.get(key) is None else self.get(key)
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
             raise self.damaged(
@@ -43,14 +45,14 @@ class Config:
             )
         return float(value)
 
-    def share(self, total: str, parts: str) -> int:
+    def quotient(self, total: str, parts: str) -> int:
         """One size divided by another, which must leave no remainder."""
         if self.size(total) % self.size(parts):
             raise self.damaged(f"{total} ({self.get(total)}) is not a multiple of {parts} ({self.get(parts)})")
         return self.size(total) // self.size(parts)
 
     def refuse(self, *keys: str) -> None:
-        """For options that change the result when they are set, and that are not implemented."""
+        """Raises if one of these options is set. They would change the result, and are not implemented."""
         for key in keys:
             if self.get(key):
                 raise self.unsupported(self.prefix + key)

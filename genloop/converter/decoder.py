@@ -11,11 +11,15 @@ from genloop.converter.format import MAX_LAYERS
 from genloop.converter.layers import Layers
 from genloop.converter.rope import Rope
 
-PAST, PRESENT, CROSS = "past_key_values.%d.", "present.%d.", "cross.%d."
-TOKENS = ("batch_size", "sequence_length")
+# Prefixes of each layer's "key" and "value" tensors.
+PAST = "past_key_values.%d."
+PRESENT = "present.%d."
+CROSS = "cross.%d."
+TOKENS = ("batch_size", "sequence_length")  # the first two axes of every tensor that has a row for each token
 _MAX_HEAD_DIM = 4096
 _MAX_CONTEXT = 1 << 24  # beyond which float32 cannot tell positions apart
-_INT32, _INT64 = ir.DataType.INT32, ir.DataType.INT64
+_INT32 = ir.DataType.INT32
+_INT64 = ir.DataType.INT64
 
 
 @dataclass(frozen=True)
@@ -42,9 +46,12 @@ class Dimensions:
         return self
 
 
-class Decoder:
+class DecoderBuilder:
+    """Adds a decoder's inputs, attention and outputs to the graph `layers`."""
+
     def __init__(self, layers: Layers, dims: Dimensions) -> None:
-        self._layers, self._dims = layers, dims
+        self._layers = layers
+        self._dims = dims
         mask = layers.input("attention_mask", _INT64, "batch_size", "total_sequence_length")
         one = layers.integers(1)
         last = layers.op("Sub", layers.op("ReduceSum", mask, one, keepdims=0), one)
@@ -63,29 +70,38 @@ class Decoder:
     def attention(
         self, index: int, qkv: list[ir.Value], scale: float, rope: Rope | None = None, window: int | None = None
     ) -> ir.Value:
-        """Causal attention on three values, or on one that holds all three. A window includes the token itself."""
-        layers, dims = self._layers, self._dims
+        """Causal attention, as `[batch, tokens, heads * head_dim]`. A window includes the token itself.
+
+        `qkv` has the queries, keys and values, or one tensor that holds all three side by side.
+        """
+        layers = self._layers
+        dims = self._dims
         shape = ("batch_size", dims.kv_heads, "past_sequence_length", dims.head_dim)
         past = [layers.input(PAST % index + kind, layers.type, *shape) for kind in ("key", "value")]
         settings: dict[str, Any] = {"num_heads": dims.heads, "kv_num_heads": dims.kv_heads, "scale": scale}
         settings["do_rotary"] = int(rope is not None)
         if window is not None and window < dims.context:
             settings["local_window_size"] = window
-        inputs = [*qkv, *[None] * (3 - len(qkv)), *past, *self._lengths, *(self._rotary(rope) if rope else ())]
+        absent = [None] * (3 - len(qkv))
+        tables = self._rotary(rope) if rope else []
+        inputs = [*qkv, *absent, *past, *self._lengths, *tables]
         y, key, value = layers.node("GroupQueryAttention", inputs, 3, **settings)
         self._presents |= {PRESENT % index + "key": key, PRESENT % index + "value": value}
         return y
 
     def finish(self, x: ir.Value, head: str, tied_to: str | None) -> None:
-        layers, dims = self._layers, self._dims
+        """Adds the head on `x`, `[batch, tokens, hidden]`, and declares the logits and presents as outputs."""
+        layers = self._layers
+        dims = self._dims
         logits = layers.head(head, x, dims.vocab, dims.hidden, tied_to)
         layers.output("logits", logits, *TOKENS, dims.vocab, dtype=ir.DataType.FLOAT)
         for name, value in self._presents.items():
             layers.output(name, value, "batch_size", dims.kv_heads, "total_sequence_length", dims.head_dim)
 
     def _rotary(self, rope: Rope) -> list[ir.Value]:
-        """The cosines and sines."""
-        layers, context = self._layers, self._dims.context
+        """The cosine and sine tables, `[positions, pairs]`. A long rope picks one of two sets by the mask's width."""
+        layers = self._layers
+        context = self._dims.context
         if rope in self._tables:
             return self._tables[rope]
         if rope.long and rope.threshold < context:
@@ -99,10 +115,10 @@ class Decoder:
             self._tables[rope] = [layers.floats(f"{kind}_cache{suffix}", table) for kind, table in tables]
         return self._tables[rope]
 
-    def _branch(self, side: str, tables: dict[str, Any]) -> ir.Graph:
+    def _branch(self, regime: str, tables: dict[str, Any]) -> ir.Graph:
         nodes = []
         for kind, table in tables.items():
-            output = ir.val(f"{kind}_cache_{side}", self._layers.type, table.shape)
+            output = ir.val(f"{kind}_cache_{regime}", self._layers.type, table.shape)
             value = ir.Tensor(self._layers.rounded(table))
             nodes.append(ir.node("Constant", [], {"value": value}, outputs=[output], name=output.name))
-        return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=f"{side}_rope")
+        return ir.Graph([], [node.outputs[0] for node in nodes], nodes=nodes, name=f"{regime}_rope")

@@ -11,44 +11,56 @@ from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
 from genloop.converter.format import FORMAT_FILE, FORMAT_VERSION, PIPELINE_FILES, TEXT_FILES, end_tokens, no_tokenizer
-from genloop.converter.forms import Form
+from genloop.converter.forms import ConversionTarget
 from genloop.storage.files import damaged, read_json, read_text, write_json
 
 
 def check_convertible(config: dict[str, Any], source: Path | str) -> None:
-    """What can be refused from config.json alone, before any weights are downloaded or read."""
+    """Raises for whatever config.json alone rules out, before any weights are downloaded or read."""
     architecture_of(Config(config, source))
 
 
-def write_folder(source: Path, output: Path, form: Form) -> None:
+def write_folder(source: Path, output: Path, target: ConversionTarget) -> None:
     """Converts the checkpoint in `source` into the empty folder `output`."""
     architecture = architecture_of(Config(read_json(source / "config.json"), source))
-    form.check_roles(architecture.ROLES)
-    pipeline = len(architecture.ROLES) > 1
+    target.check_roles(architecture.ROLES)
+    is_pipeline = len(architecture.ROLES) > 1
     _check_tokenizer(source)
-    for name in (*TEXT_FILES, *(PIPELINE_FILES if pipeline else ())):
-        if (source / name).exists():
-            if name.endswith(".json"):
-                read_json(source / name)  # so that damage is reported in the user's file, not in our copy
-            (output / name).write_bytes(read_text(source / name).encode())
+    _copy_text_files(source, output, TEXT_FILES)
+    if is_pipeline:
+        _copy_text_files(source, output, PIPELINE_FILES)
     tokens = _special_tokens(source, architecture)
     checkpoint = Checkpoint(source, architecture.renames)
-    conversion = Conversion(checkpoint, output, form)
+    conversion = Conversion(checkpoint, output, target)
     architecture.write(conversion)
     if unread := checkpoint.unread(architecture.unused):
         raise architecture.config.unsupported(f"the tensor {unread[0]}, for which its config.json has no place")
     write_json(output / "genai_config.json", _genai_config(architecture, conversion, tokens))
-    facts: dict[str, Any] = {"format": FORMAT_VERSION, "precision": form.of("decoder").precision}
-    facts |= {"device": form.device, "checkpoint": checkpoint.digest}
-    if pipeline or any(conversion.kept.values()):
+    facts: dict[str, Any] = {
+        "format": FORMAT_VERSION,
+        "precision": target.of("decoder").precision,
+        "device": target.device,
+        "checkpoint": checkpoint.digest,
+    }
+    if is_pipeline or any(conversion.kept.values()):
         facts["stages"] = {
-            role: {"precision": form.of(role).precision, "kept": kept} for role, kept in conversion.kept.items()
+            role: {"precision": target.of(role).precision, "kept": kept} for role, kept in conversion.kept.items()
         }
     write_json(output / FORMAT_FILE, facts)
 
 
+def _copy_text_files(source: Path, output: Path, names: tuple[str, ...]) -> None:
+    """Copies those that exist, as UTF-8."""
+    for name in names:
+        if not (source / name).exists():
+            continue
+        if name.endswith(".json"):
+            read_json(source / name)  # so that damage is reported in the user's file, not in our copy
+        (output / name).write_bytes(read_text(source / name).encode())
+
+
 def _check_tokenizer(source: Path) -> None:
-    """Before the weights, which take long, and which are of no use without it."""
+    """Fails early: converting the weights takes long, and they are of no use without a tokenizer."""
     path = source / "tokenizer.json"
     if not path.exists():
         raise no_tokenizer(source)

@@ -48,7 +48,7 @@ def no_tokenizer(source: object) -> ModelError:
 
 
 def log_kept(folder: Path) -> None:
-    """Says which matrices of a conversion that this release made are not in their stage's precision."""
+    """Logs the matrices that were kept in a higher precision than their stage. This release made the folder."""
     for role, stage in read_json(folder / FORMAT_FILE).get("stages", {}).items():
         if kept := ", ".join(f"{name} in {precision}" for name, precision in stage["kept"].items()):
             logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", stage["precision"], role, kept)
@@ -62,10 +62,13 @@ def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
     ends: list[int] = []
     for settings in (config, read_json(folder / "generation_config.json", optional=True)):
         value = settings.get("eos_token_id")
-        ids = [] if value is None else value if isinstance(value, list) else [value]
+        if value is None:
+            continue
+        ids = value if isinstance(value, list) else [value]
         if not all(type(token) is int for token in ids):
             raise damaged(folder, f"eos_token_id must be an id or a list of ids, not {value!r}")
         ends += ids
-    if not ends and isinstance(text := config.get("text_config"), dict):
-        return end_tokens(folder, text)
+    text_config = config.get("text_config")
+    if not ends and isinstance(text_config, dict):
+        return end_tokens(folder, text_config)
     return list(dict.fromkeys(ends))

@@ -1,4 +1,4 @@
-"""Which types a graph gets, for a precision and a device."""
+"""The precision and device that a checkpoint is converted for, and the types that follow from them."""
 
 import re
 from collections.abc import Mapping
@@ -27,16 +27,16 @@ _FLOATS = {
 
 
 @dataclass(frozen=True)
-class Form:
-    precision: str
-    device: str
-    stages: tuple[tuple[str, str], ...] = ()  # the roles that were given a precision of their own
+class ConversionTarget:
+    precision: str  # of the weights
+    device: str  # its kind, without a number
+    stages: tuple[tuple[str, str], ...] = ()  # (role, precision) for the stages that were given their own
 
-    def of(self, role: str) -> "Form":
-        """One stage's form. Unless it was given its own, the embedding has the decoder's."""
+    def of(self, role: str) -> "ConversionTarget":
+        """One stage's target. Unless it was given its own, the embedding has the decoder's."""
         asked = dict(self.stages)
         fallback = asked.get("decoder", self.precision) if role == "embedding" else self.precision
-        return Form(asked.get(role, fallback), self.device)
+        return ConversionTarget(asked.get(role, fallback), self.device)
 
     def check_roles(self, roles: tuple[str, ...]) -> None:
         if absent := [role for role, _ in self.stages if role not in roles]:
@@ -48,6 +48,7 @@ class Form:
 
     @property
     def floats(self) -> np.dtype[Any]:
+        """The type of the activations, and of the weights that are not quantized."""
         import ml_dtypes  # noqa: F401 (teaches NumPy the name bfloat16)
 
         return np.dtype(_FLOATS[self.device][self.precision])
@@ -58,7 +59,7 @@ class Form:
 
     @property
     def accuracy_level(self) -> int:
-        """Level 4 rounds activations to int8, without which the CPU is many times slower. GPUs do without."""
+        """MatMulNBits' attribute. Level 4 rounds activations to int8, without which the CPU is many times slower."""
         return 4 if self.device == "cpu" else 0
 
 
@@ -67,13 +68,15 @@ def precision_for(precision: Precision, role: str) -> str | None:
     return precision.get(role) if isinstance(precision, Mapping) else precision
 
 
-def form_for(precision: Precision, device: str) -> Form:
-    kind = arguments.choice("device", re.sub(r":\d+$", "", device) if isinstance(device, str) else device, _FLOATS)
+def form_for(precision: Precision, device: str) -> ConversionTarget:
+    """Checks the `precision` and `device` arguments of a conversion."""
+    unnumbered = re.sub(r":\d+$", "", device) if isinstance(device, str) else device
+    kind = arguments.choice("device", unnumbered, _FLOATS)
     if isinstance(precision, Mapping):
         roles = sorted(arguments.choice("A stage in precision", role, _ROLES) for role in precision)
         stages = ((role, form_for(precision[role], device).precision) for role in roles if precision[role] is not None)
-        return Form(DEFAULT_PRECISION, kind, tuple(stages))
+        return ConversionTarget(DEFAULT_PRECISION, kind, tuple(stages))
     precision = arguments.choice("precision", DEFAULT_PRECISION if precision is None else precision, PRECISIONS)
     if precision not in _FLOATS[kind]:
         raise DeviceError(f"onnxruntime has no {precision} operators on {kind}. Use {', '.join(_FLOATS[kind])}.")
-    return Form(precision, kind)
+    return ConversionTarget(precision, kind)

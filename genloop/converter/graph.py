@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from genloop.converter.forms import Form
+from genloop.converter.forms import ConversionTarget
 from genloop.errors import ModelError
 from genloop.graph.quantize import BLOCK, quantize
 from genloop.graph.weights import WeightFile
@@ -24,20 +24,20 @@ _SLAB = 1 << 22  # numbers of a float matrix that are converted at a time
 
 
 @dataclass(frozen=True)
-class Matrix:
+class StoredMatrix:
     """A stored `[rows, columns]` weight: transposed floats, or codes and scales."""
 
     rows: int
     columns: int
-    bits: int | None
+    bits: int | None  # None for floats
     tensors: tuple[ir.Value, ...]
 
 
 class Graph:
-    def __init__(self, role: str, weights: WeightFile, form: Form) -> None:
-        self.form = form
-        self.type = ir.DataType.from_numpy(form.floats)
-        self.kept: dict[str, str] = {}  # the matrices that are not in the form's precision, and what they are in
+    def __init__(self, role: str, weights: WeightFile, target: ConversionTarget) -> None:
+        self.target = target
+        self.type = ir.DataType.from_numpy(target.floats)
+        self.kept: dict[str, str] = {}  # the matrices that are not in the target's precision, and what they are in
         self._weights = weights
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, "com.microsoft": 1}, name=role)
 
@@ -52,7 +52,9 @@ class Graph:
         """`value` is in the graph's float type, and is cast if another `dtype` is wanted."""
         if dtype not in (None, self.type):
             value = self.op("Cast", value, to=dtype)
-        value.name, value.dtype, value.shape = name, dtype or self.type, ir.Shape(shape)
+        value.name = name
+        value.dtype = dtype or self.type
+        value.shape = ir.Shape(shape)
         self._graph.outputs.append(value)
 
     def node(self, kind: str, inputs: list[ir.Value | None], outputs: int, **attributes: Any) -> list[ir.Value]:
@@ -87,27 +89,30 @@ class Graph:
         return self._register(name, self._weights.add_slabs(name, self.type, array.shape, slabs))
 
     def rounded(self, array: Any) -> NDArray[Any]:
+        """`array` in the graph's float type, which must be able to hold it."""
         with np.errstate(over="ignore"):
-            floats = np.asarray(array).astype(self.form.floats, "C")
+            floats = np.asarray(array).astype(self.target.floats, "C")
         if not np.isfinite(floats).all():
-            raise ModelError(f"A weight is too large for {self.form.floats}. Convert to bf16 or fp32.")
+            raise ModelError(f"A weight is too large for {self.target.floats}. Convert to bf16 or fp32.")
         return floats
 
-    def matrix(self, name: str, weight: NDArray[Any], bits: int | None) -> Matrix:
+    def matrix(self, name: str, weight: NDArray[Any], bits: int | None) -> StoredMatrix:
+        """Stores `weight`, `[outputs, inputs]`, quantized to `bits` or as floats."""
         rows, columns = weight.shape
-        if bits != self.form.bits:
-            self.kept[name] = f"int{bits}" if bits else self.form.float_precision
+        if bits != self.target.bits:
+            self.kept[name] = f"int{bits}" if bits else self.target.float_precision
         if bits is None:
-            return Matrix(rows, columns, None, (self.floats(f"{name}.weight", weight.T),))
+            return StoredMatrix(rows, columns, None, (self.floats(f"{name}.weight", weight.T),))
         packed = quantize(weight, bits)
         tensors = self.constant(f"{name}.codes", packed.codes), self.floats(f"{name}.scales", packed.scales)
-        return Matrix(rows, columns, bits, tensors)
+        return StoredMatrix(rows, columns, bits, tensors)
 
-    def multiply(self, x: ir.Value, matrix: Matrix) -> ir.Value:
+    def multiply(self, x: ir.Value, matrix: StoredMatrix) -> ir.Value:
+        """From `[..., columns]` to `[..., rows]`."""
         if matrix.bits is None:
             return self.op("MatMul", x, *matrix.tensors)
         shape = {"N": matrix.rows, "K": matrix.columns, "bits": matrix.bits, "block_size": BLOCK}
-        return self.op("MatMulNBits", x, *matrix.tensors, accuracy_level=self.form.accuracy_level, **shape)
+        return self.op("MatMulNBits", x, *matrix.tensors, accuracy_level=self.target.accuracy_level, **shape)
 
     def _register(self, name: str, tensor: ir.TensorProtocol) -> ir.Value:
         self._graph.register_initializer(ir.val(name, const_value=tensor))

@@ -11,12 +11,13 @@ from genloop.converter.config import Config
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]
-    long: tuple[float, ...] = ()  # for every position, once there are more than `threshold` tokens
+    frequencies: tuple[float, ...]  # radians per position, for each pair of features
+    long: tuple[float, ...] = ()  # replace `frequencies` at every position, once past `threshold` tokens
     threshold: int = 0
     amplitude: float = 1
 
     def tables(self, positions: int, long: bool = False) -> dict[str, NDArray[np.float32]]:
+        """Cosines and sines, `[positions, pairs]`."""
         frequencies = np.array(self.long if long else self.frequencies, np.float32)
         angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)  # float32, as in transformers
         return {"cos": np.cos(angles) * np.float32(self.amplitude), "sin": np.sin(angles) * np.float32(self.amplitude)}
@@ -26,7 +27,8 @@ def rope_settings(config: Config) -> Config:
     """transformers 5 keeps everything in rope_parameters. Before, some of it lay beside rope_scaling."""
     beside = {key: config.number(key) for key in ("rope_theta", "partial_rotary_factor") if config.get(key) is not None}
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters").with_defaults(beside)
-    if (original := config.get("original_max_position_embeddings")) is not None:
+    original = config.get("original_max_position_embeddings")
+    if original is not None:
         return rope.with_values({"original_max_position_embeddings": original})
     return rope
 
@@ -45,7 +47,8 @@ def read_rope(settings: Config, head_dim: int, context: int, partial: bool = Fal
         raise settings.unsupported(f"partial_rotary_factor {fraction} on heads of size {head_dim}")
     exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
     periods = (settings.number("rope_theta", 10000) ** exponents.astype(float)).astype(np.float32)
-    base, kind = 1 / periods, rope_type(settings)
+    base = 1 / periods
+    kind = rope_type(settings)
     if kind == "default":
         return Rope(tuple(base))
     if kind not in ("linear", "llama3", "longrope"):
@@ -57,18 +60,20 @@ def read_rope(settings: Config, head_dim: int, context: int, partial: bool = Fal
     if kind == "linear":
         return Rope(tuple(base / np.float32(factor)))
     # Waves that turn often within the original context are kept, slow ones are stretched, the rest are blended.
-    low, high = settings.number("low_freq_factor"), settings.number("high_freq_factor")
+    low = settings.number("low_freq_factor")
+    high = settings.number("high_freq_factor")
     if low >= high:
         raise settings.damaged("the rope's low_freq_factor must be below its high_freq_factor")
-    kept = np.clip((original / (2 * math.pi / base) - low) / (high - low), 0, 1)
+    wavelengths = 2 * math.pi / base
+    kept = np.clip((original / wavelengths - low) / (high - low), 0, 1)
     return Rope(tuple((1 - kept) * base / factor + kept * base))
 
 
 def _long_rope(settings: Config, periods: NDArray[np.float32], original: int, context: int) -> Rope:
     def stretched(key: str) -> tuple[float, ...]:
         factors = settings.get(key)
-        sound = isinstance(factors, list) and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)
-        if not sound or len(factors) != len(periods):
+        is_valid = isinstance(factors, list) and all(type(f) in (int, float) and 0 < f < math.inf for f in factors)
+        if not is_valid or len(factors) != len(periods):
             raise settings.damaged(f"the rope's {key} must be a list of {len(periods)} positive numbers")
         return tuple(1 / (np.array(factors, np.float32) * periods))
 

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from genloop.converter.config import Config
 from genloop.converter.format import MAX_LAYERS
-from genloop.converter.layers import Layers, Stream, activation
+from genloop.converter.layers import Layers, ResidualStream, activation
 
 TOWER = "vision_model"  # the module's name
 _SIZES = {
@@ -24,13 +24,16 @@ CLIP = _SIZES | {"patch_size": 32, "hidden_act": "quick_gelu", "layer_norm_eps":
 
 class Tower:
     def __init__(self, config: Config, class_token: bool = False) -> None:
-        self.width, self.depth = config.size("hidden_size"), config.size("num_hidden_layers")
-        self._pixels, self._patch = config.size("image_size"), config.size("patch_size")
+        self.width = config.size("hidden_size")
+        self.depth = config.size("num_hidden_layers")
+        self._pixels = config.size("image_size")
+        self._patch = config.size("patch_size")
         self.side = self._pixels // self._patch  # in patches
-        self.rows = self.side**2 + class_token
+        self.rows = self.side**2 + int(class_token)
         self._class_token = class_token
-        self._heads = self.width // config.share("hidden_size", "num_attention_heads")
-        self._inner, self._epsilon = config.size("intermediate_size"), config.number("layer_norm_eps")
+        self._heads = self.width // config.quotient("hidden_size", "num_attention_heads")
+        self._inner = config.size("intermediate_size")
+        self._epsilon = config.number("layer_norm_eps")
         self._activation = activation(config, "hidden_act")
         config.refuse("is_causal")
         if config.size("num_channels") != 3:
@@ -49,7 +52,8 @@ class Tower:
 
     def states(self, layers: Layers, depths: Collection[int]) -> dict[int, ir.Value]:
         """The residual stream after each of these numbers of layers. Deeper layers are left out."""
-        stream, states = self._start(layers), {}
+        stream = self._start(layers)
+        states = {}
         for depth in layers.each(max(depths) + 1):
             if depth:
                 self._layer(layers, stream, depth - 1)
@@ -57,28 +61,31 @@ class Tower:
                 states[depth] = stream.total()
         return states
 
-    def _start(self, layers: Layers) -> Stream:
+    def _start(self, layers: Layers) -> ResidualStream:
         """Cuts the picture into patches, so that their convolution is a matmul."""
-        name, side, patch = f"{TOWER}.embeddings", self.side, self._patch
+        name = f"{TOWER}.embeddings"
+        side = self.side
+        patch = self._patch
         x = layers.input("pixel_values", layers.type, "tiles", 3, self._pixels, self._pixels)
         if self._pixels % patch:
             x = layers.slice(layers.slice(x, 2, 0, side * patch), 3, 0, side * patch)
-        x = layers.op("Transpose", layers.reshape(x, 0, 3, side, patch, side, patch), perm=[0, 2, 4, 1, 3, 5])
+        x = layers.reshape(x, 0, 3, side, patch, side, patch)
+        x = layers.op("Transpose", x, perm=[0, 2, 4, 1, 3, 5])  # [tiles, side, side, 3, patch, patch]
         kernel = layers.read(f"{name}.patch_embedding.weight", self.width, 3, patch, patch).reshape(self.width, -1)
-        # Not quantized, which would round the pixels too.
+        # The kernel is not quantized, since a quantized matmul would round the pixels too.
         x = layers.multiply(layers.reshape(x, 0, side**2, -1), layers.matrix(f"{name}.patch_embedding", kernel, None))
         offsets = layers.read(f"{name}.position_embedding.weight", self.rows, self.width).astype(np.float32)
-        if self._class_token:  # a row of zeros, whose offset is the token
+        if self._class_token:  # prepends a row of zeros, to which `offsets` adds the token
             x = layers.op("Pad", x, layers.integers(0, 1, 0, 0, 0, 0))
             offsets[0] += layers.read(f"{name}.class_embedding", self.width).astype(np.float32)
         else:
             offsets += layers.read(f"{name}.patch_embedding.bias", self.width).astype(np.float32)
         x = layers.op("Add", x, layers.floats(f"{name}.offsets", offsets))
         if self._class_token:
-            x = Stream(layers, x, self.width, self._epsilon).layer_norm(f"{TOWER}.pre_layrnorm")
-        return Stream(layers, x, self.width, self._epsilon)
+            x = ResidualStream(layers, x, self.width, self._epsilon).layer_norm(f"{TOWER}.pre_layrnorm")
+        return ResidualStream(layers, x, self.width, self._epsilon)
 
-    def _layer(self, layers: Layers, stream: Stream, index: int) -> None:
+    def _layer(self, layers: Layers, stream: ResidualStream, index: int) -> None:
         layer = f"{TOWER}.encoder.layers.{index}"
         x = stream.layer_norm(f"{layer}.layer_norm1")
         stream.add(layers.full_attention(f"{layer}.self_attn", x, self.width, self._heads))

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 
 from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES, log_kept
-from genloop.converter.forms import Form, form_for
+from genloop.converter.forms import ConversionTarget, form_for
 from genloop.errors import InputError
 from genloop.loading.layouts import genai
 from genloop.loading.layouts.wanted import Wanted
@@ -34,7 +34,7 @@ def converted(checkpoint: Path, wanted: Wanted) -> Manifest:
     return dataclasses.replace(genai.read(lease.path, {}), lease=lease)
 
 
-def _write(checkpoint: Path, folder: Path, form: Form) -> None:
+def _write(checkpoint: Path, folder: Path, form: ConversionTarget) -> None:
     from genloop.converter.folder import write_folder
 
     for name in _OPTIONAL:
@@ -55,7 +55,7 @@ def require_free(target: Path) -> None:
             )
 
 
-def write_conversion(checkpoint: Path, target: Path, form: Form) -> None:
+def write_conversion(checkpoint: Path, target: Path, form: ConversionTarget) -> None:
     """An existing folder is filled, not replaced: it may be the working folder, or a mount."""
     target = Path(os.path.realpath(target))
     with contextlib.ExitStack() as stack:

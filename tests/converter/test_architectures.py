@@ -15,7 +15,7 @@ from genloop.converter import graph
 from genloop.converter.architectures import ARCHITECTURES
 from genloop.converter.architectures.llama import Llama
 from genloop.converter.folder import check_convertible
-from genloop.converter.forms import Form
+from genloop.converter.forms import ConversionTarget
 from genloop.graph import quantize
 from genloop.graph.weights import WeightFile
 from genloop.loading.sources import find_manifest
@@ -124,7 +124,7 @@ def test_a_subclass_of_llama_can_offset_every_gain(tmp_path, monkeypatch):
 
 def test_two_constants_cannot_share_a_name(tmp_path):
     with (tmp_path / "data").open("wb") as file:
-        built = graph.Graph("decoder", WeightFile(file), Form("fp32", "cpu"))
+        built = graph.Graph("decoder", WeightFile(file), ConversionTarget("fp32", "cpu"))
         built.floats("scale", 2)
         with pytest.raises(ValueError, match="'scale'"):
             built.floats("scale", 3)

@@ -1,17 +1,17 @@
 """One file for each architecture. Text models are listed in text.py, and pipelines here, by their `model_type`."""
 
 from genloop.converter.architectures.base import Architecture
-from genloop.converter.architectures.idefics3 import Idefics3
-from genloop.converter.architectures.llava import Llava
+from genloop.converter.architectures.idefics3 import Idefics3Model
+from genloop.converter.architectures.llava import LlavaModel
 from genloop.converter.architectures.text import TEXT_MODELS, choose
 from genloop.converter.architectures.whisper import Whisper
 from genloop.converter.config import Config
 
 ARCHITECTURES: dict[str, type[Architecture]] = {
     **TEXT_MODELS,
-    "idefics3": Idefics3,
-    "smolvlm": Idefics3,
-    "llava": Llava,
+    "idefics3": Idefics3Model,
+    "smolvlm": Idefics3Model,
+    "llava": LlavaModel,
     "whisper": Whisper,
 }
 

@@ -8,13 +8,13 @@ import onnx_ir as ir
 
 from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
-from genloop.converter.decoder import TOKENS, Decoder, Dimensions
+from genloop.converter.decoder import TOKENS, DecoderBuilder, Dimensions
 from genloop.converter.format import WEIGHTS, WEIGHTS_INDEX
 from genloop.converter.layers import Layers
 
 
 class Architecture(ABC):
-    """Making one reads only the config, and refuses whatever in it cannot be converted."""
+    """The constructor reads only the config, and refuses whatever in it cannot be converted."""
 
     DEFAULTS: ClassVar[Mapping[str, Any]] = {}  # transformers' own, for the settings that matter here
     ALIASES: ClassVar[Mapping[str, str]] = {}  # other names that transformers takes for a setting, and prefers
@@ -33,8 +33,9 @@ class Architecture(ABC):
         config.refuse("per_layer_config")
         if config.get("transformers_weights") not in (None, WEIGHTS, WEIGHTS_INDEX):
             raise config.unsupported("a file of weights with a name of its own (transformers_weights)")
-        causal = config.get("is_causal")  # which transformers imposes on every attention, an encoder's too
-        if causal is not None and not (causal and self.ROLES == ("decoder",)):
+        causal = config.get("is_causal")  # transformers applies it to every attention, an encoder's too
+        changes_nothing = causal is None or (causal and self.ROLES == ("decoder",))
+        if not changes_nothing:
             raise config.unsupported("attention in another direction than the architecture's (is_causal)")
 
     @abstractmethod
@@ -42,7 +43,7 @@ class Architecture(ABC):
         """Builds one stage for each role."""
 
     def special_tokens(self) -> dict[str, Any]:
-        """Under their names in genai_config.json."""
+        """The special tokens' ids, under their names in genai_config.json."""
         return {key: self.config.get(key) for key in ("bos_token_id", "pad_token_id", "eos_token_id")}
 
 
@@ -64,10 +65,10 @@ class TextModel(Architecture):
 
     def decode(self, layers: Layers, x: ir.Value, tied: bool = False) -> None:
         """From embedded tokens to logits. `tied` ties the head even if this config does not."""
-        decoder = Decoder(layers, self.dims)
+        decoder = DecoderBuilder(layers, self.dims)
         tied = tied or self.config.get("tie_word_embeddings")
         decoder.finish(self.body(layers, decoder, x), "lm_head", self.EMBEDDING if tied else None)
 
     @abstractmethod
-    def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
+    def body(self, layers: Layers, decoder: DecoderBuilder, x: ir.Value) -> ir.Value:
         """From embedded tokens to what the head reads."""

@@ -5,8 +5,8 @@ import onnx_ir as ir
 from genloop.converter.architectures.llama import FULL, SLIDING, Llama
 from genloop.converter.architectures.qwen3 import normed_qkv
 from genloop.converter.config import Config
-from genloop.converter.decoder import Decoder
-from genloop.converter.layers import Layers, Stream
+from genloop.converter.decoder import DecoderBuilder
+from genloop.converter.layers import Layers, ResidualStream
 from genloop.converter.rope import Rope, read_rope
 
 
@@ -44,7 +44,8 @@ class Gemma3(Llama):
         return [SLIDING if (index + 1) % period else FULL for index in range(self.dims.layers)]
 
     def rope(self, kind: str) -> Rope:
-        config, by_kind = self.config, self.config.section("rope_parameters")
+        config = self.config
+        by_kind = config.section("rope_parameters")
         if by_kind.values.keys() - {FULL, SLIDING}:
             raise config.damaged(f"rope_parameters must have the sections {FULL} and {SLIDING}, and nothing else")
         settings = by_kind.section(kind)
@@ -58,7 +59,7 @@ class Gemma3(Llama):
     def embed(self, layers: Layers) -> ir.Value:
         return layers.op("Mul", super().embed(layers), layers.floats("embed.scale", self.dims.hidden**0.5))
 
-    def layer(self, layers: Layers, decoder: Decoder, stream: Stream, index: int) -> None:
+    def layer(self, layers: Layers, decoder: DecoderBuilder, stream: ResidualStream, index: int) -> None:
         layer = f"model.layers.{index}"
 
         def add(norm: str, update: ir.Value) -> None:

@@ -4,8 +4,8 @@ import onnx_ir as ir
 
 from genloop.converter.architectures.base import TextModel
 from genloop.converter.config import Config
-from genloop.converter.decoder import Decoder, Dimensions
-from genloop.converter.layers import Layers, Stream, activation
+from genloop.converter.decoder import DecoderBuilder, Dimensions
+from genloop.converter.layers import Layers, ResidualStream, activation
 
 
 class GPT2(TextModel):
@@ -27,7 +27,8 @@ class GPT2(TextModel):
         "num_hidden_layers": "n_layer",
     }
     GENAI_TYPE = "decoder"  # to onnxruntime-genai, "gpt2" is an older kind of graph
-    BODY, EMBEDDING = "transformer", "transformer.wte"
+    BODY = "transformer"
+    EMBEDDING = "transformer.wte"
     renames = {r"(?=(wte|wpe|h|ln_f)\.)": "transformer."}
     unused = r"\.attn\.(masked_)?bias$"  # the causal mask
 
@@ -35,26 +36,29 @@ class GPT2(TextModel):
         super().__init__(config)
         config = self.config
         config.refuse("add_cross_attention")
-        heads, hidden = config.size("n_head"), config.size("n_embd")
+        heads = config.size("n_head")
+        hidden = config.size("n_embd")
         self.dims = Dimensions(
             vocab=config.size("vocab_size"),
             hidden=hidden,
             layers=config.size("n_layer"),
             heads=heads,
             kv_heads=heads,
-            head_dim=config.share("n_embd", "n_head"),
+            head_dim=config.quotient("n_embd", "n_head"),
             context=config.size("n_positions"),
         ).checked(config)
-        self._inner, self._epsilon = config.size("n_inner", 4 * hidden), config.number("layer_norm_epsilon")
+        self._inner = config.size("n_inner", 4 * hidden)
+        self._epsilon = config.number("layer_norm_epsilon")
         self._activation = activation(config, "activation_function")
 
-    def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
+    def body(self, layers: Layers, decoder: DecoderBuilder, x: ir.Value) -> ir.Value:
         def linear(name: str, x: ir.Value, rows: int, columns: int) -> ir.Value:
-            weight, bias = layers.read(f"{name}.weight", columns, rows), layers.read(f"{name}.bias", rows)
+            weight = layers.read(f"{name}.weight", columns, rows)
+            bias = layers.read(f"{name}.bias", rows)
             return layers.affine(name, x, weight.T, bias)
 
         hidden = self.dims.hidden
-        stream = Stream(layers, decoder.add_positions("transformer.wpe", x), hidden, self._epsilon)
+        stream = ResidualStream(layers, decoder.add_positions("transformer.wpe", x), hidden, self._epsilon)
         for index in layers.each(self.dims.layers):
             layer = f"transformer.h.{index}"
             qkv = linear(f"{layer}.attn.c_attn", stream.layer_norm(f"{layer}.ln_1"), 3 * hidden, hidden)

@@ -7,11 +7,13 @@ import onnx_ir as ir
 
 from genloop.converter.architectures.base import TextModel
 from genloop.converter.config import Config
-from genloop.converter.decoder import Decoder, Dimensions
-from genloop.converter.layers import Layers, Stream, activation
+from genloop.converter.decoder import DecoderBuilder, Dimensions
+from genloop.converter.layers import Layers, ResidualStream, activation
 from genloop.converter.rope import Rope, read_rope, rope_settings
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+# The kinds of layer, as a config's layer_types names them.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
 class Llama(TextModel):
@@ -33,7 +35,8 @@ class Llama(TextModel):
         super().__init__(config)
         config = self.config
         config.refuse("rope_interleaved")
-        hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
+        hidden = config.size("hidden_size")
+        heads = config.size("num_attention_heads")
         self.dims = Dimensions(
             vocab=config.size("vocab_size"),
             hidden=hidden,
@@ -43,8 +46,10 @@ class Llama(TextModel):
             head_dim=config.size("head_dim", hidden // heads),
             context=config.size("max_position_embeddings", self.DEFAULTS["max_position_embeddings"]),
         ).checked(config)
-        self.queries, self.keys = heads * self.dims.head_dim, self.dims.kv_heads * self.dims.head_dim
-        self.inner, self.epsilon = config.size("intermediate_size"), config.number("rms_norm_eps")
+        self.query_width = heads * self.dims.head_dim
+        self.kv_width = self.dims.kv_heads * self.dims.head_dim
+        self.inner = config.size("intermediate_size")
+        self.epsilon = config.number("rms_norm_eps")
         self.activation = activation(config, self.ACTIVATION)
         self.scale: float = self.dims.head_dim**-0.5
         self.qkv_bias = self.output_bias = bool(config.get("attention_bias"))
@@ -70,27 +75,30 @@ class Llama(TextModel):
     def rope(self, kind: str) -> Rope:
         return read_rope(rope_settings(self.config), self.dims.head_dim, self.dims.context)
 
-    def stream(self, layers: Layers, x: ir.Value, width: int) -> Stream:
-        return Stream(layers, x, width, self.epsilon, self.GAIN_OFFSET)
+    def stream(self, layers: Layers, x: ir.Value, width: int) -> ResidualStream:
+        return ResidualStream(layers, x, width, self.epsilon, self.GAIN_OFFSET)
 
-    def body(self, layers: Layers, decoder: Decoder, x: ir.Value) -> ir.Value:
+    def body(self, layers: Layers, decoder: DecoderBuilder, x: ir.Value) -> ir.Value:
         stream = self.stream(layers, x, self.dims.hidden)
         for index in layers.each(self.dims.layers):
             self.layer(layers, decoder, stream, index)
         return stream.rms_norm("model.norm")
 
-    def layer(self, layers: Layers, decoder: Decoder, stream: Stream, index: int) -> None:
+    def layer(self, layers: Layers, decoder: DecoderBuilder, stream: ResidualStream, index: int) -> None:
         layer = f"model.layers.{index}"
-        stream.add(self.attention(layers, decoder, index, stream.rms_norm(f"{layer}.input_layernorm")))
-        stream.add(self.mlp(layers, f"{layer}.mlp", stream.rms_norm(f"{layer}.post_attention_layernorm")))
+        x = stream.rms_norm(f"{layer}.input_layernorm")
+        stream.add(self.attention(layers, decoder, index, x))
+        x = stream.rms_norm(f"{layer}.post_attention_layernorm")
+        stream.add(self.mlp(layers, f"{layer}.mlp", x))
 
-    def attention(self, layers: Layers, decoder: Decoder, index: int, x: ir.Value) -> ir.Value:
-        name, kind = f"model.layers.{index}.self_attn", self.kinds[index]
+    def attention(self, layers: Layers, decoder: DecoderBuilder, index: int, x: ir.Value) -> ir.Value:
+        name = f"model.layers.{index}.self_attn"
+        kind = self.kinds[index]
         x = decoder.attention(index, self.qkv(layers, name, x), self.scale, self.ropes[kind], self.windows.get(kind))
-        return layers.linear(f"{name}.o_proj", x, self.dims.hidden, self.queries, self.output_bias)
+        return layers.linear(f"{name}.o_proj", x, self.dims.hidden, self.query_width, self.output_bias)
 
     def qkv(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
-        parts = {"q_proj": self.queries, "k_proj": self.keys, "v_proj": self.keys}
+        parts = {"q_proj": self.query_width, "k_proj": self.kv_width, "v_proj": self.kv_width}
         return [layers.joined(name, x, self.dims.hidden, parts if self.qkv_bias else (), **parts)]
 
     def mlp(self, layers: Layers, name: str, x: ir.Value) -> ir.Value:
@@ -99,5 +107,6 @@ class Llama(TextModel):
         return layers.linear(f"{name}.down_proj", x, self.dims.hidden, self.inner, self.mlp_bias)
 
     def gate_and_up(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
-        names = f"{name}.gate_proj", f"{name}.up_proj"
-        return [layers.linear(name, x, self.inner, self.dims.hidden, self.mlp_bias) for name in names]
+        gate = layers.linear(f"{name}.gate_proj", x, self.inner, self.dims.hidden, self.mlp_bias)
+        up = layers.linear(f"{name}.up_proj", x, self.inner, self.dims.hidden, self.mlp_bias)
+        return [gate, up]

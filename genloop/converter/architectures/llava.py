@@ -11,7 +11,7 @@ from genloop.converter.towers import CLIP, SIGLIP, TOWER, Tower
 _TOWERS = {"clip_vision_model": CLIP, "siglip_vision_model": SIGLIP}
 
 
-class Llava(VisionModel):
+class LlavaModel(VisionModel):
     DEFAULTS = {
         "image_token_index": 32000,
         "projector_hidden_act": "gelu",
@@ -40,7 +40,8 @@ class Llava(VisionModel):
         strategy = config.get("vision_feature_select_strategy")
         if strategy not in ("default", "full"):
             raise config.unsupported(f"the vision_feature_select_strategy {strategy!r}")
-        self.rows = self._tower.rows - (strategy == "default")
+        drops_first_row = strategy == "default"
+        self.rows = self._tower.rows - 1 if drops_first_row else self._tower.rows
         self._depths = self._chosen_depths()
         self.renames = {
             r"(model\.)?language_model\.lm_head\.": "lm_head.",
@@ -49,10 +50,13 @@ class Llava(VisionModel):
             r"model\.multi_modal_projector\.": "multi_modal_projector.",
         }
         deeper = [rf"encoder\.layers\.{index}" for index in range(max(self._depths), self._tower.depth)]
-        self.unused += rf"|^{TOWER}\.({'|'.join([*deeper, 'post_layernorm', 'head'])})\.|\.position_ids$"
+        unused_modules = "|".join([*deeper, "post_layernorm", "head"])
+        self.unused += rf"|^{TOWER}\.({unused_modules})\.|\.position_ids$"
 
     def features(self, layers: Layers) -> ir.Value:
-        tower, hidden, bias = self._tower, self.dims.hidden, bool(self.config.get("multimodal_projector_bias"))
+        tower = self._tower
+        hidden = self.dims.hidden
+        bias = bool(self.config.get("multimodal_projector_bias"))
         states = tower.states(layers, self._depths)
         chosen = [states[depth] for depth in self._depths]
         x = layers.op("Concat", *chosen, axis=-1) if len(chosen) > 1 else chosen[0]
@@ -64,7 +68,8 @@ class Llava(VisionModel):
 
     def _chosen_depths(self) -> list[int]:
         """vision_feature_layer indexes the tower's input, followed by each layer's output."""
-        chosen, count = self.config.get("vision_feature_layer"), self._tower.depth + 1
+        chosen = self.config.get("vision_feature_layer")
+        count = self._tower.depth + 1
         indices = chosen if isinstance(chosen, list) else [chosen]
         if not indices or not all(type(index) is int and -count <= index < count for index in indices):
             raise self.config.damaged(f"vision_feature_layer {chosen!r} names none of the tower's {count} states")

@@ -20,4 +20,7 @@ class Mistral(Llama):
     def layer_kinds(self) -> list[str]:
         # transformers heeds layer_types only at the top of a config, and not in a pipeline's text_config.
         listed = None if self.config.prefix else self.listed_kinds()
-        return listed or [FULL if self.config.get("sliding_window") is None else SLIDING] * self.dims.layers
+        if listed:
+            return listed
+        kind = FULL if self.config.get("sliding_window") is None else SLIDING
+        return [kind] * self.dims.layers

@@ -28,12 +28,14 @@ class Phi3(Llama):
 
     def rope(self, kind: str) -> Rope:
         settings = rope_settings(self.config)
-        if rope_type(settings) in ("su", "yarn"):  # what the first releases called it
+        if rope_type(settings) in ("su", "yarn"):  # the first releases' names for longrope
             settings = settings.with_values({"rope_type": "longrope"})
         return read_rope(settings, self.dims.head_dim, self.dims.context, partial=True)
 
     def qkv(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
-        return [layers.linear(f"{name}.qkv_proj", x, self.queries + 2 * self.keys, self.dims.hidden, bias=False)]
+        return [
+            layers.linear(f"{name}.qkv_proj", x, self.query_width + 2 * self.kv_width, self.dims.hidden, bias=False)
+        ]
 
     def gate_and_up(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
         both = layers.read(f"{name}.gate_up_proj.weight", 2 * self.inner, self.dims.hidden)

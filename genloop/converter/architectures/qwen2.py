@@ -18,13 +18,15 @@ class Qwen2(Llama):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         config.refuse("mlp_bias")
-        self.qkv_bias, self.output_bias = True, False
+        self.qkv_bias = True
+        self.output_bias = False
 
     def layer_kinds(self) -> list[str]:
-        config, listed = self.config, self.listed_kinds()
+        config = self.config
+        listed = self.listed_kinds()
         if not config.get("use_sliding_window") or config.get("sliding_window") is None:
             if SLIDING in (listed or ()):
                 raise config.damaged("layer_types has sliding layers, without use_sliding_window and a sliding_window")
             return [FULL] * self.dims.layers
-        first = config.get("max_window_layers") != 0 and config.size("max_window_layers")
-        return listed or [FULL if index < first else SLIDING for index in range(self.dims.layers)]
+        full_layers = 0 if config.get("max_window_layers") == 0 else config.size("max_window_layers")
+        return listed or [FULL if index < full_layers else SLIDING for index in range(self.dims.layers)]

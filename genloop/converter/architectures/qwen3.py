@@ -20,6 +20,8 @@ class Qwen3(Qwen2):
 
 
 def normed_qkv(model: Llama, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
+    """Queries, keys and values, with an RMS norm on each head of the first two. Gemma 3 has the same."""
+
     def project(part: str, width: int) -> ir.Value:
         return layers.linear(f"{name}.{part}_proj", x, width, model.dims.hidden, model.qkv_bias)
 
@@ -27,5 +29,7 @@ def normed_qkv(model: Llama, layers: Layers, name: str, x: ir.Value) -> list[ir.
         heads = model.stream(layers, layers.reshape(y, 0, -1, model.dims.head_dim), model.dims.head_dim)
         return layers.reshape(heads.rms_norm(f"{name}.{part}_norm"), 0, -1, width)
 
-    q, k, v = project("q", model.queries), project("k", model.keys), project("v", model.keys)
-    return [normed("q", q, model.queries), normed("k", k, model.keys), v]
+    q = project("q", model.query_width)
+    k = project("k", model.kv_width)
+    v = project("v", model.kv_width)
+    return [normed("q", q, model.query_width), normed("k", k, model.kv_width), v]

@@ -27,6 +27,7 @@ TEXT_MODELS: dict[str, type[TextModel]] = {
 
 
 def choose(config: Config, known: Mapping[str, T], noun: str) -> T:
+    """The entry of `known` for the config's model_type. `noun` names it in the error."""
     kind = config.get("model_type")
     if str(kind) not in known:
         raise config.unsupported(f"the {noun} {kind!r} (known: {', '.join(known)})")

@@ -16,14 +16,15 @@ from genloop.converter.layers import Layers
 class VisionModel(Architecture):
     ROLES = ("vision", "embedding", "decoder")
 
-    rows: int  # the features of one tile
+    rows: int  # feature vectors for each tile
     image_token: int
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         text = self.config.section("text_config").with_defaults({"model_type": "llama"})
         self.text = choose(text, TEXT_MODELS, "text model")(text)
-        self.dims, self.unused = self.text.dims, self.text.unused
+        self.dims = self.text.dims
+        self.unused = self.text.unused
 
     @abstractmethod
     def features(self, layers: Layers) -> ir.Value:

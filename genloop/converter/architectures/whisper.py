@@ -8,8 +8,8 @@ import onnx_ir as ir
 from genloop.converter.architectures.base import Architecture
 from genloop.converter.config import Config
 from genloop.converter.conversion import Conversion
-from genloop.converter.decoder import CROSS, TOKENS, Decoder, Dimensions
-from genloop.converter.layers import Layers, Stream, activation
+from genloop.converter.decoder import CROSS, TOKENS, DecoderBuilder, Dimensions
+from genloop.converter.layers import Layers, ResidualStream, activation
 
 _EPSILON = 1e-5
 _EMBEDDING = "model.decoder.embed_tokens"
@@ -52,13 +52,14 @@ class Whisper(Architecture):
             layers=config.size("decoder_layers"),
             heads=heads,
             kv_heads=heads,
-            head_dim=config.share("d_model", "decoder_attention_heads"),
+            head_dim=config.quotient("d_model", "decoder_attention_heads"),
             context=config.size("max_target_positions"),
         ).checked(config)
-        self._mels, self._frames = config.size("num_mel_bins"), config.size("max_source_positions")
+        self._mels = config.size("num_mel_bins")
+        self._frames = config.size("max_source_positions")
         self._cross_shape = (1, heads, self._frames, self.dims.head_dim)
         self._activation = activation(config, "activation_function")
-        self._encoder_heads = self.dims.hidden // config.share("d_model", "encoder_attention_heads")
+        self._encoder_heads = self.dims.hidden // config.quotient("d_model", "encoder_attention_heads")
 
     def special_tokens(self) -> dict[str, Any]:
         return super().special_tokens() | {"decoder_start_token_id": self.config.get("decoder_start_token_id")}
@@ -67,20 +68,23 @@ class Whisper(Architecture):
         if self.config.get("tie_word_embeddings"):
             conversion.checkpoint.tie(_EMBEDDING, "proj_out")
         with conversion.stage("encoder") as layers:
-            self._cross(layers, self._encode(layers), ir.DataType.from_numpy(conversion.form.of("decoder").floats))
+            decoder_type = ir.DataType.from_numpy(conversion.target.of("decoder").floats)
+            self._cross(layers, self._encode(layers), decoder_type)
         with conversion.stage("decoder") as layers:
             self._decode(layers)
 
     def _encode(self, layers: Layers) -> ir.Value:
-        width, inner = self.dims.hidden, self.config.size("encoder_ffn_dim")
+        """From log-mel features, `[1, mels, 2 * frames]`, to `[1, frames, hidden]`."""
+        width = self.dims.hidden
+        inner = self.config.size("encoder_ffn_dim")
         name = "model.encoder.embed_positions.weight"
         positions = layers.floats(name, layers.read(name, self._frames, width))
         x = layers.input("input_features", layers.type, 1, self._mels, 2 * self._frames)
         x = layers.op("Transpose", x, perm=[0, 2, 1])
-        # The first is not quantized, which would round the features too.
-        x = self._convolve(layers, "model.encoder.conv1", x, self._mels, 1, None)
-        x = self._convolve(layers, "model.encoder.conv2", x, width, 2, layers.form.bits)
-        stream = Stream(layers, layers.op("Add", x, positions), width, _EPSILON)
+        # The first convolution is not quantized, since a quantized matmul would round the features too.
+        x = self._convolve(layers, "model.encoder.conv1", x, self._mels, stride=1, bits=None)
+        x = self._convolve(layers, "model.encoder.conv2", x, width, stride=2, bits=layers.target.bits)
+        stream = ResidualStream(layers, layers.op("Add", x, positions), width, _EPSILON)
         for index in layers.each(self.config.size("encoder_layers")):
             layer = f"model.encoder.layers.{index}"
             x = stream.layer_norm(f"{layer}.self_attn_layer_norm")
@@ -102,6 +106,7 @@ class Whisper(Architecture):
         return layers.activate("gelu", x)
 
     def _cross(self, layers: Layers, encoded: ir.Value, dtype: ir.DataType) -> None:
+        """Outputs each decoder layer's cross-attention keys and values, `[1, heads, frames, head_dim]`."""
         dims = self.dims
         for index in range(dims.layers):
             for kind in ("key", "value"):
@@ -111,17 +116,21 @@ class Whisper(Architecture):
                 layers.output(CROSS % index + kind, x, *self._cross_shape, dtype=dtype)
 
     def _decode(self, layers: Layers) -> None:
-        dims, width, inner = self.dims, self.dims.hidden, self.config.size("decoder_ffn_dim")
+        dims = self.dims
+        width = dims.hidden
+        inner = self.config.size("decoder_ffn_dim")
         x = layers.embed(_EMBEDDING, layers.input("input_ids", ir.DataType.INT64, *TOKENS), dims.vocab, width)
-        decoder = Decoder(layers, dims)
-        stream = Stream(layers, decoder.add_positions("model.decoder.embed_positions", x), width, _EPSILON)
+        decoder = DecoderBuilder(layers, dims)
+        stream = ResidualStream(layers, decoder.add_positions("model.decoder.embed_positions", x), width, _EPSILON)
         for index in layers.each(dims.layers):
             layer = f"model.decoder.layers.{index}"
-            x, name = stream.layer_norm(f"{layer}.self_attn_layer_norm"), f"{layer}.self_attn"
+            name = f"{layer}.self_attn"
+            x = stream.layer_norm(f"{name}_layer_norm")
             qkv = layers.joined(name, x, width, ("q_proj", "v_proj"), q_proj=width, k_proj=width, v_proj=width)
             x = decoder.attention(index, [qkv], dims.head_dim**-0.5)
             stream.add(layers.linear(f"{name}.out_proj", x, width, width))
-            x, name = stream.layer_norm(f"{layer}.encoder_attn_layer_norm"), f"{layer}.encoder_attn"
+            name = f"{layer}.encoder_attn"
+            x = stream.layer_norm(f"{name}_layer_norm")
             k, v = (layers.input(CROSS % index + kind, layers.type, *self._cross_shape) for kind in ("key", "value"))
             x = layers.attend(layers.linear(f"{name}.q_proj", x, width, width), k, v, dims.heads, dims.head_dim)
             stream.add(layers.linear(f"{name}.out_proj", x, width, width))
