@@ -103,7 +103,7 @@ class Engine:
         self._owes_run = False  # and none can begin, since its iterator has been dropped
 
     def __reduce__(self) -> NoReturn:
-        raise InputError("An engine cannot be pickled or copied. Make another with genloop.Engine(model).")
+        raise InputError("An engine cannot be pickled or copied. Make another for the model. Load it in each process.")
 
     @property
     def pending(self) -> int:

@@ -1,7 +1,7 @@
 """Records what one checkout computes and writes: `python record.py FOLDER [OTHER_FOLDER]`, started in that checkout.
 
 It uses only the public API and the checkout's own test models, so that it runs on older commits too. With a second
-folder, it restores the sequences that were saved there in place of its own.
+folder, it also opens the sequences that were saved there.
 """
 
 import hashlib
@@ -65,7 +65,10 @@ def operations(model: genloop.Model, world: World, way: Way, saved: Path, restor
     yield "engine", [result.logprobs for result in results]
     sequence.save(saved)
     callbacks = {name: value for name, value in way.options.get("inputs", {}).items() if callable(value)}
-    yield "restored", model.restore(restored, adapter=way.options.get("adapter"), inputs=callbacks).logits()
+    yield "restored", model.restore(saved, inputs=callbacks).logits()
+    # Another commit's cache is computed anew, perhaps to other last bits, so its file counts by its tokens.
+    opened = model.restore(restored, adapter=way.options.get("adapter"), inputs=callbacks)
+    yield "opened", (*opened.tokens, len(opened.logits()))
 
 
 def digest(content: bytes) -> str:

@@ -8,7 +8,7 @@ itself, so the output is the same with any draft or none.
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
@@ -238,6 +238,9 @@ class Stream:
         self._sequence = sequence  # the public one, which must not count as dropped while its stream lives
         self._closed = False
         self._is_stepping = False
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError("A stream cannot be pickled or copied. Use seq.save, or start another on seq.fork().")
 
     def __iter__(self) -> Self:
         return self

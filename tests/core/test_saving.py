@@ -79,7 +79,7 @@ def test_only_the_used_part_is_stored(model, tmp_path):
     sequence.logits()
     sequence.rewind(to=35)
     sequence.save(tmp_path / "file")
-    cache = [tensor for name, tensor in load_file(tmp_path / "file").items() if name != "tokens"]
+    cache = [tensor for name, tensor in load_file(tmp_path / "file").items() if name.startswith("cache.")]
     assert sum(tensor.nbytes for tensor in cache) == 32 * parts_of(model).context.cache.bytes_per_token
 
 
