@@ -229,7 +229,7 @@ class Model:
 
 
 def backend_of(model: Model) -> "ModelParts | Recognizer":
-    return model._backend
+    return model._backend  # noqa: SLF001
 
 
 def parts_of(model: Model) -> ModelParts:

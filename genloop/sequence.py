@@ -175,12 +175,12 @@ class Sequence:
 
 def state_of(sequence: Sequence) -> SequenceState:
     """For genloop's own modules."""
-    return sequence._state
+    return sequence._state  # noqa: SLF001
 
 
 def context_of(sequence: Sequence) -> Context:
     """For genloop's own modules."""
-    return sequence._context
+    return sequence._context  # noqa: SLF001
 
 
 @arguments.explains_options

@@ -160,7 +160,7 @@ current_step = _CurrentStep()
 
 def next_draw(sampler: Sampler) -> float:
     """For applying a `Sampler`'s settings elsewhere than in its `__call__`."""
-    return sampler._draws.next()
+    return sampler._draws.next()  # noqa: SLF001
 
 
 def inverse_temperature(temperature: float) -> float:
