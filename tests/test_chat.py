@@ -154,12 +154,13 @@ def test_control_tokens_that_are_spelt_out_stay_text(model, plain):
 
 def test_one_bos_and_no_stray_spaces_with_sentencepiece(spaced_model):
     chat = genloop.Chat(spaced_model)
-    assert chat.send("Hello", **say(spaced_model, "the lo")).text == " the lo"
+    assert chat.send("Hello", **say(spaced_model, "the lo")).text == "the lo"
     held = chat.sequence.tokens
     chat.stream("Hello")
     assert chat.sequence.tokens.count(BOS) == 1
     assert chat.sequence.tokens[: len(held)] == held
-    assert list(chat.sequence.tokens) == spaced_model.prepare(chat.messages[:-1])["input_ids"][0].tolist()
+    as_generated = [chat.messages[0], said("assistant", " the lo"), chat.messages[2]]  # this template adds no space
+    assert list(chat.sequence.tokens) == spaced_model.prepare(as_generated)["input_ids"][0].tolist()
 
 
 @pytest.mark.parametrize(

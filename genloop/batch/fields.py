@@ -27,6 +27,12 @@ _OTHER_NAMES = {
     "max_output_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
+    "max_length": "max_tokens",
+    "frequency_penalty": "repetition_penalty",
+    "presence_penalty": "repetition_penalty",
+    "prefill": "continue_final_message",
+    "response_format": "json_schema",
+    "stops": "stop",
     "stop_sequences": "stop",
     "stop_strings": "stop",
     "stop_token_ids": "stop",
@@ -44,19 +50,20 @@ def column_name(name: str) -> str:
     return re.sub(r"[\s-]", "_", name.strip().lower())
 
 
-def given_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """The filled fields that mean something here, under their usual names."""
+def given_fields(fields: Mapping[str, Any], *, lenient: bool = False) -> dict[str, Any]:
+    """The filled fields that mean something here, under their usual names. `lenient` reads them as format 1 did."""
     spellings: dict[str, str] = {}
     others = []
     for spelt, value in fields.items():
         if value is None or (isinstance(value, str) and not value):
             continue
         name = column_name(spelt)
-        if name not in _COLUMNS:
+        if name not in _COLUMNS or (lenient and name in TEMPLATE_OPTIONS):
             others.append(spelt)
         elif spellings.setdefault(name, spelt) != spelt:
             raise InputError(f"{spellings[name]!r} and {spelt!r} are both the row's {name}. Rename one.")
-    _refuse_misspelt(others, {column_name(spelt) for spelt in fields})
+    if not lenient:
+        _refuse_misspelt(others, {column_name(spelt) for spelt in fields})
     return {name: fields[spelt] for name, spelt in spellings.items()}
 
 

@@ -1,5 +1,6 @@
 """Reads JSONL, CSV or plain lines, a row at a time. A row that cannot be read becomes a row with an error."""
 
+import codecs
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from genloop.batch.tables import table_records
 from genloop.errors import InputError
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0")  # zip, gzip, and the older Office files
 
 
@@ -21,6 +23,7 @@ class Row:
     fields: dict[str, Any]
     error: str | None = None
     is_tabular: bool = False  # a table's cells spell their lists as JSON
+    is_lenient: bool = False  # its batch was begun in format 1, which knew fewer options and let other fields be
 
 
 def read_rows(
@@ -31,6 +34,7 @@ def read_rows(
         head = raw.read(4)
     if head.startswith(_ARCHIVES):
         raise InputError(f"{path} is a spreadsheet or an archive. Save it as CSV or JSONL.")
+    refuse_other_bom(str(path), head, encoding)
     form = form or _FORMATS.get(path.suffix.lower(), "lines")
     codec = encoding or json.detect_encoding(head)
     # Bytes that cannot be decoded become lone surrogates, so that they fail only their own row.
@@ -45,11 +49,19 @@ def read_rows(
         try:
             for index, record in enumerate(records):
                 if _is_text(record.fields):
-                    yield Row(index, record.line, record.fields, record.error, form == "csv")
+                    yield Row(index, record.line, record.fields, record.error, form == "csv", lenient_table)
                 else:
                     yield Row(index, record.line, {}, not_text("It", encoding))
         except UnicodeError as error:
             raise InputError(not_text(str(path), encoding)) from error
+
+
+def refuse_other_bom(subject: str, head: bytes, encoding: str | None) -> None:
+    """A single-byte encoding would read any BOM, and all that follows it, as other characters."""
+    marked = json.detect_encoding(head) if head.startswith(_BOMS) else None
+    if encoding and marked and encoding[:5] != marked[:5]:
+        name = marked.removesuffix("-sig").upper()
+        raise InputError(f"{subject} is marked as {name}, not {encoding}. Leave out --encoding.")
 
 
 def not_text(subject: str, encoding: str | None) -> str:

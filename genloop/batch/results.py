@@ -57,10 +57,11 @@ class Results:
                 break
             if row is None or record is None or record["line"] != row.line:
                 raise not_an_answer(self._path, self.count + 1)
-            is_unchanged = carried(row.fields) == _inputs(record)
+            is_unchanged = _filled(carried(row.fields)) == _filled(_inputs(record))
             if "error" in record:
                 self._failed[row.index] = line_digest(line)
-                if _inputs(record) and not is_unchanged and first_corrected is None:
+                is_still_unreadable = row.error is not None and not _inputs(record)
+                if not is_unchanged and not is_still_unreadable and first_corrected is None:
                     first_corrected = self.count + 1
             elif is_unchanged:
                 is_known = True
@@ -143,6 +144,11 @@ def _is_unfinished(line: bytes, row: Row) -> bool:
 
 def _inputs(record: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in _OURS}
+
+
+def _filled(fields: dict[str, Any]) -> dict[str, Any]:
+    """Empty cells do not count, so a column may be renamed while no answered row has a value in it."""
+    return {name: value for name, value in fields.items() if value is not None and value != ""}
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ class RowRunner:
 
     def _request_parts(self, row: Row) -> tuple[Any, dict[str, Any]]:
         """The prompt, and the options of `generate`."""
-        given = given_fields(row.fields)
+        given = given_fields(row.fields, lenient=row.is_lenient)
         images = row_images(given, self._image_folder)
         if images and "vision" not in self._model.stages:
             raise InputError("This model takes no images. Use one that does, or rename the image column.")

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from genloop.batch.reading import not_text
+from genloop.batch.reading import not_text, refuse_other_bom
 from genloop.batch.records import parse_json
 from genloop.errors import InputError
 from genloop.storage.files import decode_text
@@ -21,6 +21,7 @@ def read_prompt(args: argparse.Namespace) -> str:
         return str(args.prompt)
     path = args.prompt or args.prompt_file
     data = _read(path)
+    refuse_other_bom(_name(path), data[:4], args.encoding)
     try:
         text = data.decode(args.encoding or json.detect_encoding(data))
     except UnicodeError as error:

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from genloop.cli.generating import load_model
-from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES
-from genloop.errors import InputError
+from genloop.errors import InputError, ModelError
 from genloop.progress import is_visible
 from genloop.speech.audio import Audio
 from genloop.speech.transcript import FORMATS, OnProgress, without_controls
 from genloop.storage.atomic import replacing
+from genloop.storage.files import read_json
 
 _HEAD_BYTES = 1 << 16
-_MODEL_TEXTS = (*TEXT_FILES, *PIPELINE_FILES, FORMAT_FILE, "genai_config.json", "tokens.txt", "vocab.txt")
+_VOCABULARIES = ("tokens.txt", "vocab.txt", "merges.txt")
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -51,11 +51,19 @@ def _is_stream(path: Path) -> bool:
     return path.is_fifo() or path.is_char_device()
 
 
+def _may_be_a_models_file(path: Path) -> bool:
+    """A model's files that are text: its vocabularies, its templates, and any JSON but a transcript."""
+    if path.suffix == ".json":
+        with contextlib.suppress(ModelError):
+            return "segments" not in read_json(path)
+    return path.suffix in (".json", ".jinja") or path.name in _VOCABULARIES
+
+
 def _require_replaceable(target: Path, args: argparse.Namespace) -> None:
     """A transcript takes the place only of text: never of a recording, or of a part of the model."""
     if args.audio != "-" and target.samefile(args.audio):
         raise InputError(f"The output {target} is the audio. Choose another name.")
-    if target.name in _MODEL_TEXTS and Path(args.model).exists():
+    if Path(args.model).exists() and _may_be_a_models_file(target):
         model = Path(args.model).resolve()
         folder = model if model.is_dir() else model.parent
         if target.parent.resolve().is_relative_to(folder):

@@ -20,6 +20,13 @@ class Constraint:
         self._what = what
         self._compiled: weakref.WeakKeyDictionary[Vocabulary, dict[bool, LLMatcher]] = weakref.WeakKeyDictionary()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_compiled"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._compiled = weakref.WeakKeyDictionary()
+
     def _require_valid(self) -> None:
         reason = fault_in(self._source)
         if reason:
@@ -73,11 +80,12 @@ class JsonSchema(Constraint):
         from genloop.sampling.schemas import grammar, reading
 
         self._class: Any = None
+        self._has_decimals = False
         if hasattr(schema, "model_json_schema"):
             from genloop.sampling.schemas.classes import schema_of
 
             self._class = schema
-            self._schema = schema_of(schema)
+            self._schema, self._has_decimals = schema_of(schema)
         elif isinstance(schema, Mapping):
             self._schema = reading.read(schema)
         else:
@@ -92,15 +100,19 @@ class JsonSchema(Constraint):
             value = validation.load(text, self._schema, as_floats=self._class is not None)
         except ValueError as error:
             raise _invalid(text, "fails its schema", error) from error
+        rounded = validation.first_rounded_number(text) if self._has_decimals else None
+        if rounded:  # Pydantic reads a JSON number into a Decimal by way of a float
+            cause = f"{rounded} has more digits than a float holds, so a Decimal would not get them all"
+            raise _invalid(text, "cannot be read exactly", cause)
         try:
             return value if self._class is None else self._class.model_validate_json(text)
         except ValueError as error:
             raise _invalid(text, "fits the schema, but fails a rule that the schema does not state", error) from error
 
 
-def _invalid(text: str, verdict: str, error: ValueError) -> InputError:
+def _invalid(text: str, verdict: str, cause: object) -> InputError:
     quoted = shortened(repr(text))
-    return InputError(f"The output {quoted} {verdict}: {shortened(str(error))}. Its tokens are in the sequence.")
+    return InputError(f"The output {quoted} {verdict}: {shortened(str(cause))}. Its tokens are in the sequence.")
 
 
 class Regex(Constraint):

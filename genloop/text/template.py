@@ -1,6 +1,7 @@
 """Chat templates, rendered as transformers renders them, but with message text that can never become a marker."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import re
@@ -28,7 +29,7 @@ from genloop.text.messages import (
 )
 from genloop.text.shield import Shield, secret_digits
 from genloop.text.template_source import DEFAULT, TOOL_USE, compiled, find_sources
-from genloop.text.tokenizer import Tokenizer
+from genloop.text.tokenizer import Tokenizer, any_of
 
 _ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -84,7 +85,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._context_length = context_length
         self._sources = find_sources(folder, tokenizer.config.chat_template)
-        tokenizer.note_template(self._sources.get(DEFAULT, ""))
+        tokenizer.note_template(self._sources.get(DEFAULT, ""), functools.cache(self._reply_header))
         self._compiled: dict[str, Any] = {}
         self._takes_parts: dict[str, bool] = {}  # by role
         self._reserved: set[int] = set()
@@ -214,11 +215,19 @@ class ChatTemplate:
             raise ModelError(f"The chat template of {self._title} failed on these messages: {error}.") from error
         return text
 
-    def _probe(self, *turns: tuple[str, Any]) -> str:
+    def _reply_header(self) -> str:
+        """The plain text that a prompt ends with, such as "[/INST]". It is "" if an added token stands in its place."""
+        question = secret_digits()
+        ending = self._probe(("user", question), add_generation_prompt=True).partition(question)[2]
+        header = any_of(self._tokenizer.added.values()).split(ending)[-1].lstrip()
+        return header if any(character.isalpha() for character in header) else ""
+
+    def _probe(self, *turns: tuple[str, Any], add_generation_prompt: bool = False) -> str:
         """What the template makes of these roles and contents, or "" if it does not take them."""
         messages = [{"role": role, "content": content} for role, content in turns]
         try:
-            return self._run(DEFAULT, {"messages": messages}) if self.exists else ""
+            inputs = {"messages": messages, "add_generation_prompt": add_generation_prompt}
+            return self._run(DEFAULT, inputs) if self.exists else ""
         except GenloopError:
             return ""
 

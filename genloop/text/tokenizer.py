@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from genloop.text.tokenizer_file import content_digest, parse, read_source
 
 History = Sequence[int] | NDArray[np.int64]
 
+_HEADER_CHARACTERS = 16
 _MIDDLE = "a"  # put before a character to see what it encodes to in the middle of a text
 
 
@@ -37,6 +38,7 @@ class Tokenizer:
         self._variants = {(frozenset[int](), False): self.backend}
         self._control_ids = frozenset(self.control)
         self._role_markers = frozenset[int]()
+        self._reply_header: Callable[[], str] | None = None
         self._encodable: set[str] = set()
         self.bos = self._leading_tokens()
 
@@ -73,12 +75,16 @@ class Tokenizer:
         if self._is_start(history):
             return True
         last = int(history[-1])
-        if last in self._role_markers:
+        if last in self._role_markers or self._ends_with_reply_header(history):
             return True
         return last in self.added and self._encode(self.added[last] + _MIDDLE) == [last, *self.letter]
 
-    def note_template(self, source: str) -> None:
-        """A chat model starts its replies with a space as it does any text, whether or not its tokenizer would."""
+    def note_template(self, source: str, reply_header: Callable[[], str]) -> None:
+        """A chat model starts its replies with a space as it does any text, whether or not its tokenizer would.
+
+        A reply follows one of the template's control tokens, or the plain text that `reply_header` gives, if any.
+        """
+        self._reply_header = reply_header
         self._role_markers = frozenset(token for token, spelling in self.control.items() if spelling in source)
 
     def encode_between(
@@ -170,6 +176,13 @@ class Tokenizer:
     def _separators(self) -> re.Pattern[str]:
         """The added tokens at which a text is cut before a space is put before its parts."""
         return any_of(spelling for spelling, entry in self._entries.items() if entry.special or not entry.normalized)
+
+    def _ends_with_reply_header(self, history: History) -> bool:
+        header = self._reply_header()[-_HEADER_CHARACTERS:] if self._reply_header else ""
+        if not header:
+            return False
+        recent = [int(token) for token in history[-4 * _HEADER_CHARACTERS :]]  # a character is at most 4 tokens
+        return self.decode(recent, special=True).endswith(header)
 
     def _is_start(self, history: History) -> bool:
         return len(history) <= len(self.bos) and list(history) in ([], self.bos)

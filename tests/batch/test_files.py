@@ -255,3 +255,8 @@ def test_a_whole_number_with_an_exponent_counts_only_if_no_digit_is_lost(batch):
     rows = batch("a.csv", "prompt,min_tokens,max_tokens\nhi,4,4.00E+00\nhi,4,1.23E+03\nhi,4,4.50E+00\n")
     assert rows[0]["new_tokens"] == 4
     assert all("max_tokens cannot be read" in row["error"] for row in rows[1:])
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("a.csv", "utf-8-sig"), ("a.txt", "utf-8-sig"), ("a.txt", "utf-16")])
+def test_a_bom_that_contradicts_the_named_encoding(batch, name, encoding):
+    assert "Leave out --encoding" in batch(name, "prompt\ncafé\n".encode(encoding), "--encoding", "cp1252")

@@ -23,6 +23,7 @@ ANSWER = '{"line": 1, "prompt": "other", "text": "", "finish_reason": "eos", "ne
         '{"line": 1, "prompt": "other", "error": "too long"}',
         '{"line": 1, "prompt": "hi"}\n',
         '{"line": 1}',
+        '{"line": 1, "error": "missing semicolon"}\n',
     ],
 )
 def test_another_file_is_never_overwritten(batch, tmp_path, existing):

@@ -189,3 +189,18 @@ def test_a_newer_format_is_refused(batch, tmp_path):
     batch("a.txt", "one")
     edit_json(tmp_path / ".out.jsonl.run", lambda content: content.update(format=3))
     assert "Upgrade genloop" in batch("a.txt", "one\ntwo")
+
+
+def test_a_batch_of_format_1_keeps_its_own_columns(batch, model, tmp_path):
+    first = {"line": 2, "prompt": "a", "max_new_tokens": "1", "tools": "saw", "text": "A", "finish_reason": "eos"}
+    (tmp_path / "out.jsonl").write_text(json.dumps(first) + "\n")
+    (tmp_path / ".out.jsonl.run").write_text(json.dumps(FORMAT_1))
+    records = batch("a.csv", "prompt,max_new_tokens,tools\na,1,saw\nb,1,hammer\n")
+    assert [record["text"] for record in records] == ["A", reply(model, "b")]
+
+
+def test_a_misspelt_column_may_be_corrected(batch, model):
+    answered, failed = batch("a.csv", "prompt,max_tokns\na,\nb,2\n")
+    assert "Did you mean 'max_tokens'" in failed["error"]
+    records = batch("a.csv", "prompt,max_tokens\na,\nb,2\n")
+    assert [record["text"] for record in records] == [answered["text"], reply(model, "b", 2)]

@@ -1,5 +1,6 @@
 """The chat template's options reach it from rows, from datasets and from flags."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -10,6 +11,7 @@ from genloop.batch.ray import Generate
 from genloop.cli.main import main
 from genloop.engine import Engine
 from tests.support.batches import jsonl
+from tests.support.templates import CONVERSATIONS, OPTIONS, TEMPLATES, read_template, write_templated
 from tests.support.tiny import write_checkpoint
 
 TEMPLATE = (
@@ -117,3 +119,27 @@ def test_as_flags_of_run(source, monkeypatch, flags, text):
     monkeypatch.setattr(genloop.Model, "sequence", noting)
     assert main(["run", str(source), "hi", "--device=cpu", "--max-tokens=1", *flags]) == 0
     assert texts == [text]
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_row_gets_the_ids_of_prepare_on_real_templates(batch, shared_data, tmp_path, monkeypatch, name):
+    source = write_templated(tmp_path / "model", read_template(shared_data, name))
+    cases = [("a result", "no thinking"), ("a dict as a result", "tools"), ("prefill", "continued")]
+    cases += [("turns", "thinking"), ("null calls", "no generation prompt")]
+    rows = [{"messages": CONVERSATIONS[messages], **OPTIONS[options]} for messages, options in cases]
+    model = genloop.load(source, device="cpu")
+    wanted = []
+    for row in rows:
+        with contextlib.suppress(genloop.GenloopError):  # as some templates do in transformers too
+            wanted.append(model.prepare(**row)["input_ids"].tolist())
+    submitted = []
+    submit = Engine.submit
+
+    def noting(self, prompt, **options):
+        submitted.append(prompt["input_ids"].tolist())
+        return submit(self, prompt, **options)
+
+    monkeypatch.setattr(Engine, "submit", noting)
+    batch("a.jsonl", jsonl(*rows), model=source)
+    assert submitted == wanted
+    assert len(wanted) >= 4

@@ -218,7 +218,7 @@ def test_a_changed_sampler_equals_a_new_one(seq):
 
 
 def test_what_cannot_be_pickled_says_what_to_do(model, seq):
-    for value in (model, genloop.Engine(model), genloop.DraftModel(model)):
+    for value in (model, genloop.Engine(model), genloop.DraftModel(model), genloop.Chat(model)):
         with pytest.raises(InputError, match="Load it in each process"):
             pickle.dumps(value)
     for value in (seq, seq.stream()):

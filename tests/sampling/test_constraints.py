@@ -187,6 +187,8 @@ def test_a_real_model(smol):
     ("schema", "message"),
     [
         ({"animal": "string"}, "'animal' is not a keyword.*Fields go in"),
+        ({"type": "integer", "min": 1, "max": 5}, "'min' is not a keyword"),
+        ({"type": "string", "choices": ["a"]}, "'choices' is not a keyword"),
         ({"type": "object", "propertes": {}}, "Did you mean 'properties'"),
         ({"type": "array", "items": {"type": "string", "max_length": 3}}, "Did you mean 'maxLength'"),
     ],

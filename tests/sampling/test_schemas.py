@@ -4,6 +4,7 @@ import datetime
 import decimal
 import enum
 import json
+import pickle
 import uuid
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -44,6 +45,7 @@ def string(**keywords):
         ({"enum": [2**60, 3]}, [str(2**60)]),
         (string(format="date"), ['"2024-02-29"', '"2000-02-29"', '"2023-12-31"']),
         (string(format="date-time"), ['"2024-02-29T23:59:59Z"']),
+        (string(nullable=True), ["null", '"a"']),
         (string(), ['"caf\\u00e9"', '"a\\nb"']),
         ({"type": "array", "items": [{"type": "integer"}], "additionalItems": False}, ["[1]"]),
     ],
@@ -205,3 +207,22 @@ def test_what_would_overflow_the_stack_is_refused(make, argument, message):
 def test_a_schema_within_the_limits(model):
     assert generated(model, chain(100), "1").parsed == 1
     assert generated(model, nested(50), "[[]]").parsed == [[]]
+
+
+class Price(pydantic.BaseModel):
+    amount: decimal.Decimal
+
+
+def test_a_decimal_is_never_rounded(model):
+    assert generated(model, Price, '{"amount": 19.99}').parsed.amount == decimal.Decimal("19.99")
+    digits = "12345678901234567.89"
+    assert generated(model, Price, f'{{"amount": "{digits}"}}').parsed.amount == decimal.Decimal(digits)
+    with pytest.raises(genloop.InputError, match=f"{digits} has more digits than a float holds"):
+        generated(model, Price, f'{{"amount": {digits}}}')
+
+
+def test_a_constraint_that_has_been_used_can_be_pickled(model):
+    constraint = genloop.JsonSchema({"const": [1]})
+    for _ in ("the original", "the copy"):
+        assert model.sequence("the").generate(constraint=constraint).parsed == [1]
+        constraint = pickle.loads(pickle.dumps(constraint))

@@ -91,6 +91,10 @@ def test_the_output_never_replaces_a_recording(cli, tmp_path, monkeypatch):
 def test_the_output_never_replaces_the_model(cli, recognizer, tmp_path):
     folder = shutil.copytree(recognizer, tmp_path / "model")
     assert "part of the model" in cli("tune.wav", "-o", "model/tokens.txt", model=folder, status=1)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    assert "part of the model" in cli("tune.wav", "-o", "model/model.safetensors.index.json", model=folder, status=1)
+    for _ in ("written", "replaced"):
+        cli("tune.wav", "-o", "model/tune.json", model=folder)
     assert "is not text" in cli("tune.wav", "-o", "model/model.onnx", model=folder, status=1)
     assert all(path.read_bytes() == (folder / path.name).read_bytes() for path in recognizer.iterdir())
 

@@ -101,7 +101,9 @@ def test_a_long_run_of_invalid_bytes_is_decoded_a_few_at_a_time(spaced_model, mo
     lengths = []
     decode = parts_of(spaced_model).tokenizer.decode
     monkeypatch.setattr(
-        parts_of(spaced_model).tokenizer, "decode", lambda tokens: lengths.append(len(tokens)) or decode(tokens)
+        parts_of(spaced_model).tokenizer,
+        "decode",
+        lambda ids, **options: lengths.append(len(ids)) or decode(ids, **options),
     )
     ids = [spaced_model.tokenizer.token_to_id(f"<0x{byte:02X}>")] * 500
     assert "".join(streamed(spaced_model, spaced_model.encode("the"), ids)) == "\ufffd" * 500

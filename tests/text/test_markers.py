@@ -155,3 +155,22 @@ def test_a_message_that_is_nested_too_deeply(model):
 def test_bad_template_options(model, options, message):
     with pytest.raises(genloop.InputError, match=message):
         model.prepare("Hi", **options)
+
+
+def test_a_reply_after_a_header_of_plain_text(shared_data, tmp_path):
+    """As in the templates of Llama 2 and the first Mistral."""
+    template = (
+        "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+        "{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
+    )
+    write_phi3(tmp_path, shared_data)
+    edit_json(tmp_path / "tokenizer_config.json", lambda config: config.update(chat_template=template))
+    model = load(tmp_path)
+    chat = genloop.Chat(model)
+    assert chat.send("Hi", **forcing(model.encode("Hello there"))).text == "Hello there"
+    bias = genloop.LogitBias({model.tokenizer.token_to_id("▁Yes"): 100, model.tokenizer.token_to_id("No"): 40})
+    options = {"constraint": genloop.Choice(["Yes", "No"]), "sampler": genloop.Sampler(0, processors=[bias])}
+    assert chat.send("Well?", **options).parsed == "Yes"
+    chat.stream("More")
+    assert list(chat.sequence.tokens) == ids_of(model, chat.messages[:-1])
+    assert model.sequence("Hi [/INST] so").generate(**forcing(model.encode("there"))).text == " there"

@@ -23,14 +23,16 @@ _FORMATS: dict[str, Node] = {
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     **{f"uuid{n}": {"format": "uuid", "pattern": f"^.{{14}}{n}.{{4}}[89abAB]"} for n in range(1, 9)},
 }
+_DECIMAL = "x-genloop-decimal"  # marks the part of a Decimal field
 
 
-def schema_of(model: Any) -> Schema:
+def schema_of(model: Any) -> tuple[Schema, bool]:
+    """The schema, and whether the class has a Decimal in it."""
     try:
         source = model.model_json_schema(schema_generator=_Generator)
     except Exception as error:
         raise InputError(f"Pydantic cannot make a JSON schema of {model!r}: {error}") from error
-    return read(source, _adjusted)
+    return read(source, _adjusted), _DECIMAL in repr(source)
 
 
 def _adjusted(part: Node) -> Node:
@@ -80,6 +82,7 @@ class _Generator(GenerateJsonSchema):
         places = schema.get("decimal_places")
         digits = schema.get("max_digits")
         is_bounded = number.keys() > {"type"}
+        number[_DECIMAL] = True
         whole = "[0-9]*"
         if places is not None and digits is not None:
             limit = 10 ** max(digits - places, 0)

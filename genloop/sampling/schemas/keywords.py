@@ -20,7 +20,7 @@ _ASSERTIONS = """
 CONSTRAINING = frozenset((*APPLICATORS, *_ASSERTIONS.split()))
 _ANNOTATIONS = """
     id title description default example examples deprecated readOnly writeOnly contentEncoding contentMediaType
-    contentSchema discriminator definitions
+    contentSchema discriminator definitions nullable markdownDescription propertyOrdering externalDocs xml
 """
 _KNOWN = CONSTRAINING.union(_ANNOTATIONS.split())
 _UNSUPPORTED = ("dependencies", "$dynamicRef", "$recursiveRef")
@@ -40,6 +40,8 @@ def modern(part: Node) -> Node:
             part[flag] = part.pop(bound)
         elif isinstance(part.get(flag), bool):
             del part[flag]
+    if part.get("nullable") is True and isinstance(part.get("type"), str):  # as in OpenAPI 3.0
+        part["type"] = [part["type"], "null"]
     if part.get("uniqueItems") is False:
         del part["uniqueItems"]
     return part
@@ -57,7 +59,7 @@ def typed(part: Node) -> Node:
 
 
 def fault(part: Node, *, slips: bool) -> str | None:
-    """Why this part is refused. With `slips`, also for an unknown key that was evidently meant to constrain."""
+    """Why this part is refused. With `slips`, also for any unknown key, which may have been meant to constrain."""
     for key, value in part.items():
         if key in _UNSUPPORTED:
             return f"{key} is not implemented. Change that part."
@@ -71,7 +73,7 @@ def fault(part: Node, *, slips: bool) -> str | None:
         elif _KNOWN.isdisjoint(part) or _is_field(value):
             remedy = 'Fields go in {"type": "object", "properties": {...}}.'
         else:
-            continue
+            remedy = "Use JSON Schema's keyword for it."
         return f"{key!r} is not a keyword, so it would constrain nothing. {remedy} If it is a note, name it 'x-{key}'."
     return None
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
@@ -32,6 +33,13 @@ def load(text: str, schema: Schema, *, as_floats: bool) -> Any:
     if error:
         raise ValueError(f"at {error.json_path}, {error.message}")
     return value
+
+
+def first_rounded_number(text: str) -> str | None:
+    """The first number with a fraction or an exponent in that JSON which changes on its way through a float."""
+    numbers: list[str] = []
+    json.loads(text, parse_float=numbers.append)
+    return next((number for number in numbers if Decimal(number) != Decimal(repr(float(number)))), None)
 
 
 def _finite(digits: str) -> float:
