@@ -1,8 +1,9 @@
-"""What loading hands on: what a folder holds, whichever tool exported it, and what rewrites make of its graphs."""
+"""The types that loading, the graph passes and the executor share: what a folder holds, and how it is rewritten."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 # Inputs that graph rewrites add.
 LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows]: the flat indices of the tokens whose logits are wanted
@@ -11,11 +12,15 @@ TOTAL_LENGTH = "genloop.total_length"  # int32 [1]: past and new tokens of the l
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
 PLACES = "genloop.places"  # int64 [tokens, 2]: each token's cache row and position, for the native attention
 CACHE = "genloop.cache"  # [rows, heads of all layers, capacity, head_dim], which the native attention writes in place
-COSINES, SINES = "genloop.cosines", "genloop.sines"  # a long-rope graph's tables, for one side of its threshold
+# [positions, rotated pairs]: a long-rope graph's tables, either the short or the long ones.
+COSINES = "genloop.cosines"
+SINES = "genloop.sines"
 FEATURES = "genloop.features"  # float32 [rows, hidden]: what the vision stage made of one image
 FEATURE_ROWS = "genloop.feature_rows"  # int64 [batch, tokens]: the row that replaces each token's embedding, or -1
-LORA_DOWN, LORA_UP = "genloop.lora_down.", "genloop.lora_up."  # and a number: [inputs, rank] and [rank, columns]
-HIDDEN_STATES = "hidden_states"  # the output that holds what the head reads
+LORA_DOWN = "genloop.lora_down."  # followed by a number: [inputs, rank]
+LORA_UP = "genloop.lora_up."  # followed by the same number: [rank, columns]
+
+HIDDEN_STATES = "hidden_states"  # an added output, [batch, tokens, hidden]: the input of the LM head
 NATIVE_DOMAIN = "genloop"
 
 Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
@@ -23,7 +28,7 @@ Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
 
 @dataclass(frozen=True)
 class TensorNames:
-    """The decoder's. It has either `ids` or `embeds`, and may lack `mask` and `positions`."""
+    """The decoder's inputs and outputs. It has either `ids` or `embeds`, and may lack `mask` and `positions`."""
 
     ids: str = "input_ids"
     embeds: str = "inputs_embeds"
@@ -36,7 +41,11 @@ class TensorNames:
 
 @dataclass(frozen=True)
 class Manifest:
-    """A reader opens no graph. What it leaves empty or 0 is filled in from the decoder's signature."""
+    """What a model's folder holds, whichever tool exported it.
+
+    It is made from the configs alone. What they leave empty or 0 is filled in from the decoder's inputs and outputs.
+    Its repr is part of the disk cache's key for a prepared graph, so all that a graph pass needs of a config goes here.
+    """
 
     folder: Path  # has the tokenizer and the configs
     layout: str
@@ -46,7 +55,7 @@ class Manifest:
     context_length: int = 0
     kv_heads: int = 0
     head_dim: int = 0
-    heads_guessed: bool = False  # those two follow from other settings, so what the graph declares goes first
+    heads_guessed: bool = False  # kv_heads and head_dim were derived, so the graph's own sizes override them
     eos_ids: tuple[int, ...] = ()
     family: str = ""  # the config's model type
     stages: Mapping[str, Path] = field(default_factory=dict)  # the other graphs, by role, such as "vision"
@@ -54,8 +63,10 @@ class Manifest:
     single_steps: bool = False  # once there is a past, the decoder is right for only one token at a time
     start_id: int | None = None  # the first token of an encoder-decoder's output
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
+    # A long rope's factors, mscales and rope_theta, unchecked and under config.json's names.
+    long_rope_settings: Mapping[str, Any] = field(default_factory=dict)
     window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
-    sliding_layers: tuple[int, ...] | None = None  # those that have that window, or None if the config does not tell
+    sliding_layers: tuple[int, ...] | None = None  # the layers with that window; None if the config does not tell
     walks_frames: bool = False  # CTC or a transducer, which has no token decoder
     title: str = field(default="The model", compare=False, repr=False)  # as the user named it
     lease: object = field(default=None, compare=False, repr=False)  # keeps a conversion in the disk cache
@@ -63,7 +74,7 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How a graph is to be rewritten."""
+    """The options of the graph passes. They follow from the device and from the arguments of `load`."""
 
     lanes: int = 0  # the vector width of the native kernels, or 0 for stock operators
     ragged: bool = False  # the device's attention honours token counts

@@ -1,17 +1,112 @@
-"""What a graph allows: whether past and present can share a buffer, how long a sequence can be, and its precision."""
+"""Questions about a whole graph: its signature, its cache, its longest sequence, its precision. None changes it."""
 
+import dataclasses
+import re
 from collections import Counter
 
 import onnx_ir as ir
 
 from genloop.errors import ModelError
-from genloop.graph.nodes import attribute, constant, input_at, named, nodes_of
-from genloop.graph.signature import DEFAULT_CONTEXT
-from genloop.manifest import Manifest
+from genloop.graph.nodes import attribute, before_cast, constant, input_at, made_by, named, nodes_of, required_inputs
+from genloop.manifest import NATIVE_DOMAIN, Manifest, Pairs
+from genloop.storage.files import damaged
 
+DEFAULT_CONTEXT = 2048  # for a graph with no config and no rotary tables
+_STATE = re.compile("conv|recurrent|ssm|state")
 _PRECISIONS = {ir.DataType.FLOAT: "fp32", ir.DataType.FLOAT16: "fp16", ir.DataType.BFLOAT16: "bf16"}
 _PRECISIONS |= {ir.DataType.INT8: "int8", ir.DataType.UINT8: "int8"}
 _INTEGER_PRODUCTS = {"MatMulInteger", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QLinearMatMul"}
+# The operators that `is_invariant` accepts.
+_COPYING = {"Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"}
+_COPYING |= {"Identity", "Reshape", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+_CHOOSING = {"Abs", "Clip", "Max", "Min", "Neg", "Relu", "Where", "And", "Not", "Or"}
+_CHOOSING |= {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+# Each element is one operation, whose result IEEE 754 fixes.
+_CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Cast", "CastLike", "DequantizeLinear"}
+_HARMLESS = {("", kind) for kind in _COPYING | _CHOOSING | _CORRECTLY_ROUNDED}
+_HARMLESS |= {(NATIVE_DOMAIN, "Chain"), ("com.microsoft", "GatherBlockQuantized")}
+_EXACT_ON_INTEGERS = {("", kind) for kind in ("CumSum", "Mod", "Range", "ReduceMax", "ReduceMin", "ReduceSum")}
+
+
+def complete_manifest(graph: ir.Graph, manifest: Manifest) -> Manifest:
+    """Reads from a decoder's inputs and outputs what its configs did not say, and checks what they did."""
+    names = manifest.names
+    path = manifest.decoder
+    inputs, outputs = required_inputs(graph), named(graph.outputs)
+    if any(node.domain == NATIVE_DOMAIN for node in graph.all_nodes()):
+        raise ModelError(f"{path} is a graph that genloop has already rewritten. Load the original model.")
+    pairs = _pasts_and_presents(inputs, outputs)
+    states = tuple(pair for pair in pairs if _STATE.search(pair[0]) and pair not in names.cache)
+    # A hybrid's config counts all its layers, and only some have keys and values.
+    cache = tuple(pair for pair in names.cache if pair[0] in inputs or not states)
+    cache = cache or tuple(pair for pair in pairs if pair not in states)
+    missing = [past for past, _ in cache if past not in inputs]
+    if names.ids not in inputs and names.embeds not in inputs:
+        missing.append(names.ids)
+    missing += [name for name in (names.logits, *(present for _, present in cache)) if name not in outputs]
+    if missing:
+        raise ModelError(
+            f"{path} has no tensor {missing[0]!r}, which a decoder of its layout has. It takes "
+            f"{', '.join(list(inputs)[:6])}, and gives {', '.join(list(outputs)[:3])}. Export the model again."
+        )
+    if not cache:
+        raise ModelError(
+            f"{path} has no past keys and values. Export it with `--task text-generation-with-past`, or load the "
+            "safetensors checkpoint."
+        )
+    if orphans := [name for name in inputs if name.startswith("past") and name not in dict(cache + states)]:
+        raise ModelError(f"{path} has no output that continues its input {orphans[0]!r}. Export the model again.")
+
+    pasts = [inputs[past] for past, _ in cache]
+    for past in pasts:
+        if past.shape is None or len(past.shape) != 4:
+            raise ModelError(f"{path} has {past.name} as {past.shape}, not [batch, heads, positions, head size].")
+        if isinstance(past.shape[2], int):
+            raise ModelError(f"{path} has a cache of fixed length, {past.shape[2]}. Export it with a dynamic one.")
+    heads = manifest.kv_heads
+    if not heads and pasts[0].consumers():
+        heads = attribute(pasts[0].consumers()[0], "kv_num_heads", 0)
+    return dataclasses.replace(
+        manifest,
+        names=dataclasses.replace(names, cache=cache, states=states),
+        vocab_size=_size(manifest, "vocabulary size", manifest.vocab_size, [outputs[names.logits]], -1),
+        kv_heads=_size(manifest, "number of key heads", heads, pasts, 1, manifest.heads_guessed),
+        head_dim=_size(manifest, "head size", manifest.head_dim, pasts, 3, manifest.heads_guessed),
+    )
+
+
+def _pasts_and_presents(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> Pairs:
+    """Each past with its present, by layer, and keys before values."""
+
+    def order(past: str) -> tuple[list[int], bool]:
+        return list(map(int, re.findall(r"\d+", past))), "value" in past.removeprefix("past_key_values")
+
+    found = []
+    for past in sorted((name for name in inputs if name.startswith("past")), key=order):
+        spellings = past.replace("past_key_values", "present", 1), past.replace("past", "present", 1)
+        presents = [present for present in spellings if present in outputs]
+        if presents:
+            found.append((past, presents[0]))
+    return tuple(found)
+
+
+def _size(
+    manifest: Manifest, what: str, configured: int, values: list[ir.Value], axis: int, guessed: bool = False
+) -> int:
+    """The size that `values` declare on that axis, or else the configured one. Unless `guessed`, the two must agree."""
+    sizes = {value.name: value.shape[axis] for value in values if value.shape}
+    declared = {name: size for name, size in sizes.items() if isinstance(size, int)}
+    if len(set(declared.values())) > 1:
+        raise ModelError(f"The {what} differs between the cache tensors of {manifest.decoder}, which is unsupported.")
+    for name, size in declared.items():
+        if configured not in (0, size) and not guessed:
+            raise damaged(
+                manifest.folder, f"the {what} of {name} is {size} in the graph and {configured} in the config"
+            )
+    size = next(iter(declared.values()), configured)
+    if not size:
+        raise ModelError(f"{manifest.decoder} does not declare its {what}. Put the model's config.json beside it.")
+    return size
 
 
 def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
@@ -31,6 +126,12 @@ def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
     return True
 
 
+def is_grouped(graph: ir.Graph, manifest: Manifest) -> bool:
+    """Whether every present comes from a GroupQueryAttention."""
+    outputs = named(graph.outputs)
+    return all(made_by(before_cast(outputs[present]), "GroupQueryAttention") for _, present in manifest.names.cache)
+
+
 def has_windows(graph: ir.Graph) -> bool:
     return any(attribute(node, "local_window_size", -1) > 0 for node in nodes_of(graph, "GroupQueryAttention"))
 
@@ -44,16 +145,16 @@ def refuse_unknown_branches(graph: ir.Graph, manifest: Manifest) -> None:
 
 
 def switches_at(graph: ir.Graph, threshold: int) -> bool:
-    """Whether it compares anything with a long rope's threshold. Tracing keeps only one side's tables."""
+    """Whether it compares anything with a long rope's threshold. Tracing keeps only the short or the long tables."""
     tests = (node for node in graph if node.op_type.startswith(("Greater", "Less")))
     bounds = (tensor for node in tests for tensor in map(constant, node.inputs) if tensor is not None)
     return any(bound.size == 1 and threshold - bound.numpy().item() in (0, 1) for bound in bounds)
 
 
 def position_limit(graph: ir.Graph, manifest: Manifest, *more: int) -> int:
-    """How many tokens the config and the rotary tables allow."""
+    """How many tokens the config, the rotary tables and `more` allow. A limit of 0 is none."""
     limits = [manifest.context_length, *more]
-    for kind, index in (("GroupQueryAttention", 7), ("RotaryEmbedding", 2)):
+    for kind, index in (("GroupQueryAttention", 7), ("RotaryEmbedding", 2)):  # the input that has the cosines
         tables = (constant(input_at(node, index)) for node in nodes_of(graph, kind))
         limits += [table.shape.numpy()[0] for table in tables if table is not None and len(table.shape) == 2]
     return min(filter(None, limits), default=DEFAULT_CONTEXT)
@@ -66,6 +167,24 @@ def precision_of(graph: ir.Graph) -> str:
     kinds.update("int8" for node in nodes if node.op_type in _INTEGER_PRODUCTS)
     if not kinds:
         for value in graph.initializers.values():
-            if (tensor := value.const_value) is not None and tensor.dtype in _PRECISIONS:
+            tensor = value.const_value
+            if tensor is not None and tensor.dtype in _PRECISIONS:
                 kinds[_PRECISIONS[tensor.dtype]] += tensor.size
     return kinds.most_common(1)[0][0] if kinds else "fp32"
+
+
+def is_invariant(graph: ir.Graph) -> bool:
+    """Whether a graph gives a token the same bits however many others share its pass.
+
+    A stock product or attention picks its kernel and its order of sums by the number of rows, and a function such as
+    Tanh may treat a vector's last elements by other code. So only operators that are known to be harmless count.
+    """
+    return all(map(_is_harmless, graph.all_nodes()))
+
+
+def _is_harmless(node: ir.Node) -> bool:
+    kind = node.domain, node.op_type
+    if kind in _EXACT_ON_INTEGERS:
+        types = [value.dtype for value in (node.inputs[0], node.outputs[0]) if value is not None]
+        return any(dtype is not None and dtype.is_integer() for dtype in types)
+    return kind in _HARMLESS

@@ -33,6 +33,8 @@ def _relocated(tensor: ir.ExternalTensor, file: Path, base: Path | str) -> ir.Ex
 
 
 class GraphFile:
+    """A graph in memory, whose large weights stay in their files until it is saved."""
+
     def __init__(self, path: Path) -> None:
         require_file(path)
         try:
@@ -43,20 +45,21 @@ class GraphFile:
             raise damaged(path, f"it is truncated, or not an ONNX file ({error})") from error
         if not len(self.model.graph):
             raise damaged(path, "it holds no graph")
-        self._path = path
-        self._lenders: list[Path] = []
-        self._sizes: dict[Path, int] = {}
+        self.path = path
+        self.data_sizes: dict[Path, int] = {}  # of the external data files, in bytes
+        self._borrowed_from: list[Path] = []  # other graphs' files
         self._copies: dict[Path, Path] | None = None  # by the real path of the original
         map_tensors(self.model, self._checked)
 
     @property
     def sources(self) -> list[Path]:
-        return [self._path, *self._lenders, *self._sizes]
+        """Every file that this graph was made from."""
+        return [self.path, *self._borrowed_from, *self.data_sizes]
 
     def borrow_from(self, other: "GraphFile") -> None:
         """Notes that this graph has taken nodes or weights from that one."""
-        self._lenders = list(dict.fromkeys([*self._lenders, other._path]))
-        self._sizes |= other._sizes
+        self._borrowed_from = list(dict.fromkeys([*self._borrowed_from, other.path]))
+        self.data_sizes |= other.data_sizes
 
     def _checked(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """Points an external tensor at its real file: hub caches and deduplicated folders are made of links."""
@@ -64,15 +67,15 @@ class GraphFile:
             return tensor
         location = PurePath(tensor.location)
         if location.anchor or ".." in location.parts:
-            raise damaged(self._path, f"the data of {tensor.name} lies outside its folder, in {location}")
-        file = self._path.parent / location
-        if file not in self._sizes:
+            raise damaged(self.path, f"the data of {tensor.name} lies outside its folder, in {location}")
+        file = self.path.parent / location
+        if file not in self.data_sizes:
             require_file(file)
-            self._sizes[file] = file.stat().st_size
+            self.data_sizes[file] = file.stat().st_size
         end = (tensor.offset or 0) + tensor.nbytes
-        if end > self._sizes[file]:
+        if end > self.data_sizes[file]:
             raise damaged(
-                file, f"it is truncated: it has {self._sizes[file]:,} bytes, and {tensor.name} ends at {end:,}"
+                file, f"it is truncated: it has {self.data_sizes[file]:,} bytes, and {tensor.name} ends at {end:,}"
             )
         return _relocated(tensor, file.resolve(), "")
 
@@ -94,7 +97,7 @@ class GraphFile:
 
     def save_graph(self, folder: Path) -> Path | None:
         """Writes the graph alone. Returns the folder to which its references to the weights are relative."""
-        files = list(self._sizes if self._copies is None else self._copies.values())
+        files = list(self.data_sizes if self._copies is None else self._copies.values())
         base = Path(os.path.commonpath([file.resolve().parent for file in files])) if files else None
 
         def refer(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

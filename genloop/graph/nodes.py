@@ -17,6 +17,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def given(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, without those that are left out."""
     return [value for value in node.inputs if value is not None and value.name]
 
 
@@ -44,6 +45,7 @@ def integers(node: ir.Node, index: int) -> list[int]:
 
 
 def made_by(value: ir.Value | None, *kinds: str) -> ir.Node | None:
+    """The node that computes `value`, if it is of one of those kinds."""
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type in kinds else None
 
@@ -87,21 +89,23 @@ def projection_of(node: ir.Node) -> Projection | None:
         return Projection(attribute(node, "K"), attribute(node, "N"), dtype or ir.DataType.FLOAT)
     if node.op_type not in ("MatMul", "Gemm") or attribute(node, "transA"):
         return None
-    turned = before_transpose(node.inputs[1])
-    weight = constant(turned or node.inputs[1])
+    untransposed = before_transpose(node.inputs[1])
+    weight = constant(untransposed or node.inputs[1])
     if weight is None or len(weight.shape) != 2 or (attribute(node, "alpha", 1), attribute(node, "beta", 1)) != (1, 1):
         return None
-    inputs, columns = weight.shape.numpy()[:: 1 if bool(turned) == bool(attribute(node, "transB")) else -1]
+    inputs, columns = weight.shape.numpy()
+    if bool(untransposed) != bool(attribute(node, "transB")):  # two transposes cancel out
+        inputs, columns = columns, inputs
     return Projection(inputs, columns, weight.dtype)
 
 
 def before_cast(value: ir.Value | None) -> ir.Value | None:
-    """The value itself, if no Cast makes it."""
+    """The input of the Cast that makes `value`, or else `value` itself."""
     cast = made_by(value, "Cast")
     return cast.inputs[0] if cast else value
 
 
 def before_transpose(value: ir.Value | None) -> ir.Value | None:
     """What a matrix is the transpose of, as a tied head's is."""
-    turn = made_by(value, "Transpose")
-    return turn.inputs[0] if turn and tuple(attribute(turn, "perm", (1, 0))) == (1, 0) else None
+    node = made_by(value, "Transpose")
+    return node.inputs[0] if node and tuple(attribute(node, "perm", (1, 0))) == (1, 0) else None

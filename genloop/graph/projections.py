@@ -26,5 +26,7 @@ def projections(name: str, columns: int, key_width: int) -> list[tuple[str, int]
     spellings = list(_SPELLINGS.values())
     found = [spellings[(match.lastindex or 0) - 1] for match in _PROJECTION.finditer(name, layer.end())]
     parts = " ".join(found).split()
-    widths = [columns - 2 * key_width, key_width, key_width] if len(parts) == 3 else [columns // max(len(parts), 1)] * 2
+    widths = [columns // max(len(parts), 1)] * 2  # one projection, or a gate and its up projection
+    if len(parts) == 3:  # q, k and v
+        widths = [columns - 2 * key_width, key_width, key_width]
     return [(f"{layer[1]}.{part}", width) for part, width in zip(parts, widths, strict=False)]

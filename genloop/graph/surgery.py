@@ -1,5 +1,6 @@
 """Changes to a graph: adding, replacing and removing nodes and values, and moving them between graphs."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,10 @@ class Writer:
     """Puts nodes ahead of `before`, or at the end. Their names begin with `stem`, which no other writer may share."""
 
     def __init__(self, graph: ir.Graph, stem: str, before: ir.Node | None = None) -> None:
-        self._graph, self._stem, self._before, self._count = graph, stem, before, 0
+        self._graph = graph
+        self._stem = stem
+        self._before = before
+        self._count = 0
 
     def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.node(kind, inputs, attributes, 1)[0]
@@ -22,7 +26,8 @@ class Writer:
     def node(
         self, kind: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], outputs: int
     ) -> list[ir.Value]:
-        results, domain = [ir.val(self._name()) for _ in range(outputs)], "com.microsoft" * (kind in _CONTRIB)
+        results = [ir.val(self._name()) for _ in range(outputs)]
+        domain = "com.microsoft" if kind in _CONTRIB else ""
         node = ir.node(kind, inputs, attributes, domain=domain, outputs=results, name=self._name())
         if domain:
             self._graph.opset_imports.setdefault(domain, 1)
@@ -49,13 +54,13 @@ class Writer:
 
 
 def writer_at(node: ir.Node, purpose: str) -> Writer:
-    """For what takes the place of that node."""
+    """A writer for the nodes that take the place of `node`."""
     assert isinstance(node.graph, ir.Graph)
     return Writer(node.graph, f"{node.outputs[0].name}/{purpose}", node)
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:
-    """A graph output keeps its name and type, and any value what was observed of it."""
+    """Puts `new` wherever `old` is used. It inherits the metadata and, of a graph output, the name and the type."""
     new.meta.update(old.meta)
     graph = old.graph
     if old.is_graph_output() and isinstance(graph, ir.Graph):
@@ -69,14 +74,15 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
 
 def take_apart(graph: ir.Graph) -> tuple[list[ir.Value], list[ir.Value], list[ir.Value], list[ir.Node]]:
     """Empties a graph. Returns its inputs, outputs, initializers and nodes, which another graph can then take."""
-    parts = list(graph.inputs), list(graph.outputs), list(graph.initializers.values()), list(graph)
+    nodes = list(graph)
+    parts = list(graph.inputs), list(graph.outputs), list(graph.initializers.values()), nodes
     while graph.inputs:
         graph.inputs.pop()
     while graph.outputs:
         graph.outputs.pop()
     for name in list(graph.initializers):
         del graph.initializers[name]
-    graph.remove(parts[3])
+    graph.remove(nodes)
     return parts
 
 
@@ -97,7 +103,7 @@ def add_input(graph: ir.Graph, name: str, dtype: ir.DataType, *shape: int | str)
 
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
-    """And the initializers that only they used."""
+    """Removes the nodes whose results nothing uses, and the initializers that only they used."""
     for node in reversed(graph):
         if not any(value.uses() or value.is_graph_output() for value in node.outputs):
             graph.remove(node, safe=True)
@@ -110,7 +116,8 @@ def replace_output(graph: ir.Graph, output: ir.Value, by: ir.Value) -> None:
     """`by` takes over that graph output's place and name."""
     name = output.name
     taken = {value.name for node in graph for value in node.outputs}
-    output.name = next(free for n in range(len(taken) + 1) if (free := f"{name}/before{n or ''}") not in taken)
+    candidates = (f"{name}/before{number or ''}" for number in itertools.count())
+    output.name = next(candidate for candidate in candidates if candidate not in taken)
     by.name = name
     graph.outputs[list(graph.outputs).index(output)] = by
 
@@ -122,7 +129,7 @@ def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
 
 
 def drop_cast(graph: ir.Graph, cast: ir.Node) -> None:
-    """For one that changes nothing. It stays where its input and its output both need their names."""
+    """Removes a Cast that changes nothing. It stays where its input and its output both need their names."""
     source, result = cast.inputs[0], cast.outputs[0]
     assert source is not None
     if result.is_graph_output():

@@ -7,7 +7,7 @@ from typing import Any
 from genloop.converter.format import WEIGHTS, WEIGHTS_INDEX
 from genloop.converter.forms import form_for
 from genloop.errors import GenloopError, ModelError
-from genloop.loading.layouts.wanted import Files, Wanted
+from genloop.loading.layouts.layout import ExportQuery, Files
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,7 +19,7 @@ def under(folder: str, files: Files) -> list[str]:
     return [name.removeprefix(prefix) for name in files if name.startswith(prefix)]
 
 
-def is_inner(folder: str, files: Files) -> bool:
+def is_graphs_folder(folder: str, files: Files) -> bool:
     """Whether it may be transformers.js's folder of graphs, whose configs lie above it."""
     has_config = any(name.endswith("config.json") and "/" not in name for name in files)
     return PurePosixPath(folder).name == "onnx" and not has_config
@@ -29,7 +29,7 @@ def is_checkpoint(files: Files) -> bool:
     return "config.json" in files and (WEIGHTS in files or WEIGHTS_INDEX in files)
 
 
-def is_convertible(files: Files, config: Callable[[], dict[str, Any]], wanted: Wanted) -> bool:
+def is_convertible(files: Files, config: Callable[[], dict[str, Any]], query: ExportQuery) -> bool:
     """Whether these files hold a checkpoint that the converter takes. If so, it goes before other tools' exports."""
     if not is_checkpoint(files):
         return False
@@ -37,7 +37,7 @@ def is_convertible(files: Files, config: Callable[[], dict[str, Any]], wanted: W
 
     settings = config()
     try:
-        form_for(wanted.precision, wanted.device)
+        form_for(query.precision, query.device)
         check_convertible(settings, "")
     except GenloopError:
         return False

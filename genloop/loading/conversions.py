@@ -9,8 +9,10 @@ from pathlib import Path
 from genloop.converter.format import FORMAT_FILE, PIPELINE_FILES, TEXT_FILES, log_kept
 from genloop.converter.forms import Form, form_for
 from genloop.errors import InputError
-from genloop.loading.layouts import genai
-from genloop.loading.layouts.wanted import Wanted
+from genloop.loading.configs import GENAI_CONFIG, ModelConfigs
+from genloop.loading.layouts import Export
+from genloop.loading.layouts.genai import GENAI
+from genloop.loading.layouts.layout import ExportQuery
 from genloop.manifest import Manifest
 from genloop.storage import atomic, store
 from genloop.storage.files import explaining_failures
@@ -21,8 +23,9 @@ _OPTIONAL = ("model.safetensors", "model.safetensors.index.json", *TEXT_FILES, *
 _MOVING = ".genloop.moving"  # lists the files that are on their way into an existing folder
 
 
-def converted(checkpoint: Path, wanted: Wanted) -> Manifest:
-    form = form_for(wanted.precision, wanted.device)
+def converted(checkpoint: Path, query: ExportQuery) -> Manifest:
+    """The manifest of the checkpoint's conversion in the disk cache, which is made on first use."""
+    form = form_for(query.precision, query.device)
     checkpoint = checkpoint.resolve()  # a link may be pointed elsewhere, and the key must name what is read
 
     def build(folder: Path) -> list[Path]:
@@ -31,7 +34,8 @@ def converted(checkpoint: Path, wanted: Wanted) -> Manifest:
 
     lease = store.leased("converted", [checkpoint, form, store.code_digest("converter", "graph")], build)
     log_kept(lease.path)
-    return dataclasses.replace(genai.read(lease.path, {}), lease=lease)
+    manifest = Export(GENAI, ".", {}).read(ModelConfigs(lease.path))
+    return dataclasses.replace(manifest, lease=lease)
 
 
 def _write(checkpoint: Path, folder: Path, form: Form) -> None:
@@ -43,7 +47,7 @@ def _write(checkpoint: Path, folder: Path, form: Form) -> None:
 
 
 def require_free(target: Path) -> None:
-    """What a killed conversion left there does not count."""
+    """Raises unless `target` is absent or empty. What a killed conversion left there does not count."""
     folder = Path(os.path.realpath(target))
     if not os.path.exists(folder):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         return
@@ -62,7 +66,8 @@ def write_conversion(checkpoint: Path, target: Path, form: Form) -> None:
         with explaining_failures(target.parent, "choose another output"):
             in_place = target.is_dir()
             target.parent.mkdir(parents=True, exist_ok=True)
-            folder = stack.enter_context(atomic.writing(target / FORMAT_FILE if in_place else target)) / "model"
+            scratch = stack.enter_context(atomic.writing(target / FORMAT_FILE if in_place else target))
+            folder = scratch / "model"
             folder.mkdir()
         with explaining_failures(target if in_place else folder.parent, "choose another output"):
             with watching() as sources:
@@ -81,7 +86,7 @@ def write_conversion(checkpoint: Path, target: Path, form: Form) -> None:
 
 
 def _as_private_as(sources: list[Path], path: Path) -> None:
-    """Takes from `path` what a source denies to its group or to others."""
+    """Removes from `path` each permission that a source denies to its group or to others."""
     mode = path.stat().st_mode & 0o7777
     for source in sources:
         mode &= source.stat().st_mode | 0o7700
@@ -90,11 +95,11 @@ def _as_private_as(sources: list[Path], path: Path) -> None:
 
 
 def _move_files(source: Path, target: Path) -> None:
-    """The format's file comes first and the config last. With the one and without the other, nothing loads."""
+    """genloop.json moves first and genai_config.json last, because a folder with only the first refuses to load."""
     for path in sorted(_half_moved(target), key=lambda path: path.name == FORMAT_FILE):
         path.unlink()
     names = [path.name for path in source.iterdir()]
-    names.sort(key=lambda name: (name != FORMAT_FILE, name == genai.CONFIG))
+    names.sort(key=lambda name: (name != FORMAT_FILE, name == GENAI_CONFIG))
     (target / _MOVING).write_text(json.dumps(names), encoding="ascii")
     for name in names:
         (source / name).replace(target / name)

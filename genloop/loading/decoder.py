@@ -5,24 +5,20 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
+from genloop.loading.configs import CONFIG, GENAI_CONFIG
 from genloop.loading.prepare import Prepared, prepare_decoder
 from genloop.loading.session import Settings, open_prepared, recipe_for
 from genloop.loading.stages import declared_types, open_stage
-from genloop.loading.windows import with_stated_windows
 from genloop.manifest import COSINES, SINES, Manifest, table_file
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.library import Library, choose_library
 from genloop.runtime.stage import Stage
-from genloop.storage.watching import Stamps, watching
-
-if TYPE_CHECKING:
-    from genloop.graph.file import GraphFile
+from genloop.storage.watching import Stamps, note, watching
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +27,11 @@ class Decoder:
     prepared: Prepared
     stage: Stage
     library: Library | None
-    embedding: Stage | None
-    first_pass: Stage | None
+    embedding: Stage | None  # for a decoder that takes embeddings
+    first_pass: Stage | None  # a split export's graph for prompts, if the decoder takes only one token at a time
     tables: Mapping[bool, Mapping[str, Buffer]]  # a long-rope graph's inputs, for short and for long sequences
     stamps: Stamps  # of the files that it was made from, as they were then
-    adapted: Callable[[tuple[str, ...]], "Decoder"]  # a twin with LoRA inputs for these projections
+    adapted: Callable[[tuple[str, ...]], "Decoder"]  # the same decoder with LoRA inputs for these projections
 
     @property
     def logit_limit(self) -> float:
@@ -45,10 +41,12 @@ class Decoder:
 
 def open_decoder(source: Manifest, device: Device, settings: Settings) -> Decoder:
     with watching() as stamps:
-        return _open(with_stated_windows(source), device, settings, stamps, ())
+        for name in (CONFIG, GENAI_CONFIG):  # the manifest was made from them, so they count among the stamps
+            note(source.folder / name)
+        return _open(source, device, settings, stamps, ())
 
 
-def _open_twin(
+def _open_adapted(
     source: Manifest, device: Device, settings: Settings, stamps: Stamps, adapted: tuple[str, ...]
 ) -> Decoder:
     with watching(since_load=stamps):
@@ -57,11 +55,13 @@ def _open_twin(
 
 def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, adapted: tuple[str, ...]) -> Decoder:
     library = choose_library(settings.kernels) if device.runs_native_kernels else None
-    prepared = prepare_decoder(source, dataclasses.replace(recipe_for(device, library, settings), adapted=adapted))
+    recipe = dataclasses.replace(recipe_for(device, library, settings), adapted=adapted)
+    prepared = prepare_decoder(source, recipe)
     manifest = prepared.completed(source)
     if settings.kernels == "native" and not prepared.native:
         raise ModelError(f"The native kernels cover no operator of {manifest.decoder}. Use kernels='stock'.")
-    if (asked := precision_for(settings.precision, "decoder")) not in (None, prepared.precision):
+    asked = precision_for(settings.precision, "decoder")
+    if asked not in (None, prepared.precision):
         raise ModelError(
             f"{manifest.folder} holds an {prepared.precision} export, not {asked}. "
             "Leave out precision, or load the safetensors checkpoint to have it converted."
@@ -72,27 +72,29 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
         device = device.without_capture()
     stage = open_prepared("decoder", prepared, device, library, settings)
     return Decoder(
-        manifest,
-        prepared,
-        stage,
-        library if prepared.native else None,
-        _embedding(manifest, stage, settings),
-        None if adapted else _first_pass(manifest, stage, settings),
-        {long: _tables(prepared, stage, long) for long in (False, True)},
-        stamps,
-        functools.cache(functools.partial(_open_twin, source, device, settings, stamps)),
+        manifest=manifest,
+        prepared=prepared,
+        stage=stage,
+        library=library if prepared.native else None,
+        embedding=_open_embedding(manifest, stage, settings),
+        first_pass=None if adapted else _open_first_pass(manifest, stage, settings),
+        tables={long: _upload_rope_tables(prepared, stage, long) for long in (False, True)},
+        stamps=stamps,
+        adapted=functools.cache(functools.partial(_open_adapted, source, device, settings, stamps)),
     )
 
 
-def _tables(prepared: Prepared, stage: Stage, long: bool) -> dict[str, Buffer]:
+def _upload_rope_tables(prepared: Prepared, stage: Stage, long: bool) -> dict[str, Buffer]:
     tables = {}
-    for spec in (stage.inputs[name] for name in (COSINES, SINES) if name in stage.inputs):
-        table = np.memmap(table_file(prepared.graph.parent, spec.name, long), np.uint8, "r").view(spec.dtype)
-        tables[spec.name] = stage.device.upload(table.reshape(-1, int(spec.shape[1] or 0)))
+    for name in (COSINES, SINES):
+        if name in stage.inputs:
+            spec = stage.inputs[name]  # [positions, rotated pairs]
+            table = np.memmap(table_file(prepared.graph.parent, name, long), np.uint8, "r").view(spec.dtype)
+            tables[name] = stage.device.upload(table.reshape(-1, int(spec.shape[1] or 0)))
     return tables
 
 
-def _embedding(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage | None:
+def _open_embedding(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage | None:
     if manifest.names.embeds not in decoder.inputs:
         return None
     if "embedding" not in manifest.stages:
@@ -100,26 +102,13 @@ def _embedding(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage 
             f"{manifest.decoder} takes {manifest.names.embeds}, and there is no embedding graph beside it. "
             "Load the whole folder of its export."
         )
-    alone = settings if settings.options else dataclasses.replace(settings, threads=1)  # it is only a lookup
-    types = declared_types(decoder.inputs)
-    return open_stage("embedding", manifest, decoder.device, alone, functools.partial(_merge, manifest), types)
+    if not settings.options:
+        settings = dataclasses.replace(settings, threads=1)  # the graph is only a lookup
+    return open_stage("embedding", manifest, decoder.device, settings, output_types=declared_types(decoder.inputs))
 
 
-def _merge(manifest: Manifest, file: "GraphFile") -> None:
-    from genloop.graph.optimize.merge import merge_features
-
-    merge_features(file.model.graph, manifest.names)
-
-
-def _first_pass(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage | None:
+def _open_first_pass(manifest: Manifest, decoder: Stage, settings: Settings) -> Stage | None:
     if not manifest.single_steps or not manifest.first_pass or "encoder" in manifest.stages:
         return None
     with_role = dataclasses.replace(manifest, stages={"first pass": manifest.first_pass})
-    edit = functools.partial(_trim_logits, manifest)
-    return open_stage("first pass", with_role, decoder.device, settings, edit, declared_types(decoder.outputs))
-
-
-def _trim_logits(manifest: Manifest, file: "GraphFile") -> None:
-    from genloop.graph.optimize.logit_rows import wanted_logit_rows
-
-    wanted_logit_rows(file.model.graph, manifest)
+    return open_stage("first pass", with_role, decoder.device, settings, output_types=declared_types(decoder.outputs))

@@ -8,7 +8,7 @@ from genloop.storage.files import read_json, require_file, write_json
 
 
 def files_digest(files: list[str]) -> str:
-    """Of the graphs and their data. Reading them takes a while, so it is done when first needed, and kept."""
+    """One SHA-256 of these graphs and data files. Reading them takes a while, so the disk cache keeps the result."""
     sources = list(map(Path, files))
 
     def build(folder: Path) -> list[Path]:
@@ -17,7 +17,8 @@ def files_digest(files: list[str]) -> str:
             require_file(path)
             with path.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-        write_json(folder / "digest.json", {"sha256": hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()})
+        combined = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
+        write_json(folder / "digest.json", {"sha256": combined})
         return sources
 
     return str(read_json(store.cached("digests", sources, build) / "digest.json")["sha256"])

@@ -1,4 +1,7 @@
-"""Keeps rewritten graphs on disk, so that a warm start parses none in Python."""
+"""Runs the graph passes, and keeps their result in the disk cache.
+
+A warm start parses no graph in Python, so genloop.graph and onnx_ir are imported only where an entry is built.
+"""
 
 import dataclasses
 import functools
@@ -24,18 +27,20 @@ _FACTS = "prepared.json"
 _COPY = "source.data"  # and a number: the copies of the user's data files
 
 # A function, or a `functools.partial` of one, that changes a stage's graph before the usual passes.
-Edit = Callable[["GraphFile"], object]
+GraphEdit = Callable[["GraphFile"], object]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A rewritten graph in the disk cache, and what the passes found out about it."""
+
     graph: Path
     lease: Lease
     weights_folder: str | None  # where the graph's external data is, if not beside it
     precision: str
     widened: list[str]  # the 16-bit types that it had
-    rewrites: list[str]
-    native: bool
+    rewrites: list[str]  # the passes that changed it
+    native: bool  # it needs the native kernels
     invariant: bool  # no operator is left whose bits may depend on the number of rows
     sources: list[str]  # the original graph and its data files
     # The rest is for a decoder.
@@ -46,9 +51,12 @@ class Prepared:
     lora: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # see `add_lora_inputs`
 
     def completed(self, manifest: Manifest) -> Manifest:
-        names = self.found["names"]
-        pairs = {kind: tuple(map(tuple, names[kind])) for kind in ("cache", "states")}
-        return dataclasses.replace(dataclasses.replace(manifest, **self.found), names=TensorNames(**names | pairs))
+        """The manifest with the names and sizes that the graph has."""
+        names = dict(self.found["names"])
+        for kind in ("cache", "states"):  # JSON has made lists of the tuples
+            names[kind] = tuple(map(tuple, names[kind]))
+        fields: dict[str, Any] = self.found | {"names": TensorNames(**names)}
+        return dataclasses.replace(manifest, **fields)
 
 
 def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
@@ -57,28 +65,26 @@ def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
         from genloop.graph.pipeline import rewrite_decoder
 
         file = GraphFile(manifest.decoder)
-        _leave_source(file, manifest, folder)
+        _copy_weights(file, manifest, folder)
         return rewrite_decoder(file, manifest, recipe, folder, scratch)
 
     return _cached([manifest, recipe], rewrite)
 
 
 def prepare_stage(
-    role: str, manifest: Manifest, recipe: Recipe, edit: Edit | None, output_types: Mapping[str, int]
+    role: str, manifest: Manifest, recipe: Recipe, edit: GraphEdit | None, output_types: Mapping[str, int]
 ) -> Prepared:
     def rewrite(folder: Path, scratch: Path) -> dict[str, Any]:
-        from genloop.graph.file import GraphFile
-        from genloop.graph.normalize import encoder_graph
-        from genloop.graph.pipeline import rewrite_stage
+        from genloop.graph.pipeline import read_stage, rewrite_stage
 
-        feeds_decoder = role == "encoder" and not manifest.walks_frames
-        file = encoder_graph(manifest) if feeds_decoder else GraphFile(manifest.stages.get(role, manifest.decoder))
-        _leave_source(file, manifest, folder)
+        file = read_stage(role, manifest)
+        _copy_weights(file, manifest, folder)
         if edit:
             edit(file)
-        return rewrite_stage(file, recipe, output_types, folder, scratch)
+        return rewrite_stage(role, file, manifest, recipe, output_types, folder, scratch)
 
-    return _cached([role, manifest, recipe, edit and _identity(edit), output_types], rewrite)
+    edit_key = _edit_key(edit) if edit else None
+    return _cached([role, manifest, recipe, edit_key, output_types], rewrite)
 
 
 def preparing_code() -> str:
@@ -86,19 +92,22 @@ def preparing_code() -> str:
     return store.code_digest("graph", "loading")
 
 
-def _leave_source(file: "GraphFile", manifest: Manifest, folder: Path) -> None:
+def _copy_weights(file: "GraphFile", manifest: Manifest, folder: Path) -> None:
     """Weights are mapped, so an overwritten file would change a loaded model, and a truncated one end the process."""
     if manifest.lease is None:  # a leased conversion never changes
         file.copy_data(folder / _COPY)
 
 
-def _identity(edit: Any) -> list[Any]:
+def _edit_key(edit: Any) -> list[Any]:
+    """Names an edit in the cache's key. Edits come from the vision and speech packages."""
     if isinstance(edit, functools.partial):
-        return [*_identity(edit.func), edit.args, edit.keywords]
+        return [*_edit_key(edit.func), edit.args, edit.keywords]
     return [edit.__module__, edit.__qualname__, store.code_digest("vision", "speech")]
 
 
 def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> Prepared:
+    """`rewrite` takes the entry's folder and a scratch folder, and returns the fields of a Prepared."""
+
     def build(folder: Path) -> list[Path]:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
             facts = rewrite(folder, Path(scratch))

@@ -20,7 +20,7 @@ ROLES = ("decoder", "embedding", "vision", "encoder", "joint")
 MAX_THREADS = 1024
 _SPIN_MICROSECONDS = 1000  # longer than the Python between two steps
 _REGISTERED = "genloop.kernels"
-# 1.24 looks for external data only beside a graph's file, whatever the options say. 1.32 is known not to.
+# onnxruntime 1.24 looks for external data only beside a graph's file, whatever the options say. 1.32 heeds them.
 _FINDS_WEIGHTS_ELSEWHERE = tuple(map(int, ort.__version__.split(".")[:2])) >= (1, 32)
 _log = logging.getLogger("genloop")
 
@@ -36,7 +36,8 @@ class Settings:
     prefix_reuse: bool | str = "auto"
 
     def __post_init__(self) -> None:
-        threads, options = self.threads, self.options
+        threads = self.threads
+        options = self.options
         arguments.choice("kernels", self.kernels, ("auto", "native", "stock"))
         if not isinstance(self.prefix_reuse, bool | str) or self.prefix_reuse not in ("auto", True, False):
             raise InputError(f"prefix_reuse must be 'auto', True or False, not {self.prefix_reuse!r}.")
@@ -50,7 +51,8 @@ class Settings:
             raise InputError(f"session_options must be an onnxruntime.SessionOptions, not {type(options).__name__}.")
         if threads is not None and arguments.integer("threads", threads, least=1) > MAX_THREADS:
             raise InputError(f"threads must be at most {MAX_THREADS}, not {threads}.")
-        if threads and options is not None and (given := options.intra_op_num_threads) not in (0, threads):
+        if threads and options is not None and options.intra_op_num_threads not in (0, threads):
+            given = options.intra_op_num_threads
             raise InputError(f"threads is {threads}, but session_options asks for {given}. Set one.")
 
 
@@ -82,7 +84,9 @@ def open_prepared(role: str, prepared: Prepared, device: Device, library: Librar
         options.add_session_config_entry(WEIGHTS_FOLDER, folder)
     stage = Stage(role, prepared.graph, device, options, settings.threads)
     stage.weights_folder = Path(prepared.weights_folder or prepared.graph.parent)
-    stage.precision, stage.is_native, stage.sources = prepared.precision, prepared.native, prepared.sources
+    stage.precision = prepared.precision
+    stage.is_native = prepared.native
+    stage.sources = prepared.sources
     stage.is_invariant = prepared.invariant and device.runs_native_kernels
     return stage
 

@@ -20,7 +20,7 @@ _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _RETRIES = 3  # after 1, 2 and 4 seconds, or when the hub says
 _SETTINGS = ("HF_ENDPOINT", "HF_HOME", "HF_HUB_CACHE")  # which hub, and where its cache is
 _LOCATION = "location.json"
-_FORMAT = 2  # of that file. The first has no number
+_FORMAT = 2  # of that file; format 1 did not state its number
 _log = logging.getLogger("genloop")
 
 
@@ -37,7 +37,7 @@ def checked_revision(revision: object) -> str:
     return revision
 
 
-class Snapshot:
+class HubSnapshot:
     """What the hub has at a revision or, if the hub does not tell, what its cache has under that ref."""
 
     def __init__(self, name: str, revision: str) -> None:
@@ -48,7 +48,7 @@ class Snapshot:
         self.failure: Exception | None = None  # why the hub did not tell
         self._commit = ""
 
-    def fetch(self, pick: Callable[["Snapshot"], Path]) -> Path:
+    def fetch(self, pick: Callable[["HubSnapshot"], Path]) -> Path:
         """`pick` chooses among `files`, and calls `download`."""
         import huggingface_hub as hub
 
@@ -71,7 +71,7 @@ class Snapshot:
             _log.info("The hub did not answer for %s, so its cached commit %s is used.", self.name, self._commit)
         else:
             with contextlib.suppress(Exception):  # the files are there, whatever the hub says to this
-                hub.resolve_revision(self.name, revision=self.revision)  # moves the ref, now that they are
+                hub.resolve_revision(self.name, revision=self.revision)  # moves the cache's ref to this commit
         return path
 
     def _ask_hub(self) -> None:
@@ -82,7 +82,7 @@ class Snapshot:
             http_backoff,
         )
 
-        # model_info's request, which it would not repeat. A dead network is not waited for: the cache may do.
+        # This is model_info's request, but with retries. A dead network is not retried, as the cache may do.
         url = f"{constants.ENDPOINT}/api/models/{self.name}/revision/{quote(self.revision, safe='')}"
         headers = build_hf_headers()
         response = http_backoff("GET", url, headers=headers, timeout=30, max_retries=_RETRIES, retry_on_exceptions=())
@@ -125,7 +125,7 @@ class Snapshot:
         return folder
 
 
-def remembered(name: str, revision: str, purpose: list[Any], pick: Callable[[Snapshot], Path]) -> Path:
+def remembered(name: str, revision: str, purpose: list[Any], pick: Callable[[HubSnapshot], Path]) -> Path:
     """Keeps where a download went, so that a warm start needs neither the network nor the hub's client.
 
     That holds until one of its files changes, or the ref in the hub's cache moves.
@@ -134,7 +134,7 @@ def remembered(name: str, revision: str, purpose: list[Any], pick: Callable[[Sna
     entry = store.entry_path("hub", key)
     if store.intact(entry):
         return Path(read_json(entry / _LOCATION)["path"])
-    snapshot = Snapshot(name, revision)
+    snapshot = HubSnapshot(name, revision)
     path = snapshot.fetch(pick)
 
     def remember(folder: Path) -> list[Path]:
@@ -147,7 +147,7 @@ def remembered(name: str, revision: str, purpose: list[Any], pick: Callable[[Sna
 
 
 def _commits_in_format_1(name: str) -> set[str]:
-    """Those downloads were all of the main branch, and wrote no ref."""
+    """The commits that entries of format 1 point to. Those downloads were all of the main branch, and wrote no ref."""
     pattern = re.escape(f"models--{name.replace('/', '--')}") + r"[/\\]snapshots[/\\](\w+)"
     locations = map(read_json, (store.cache_root() / "hub").glob(f"*/{_LOCATION}"))
     paths = [str(location.get("path")) for location in locations if "format" not in location]

@@ -12,14 +12,15 @@ from genloop.converter.format import PIPELINE_FILES, TEXT_FILES, WEIGHTS_INDEX
 from genloop.converter.forms import DEFAULT_PRECISION, Precision, form_for
 from genloop.errors import InputError, ModelError
 from genloop.loading import contents
+from genloop.loading.configs import GENAI_CONFIG, ModelConfigs
 from genloop.loading.conversions import converted, require_free, write_conversion
 from genloop.loading.failures import explaining_memory
 from genloop.loading.hub import Repository, fetch_model
-from genloop.loading.layouts import LAYOUTS, choose, genai, lone, transformers_js
-from genloop.loading.layouts.wanted import Files, Wanted
+from genloop.loading.layouts import LAYOUTS, Export, choose
+from genloop.loading.layouts.layout import ExportQuery, Files
+from genloop.loading.layouts.optimum import LONE_GRAPH, TRANSFORMERS_JS
 from genloop.loading.snapshots import checked_revision, is_hub_id
 from genloop.manifest import Manifest
-from genloop.storage.files import read_json
 
 Source = str | os.PathLike[str]
 
@@ -28,7 +29,7 @@ class Origin:
     """Where a model comes from: the arguments `source`, `revision` and `subfolder`, checked."""
 
     def __init__(self, source: Source, revision: str | None = None, subfolder: Source | None = None) -> None:
-        self._path = _local(source)  # None for a hub id
+        self._path = _local_path(source)  # None for a hub id
         self._name = os.fspath(source)
         self._revision = checked_revision(revision)
         self._subfolder = _checked_subfolder(subfolder)
@@ -43,15 +44,16 @@ class Origin:
 
     @contextlib.contextmanager
     def opened(self, device: str, precision: Precision) -> Iterator[Manifest]:
-        """For a block that reads the model. `device` is a kind, such as "cpu"."""
-        wanted = Wanted(device, precision)
+        """Yields the manifest, and explains the errors of the block. `device` is a kind, such as "cpu"."""
+        query = ExportQuery(device, precision)
         with explaining_memory(f"loading {self.title}"):
-            path = self._path or fetch_model(self._name, self._revision, self._subfolder, wanted)
-            manifest = _of_graph(path, wanted) if path.is_file() else _of_folder(path, wanted)
+            path = self._path or fetch_model(self._name, self._revision, self._subfolder, query)
+            manifest = _manifest_of_graph(path, query) if path.is_file() else _manifest_of_folder(path, query)
             with _naming_checkpoint(path, manifest):
                 yield dataclasses.replace(manifest, title=self.title)
 
     def checkpoint(self) -> Path:
+        """The folder of the safetensors checkpoint, downloaded if need be."""
         if self._path is None:
             return Repository(self._name, self._revision, self._subfolder).download_checkpoint()
         if not self._path.is_dir():
@@ -88,7 +90,7 @@ def convert(
     return target
 
 
-def _local(source: Source) -> Path | None:
+def _local_path(source: Source) -> Path | None:
     """The path that `source` names, or None for a hub id."""
     path = arguments.path("source", source)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
@@ -108,38 +110,40 @@ def _checked_subfolder(subfolder: Source | None) -> str:
     return path.as_posix()
 
 
-def _of_folder(folder: Path, wanted: Wanted) -> Manifest:
+def _manifest_of_folder(folder: Path, query: ExportQuery) -> Manifest:
     files = _listing(folder, 2)
-    if contents.is_inner(folder.name, files):
-        export = choose(folder, _listing(folder.parent, 1), wanted, (transformers_js,))
+    configs = ModelConfigs(folder)
+    if contents.is_graphs_folder(folder.name, files):
+        export = choose(folder, _listing(folder.parent, 1), query, (TRANSFORMERS_JS,))
         if export and export.folder == ".":
-            return export.read(folder.parent)
+            return export.read(ModelConfigs(folder.parent))
     contents.refuse_adapter(folder, files)
-    if _has_weights(files) and genai.CONFIG not in files:
+    if _has_weights(files) and GENAI_CONFIG not in files:
         has_graphs = any(name.endswith(".onnx") for name in files)
-        if not has_graphs or contents.is_convertible(files, lambda: read_json(folder / "config.json"), wanted):
-            return converted(folder, wanted)
-    export = choose(folder, files, wanted)
+        if not has_graphs or contents.is_convertible(files, lambda: configs.config, query):
+            return converted(folder, query)
+    export = choose(folder, files, query)
     if export is None:
         raise contents.no_model(folder, files)
     contents.refuse_adapter(folder / export.folder, contents.under(export.folder, files))
-    return export.read(folder)
+    return export.read(configs)
 
 
 def _has_weights(files: Files) -> bool:
     return any(name.endswith((".safetensors", WEIGHTS_INDEX)) for name in files if "/" not in name)
 
 
-def _of_graph(path: Path, wanted: Wanted) -> Manifest:
+def _manifest_of_graph(path: Path, query: ExportQuery) -> Manifest:
     """The export to which that decoder belongs, with it in place of the one that would be picked."""
     if path.suffix.lower() != ".onnx":
         raise ModelError(f"{path} is not an .onnx file. Pass the folder that holds the model.")
     folders = [path.parent] if (path.parent / "tokenizer.json").exists() else path.parents[:2]
+    layouts = tuple(layout for layout in LAYOUTS if layout is not LONE_GRAPH)
     for folder in folders:
-        named = Wanted(wanted.device, wanted.precision, path.relative_to(folder).as_posix())
-        if export := choose(path, _listing(folder, 1), named, tuple(each for each in LAYOUTS if each is not lone)):
-            return export.read(folder)
-    return lone.read(path.parent, {"decoder": path.name})
+        named = dataclasses.replace(query, graph=path.relative_to(folder).as_posix())
+        if export := choose(path, _listing(folder, 1), named, layouts):
+            return export.read(ModelConfigs(folder))
+    return Export(LONE_GRAPH, ".", {"decoder": path.name}).read(ModelConfigs(path.parent))
 
 
 def _listing(folder: Path, depth: int) -> list[str]:

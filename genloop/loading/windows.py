@@ -1,13 +1,11 @@
 """Reads which layers have a sliding window, as transformers does. Some exporters leave it out of the graph."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from genloop.converter.format import MAX_LAYERS
-from genloop.loading.layouts import configs, genai
+from genloop.loading.configs import ModelConfigs
 from genloop.manifest import Manifest
-from genloop.storage.files import read_json
 
 Layers = tuple[int, ...] | None  # None where nothing tells which they are
 
@@ -15,7 +13,8 @@ Layers = tuple[int, ...] | None  # None where nothing tells which they are
 _NO_LAYER = {"llama", "gemma", "gpt2", "granite", "olmo", "olmo2", "phi"}  # these do not read `sliding_window`
 _EVERY_LAYER = {"mistral", "ministral", "ministral3", "mixtral", "starcoder2", "qwen3_moe"}
 _EVERY_LAYER |= {"phi3", "phi3_v", "phi3v", "phimoe", "phi4mm", "phi4_multimodal"}
-_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}  # of the full layers
+# One layer in so many has full attention.
+_PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3": 6, "gemma3_text": 6, "cohere2": 4, "olmo3": 4}
 _LATER_LAYERS = {"qwen2", "qwen3"}  # from `max_window_layers` on
 _OFF_BY_DEFAULT = {"qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3"}
 # transformers leaves its defaults out of a text_config.
@@ -24,13 +23,14 @@ _DEFAULT_MAX_WINDOW_LAYERS = 28
 _ALL = tuple(range(MAX_LAYERS))
 
 
-def with_stated_windows(manifest: Manifest) -> Manifest:
+def with_stated_windows(manifest: Manifest, configs: ModelConfigs) -> Manifest:
     """config.json goes first. onnxruntime-genai's builder does not copy it, and notes the window in its own config."""
-    config = configs.text_config(manifest.folder)
-    noted = _genai_section(manifest.folder)
+    config = configs.text
+    noted = _genai_section(configs)
     family = str(config.get("model_type") or manifest.family)
     if "sliding_window" in config or not noted:
-        window = config.get("sliding_window", _DEFAULT_WINDOWS.get(family) if config.get("model_type") else None)
+        default = _DEFAULT_WINDOWS.get(family) if config.get("model_type") else None
+        window = config.get("sliding_window", default)
         layers = _config_layers(config, family)
     else:
         window = noted.get("window_size")
@@ -69,8 +69,8 @@ def _genai_layers(noted: dict[str, Any], family: str) -> Layers:
     return None
 
 
-def _genai_section(folder: Path) -> dict[str, Any]:
-    section: Any = read_json(folder / genai.CONFIG, optional=True)
+def _genai_section(configs: ModelConfigs) -> dict[str, Any]:
+    section: Any = configs.genai
     for key in ("model", "decoder", "sliding_window"):
         section = section.get(key) if isinstance(section, dict) else None
     # With `slide_inputs`, the size is that of a prompt's chunks on an NPU.

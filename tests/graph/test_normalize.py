@@ -5,9 +5,10 @@ import onnx_ir as ir
 import pytest
 
 import genloop
-from genloop.graph import signature
+from genloop.graph.analysis import complete_manifest
 from genloop.graph.file import GraphFile
-from genloop.graph.normalize import normalize_decoder, share_cache
+from genloop.graph.normalize.shared_cache import share_cache
+from genloop.graph.pipeline import normalize_decoder
 from genloop.loading.sources import find_manifest
 from tests.support import kinds
 from tests.support.helpers import assert_close, some_tokens
@@ -30,7 +31,7 @@ def check(model, rows, lengths=(6, 7, 20, 4, 15, 329, 330), **options):
 def normalized(folder):
     manifest = find_manifest(folder, "cpu", None)
     file = GraphFile(manifest.decoder)
-    return file, signature.completed(file.model.graph, normalize_decoder(file, manifest))
+    return file, complete_manifest(file.model.graph, normalize_decoder(file, manifest))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ import pytest
 import genloop
 from genloop.graph.file import GraphFile
 from genloop.graph.nodes import nodes_of
-from genloop.graph.normalize.cross import take_cross_inputs
-from genloop.graph.normalize.inputs import plain_inputs
+from genloop.graph.normalize.cross_attention import take_cross_inputs
+from genloop.graph.normalize.signature import plain_inputs
 from genloop.graph.optimize.long_rope import tables_as_inputs
 from genloop.manifest import Manifest
 from tests.support import kinds

@@ -7,8 +7,8 @@ import pytest
 
 import genloop
 from genloop.graph.file import GraphFile
-from genloop.graph.native.encoders import native_encoder
 from genloop.graph.nodes import attribute, nodes_of
+from genloop.graph.pipeline import native_encoder
 from genloop.graph.surgery import remove_dead_nodes
 from genloop.runtime.library import choose_library
 from tests.support.architectures import TEXT, write_architecture

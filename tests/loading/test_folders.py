@@ -11,7 +11,7 @@ import pytest
 import genloop
 from genloop.graph.weights import WeightFile
 from genloop.loading.layouts import choose
-from genloop.loading.layouts.wanted import Wanted
+from genloop.loading.layouts.layout import ExportQuery
 from tests.support import kinds
 from tests.support.architectures import write_architecture
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json
@@ -36,7 +36,7 @@ def listing(folders):
 )
 def test_subfolders_that_tie_are_listed(folders):
     with pytest.raises(genloop.ModelError, match=f"several models: {', '.join(folders)}. .*subfolder="):
-        choose("models", listing(folders), Wanted())
+        choose("models", listing(folders), ExportQuery())
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_subfolders_that_tie_are_listed(folders):
     ],
 )
 def test_subfolders_that_do_not_tie(folders, precision):
-    assert choose("models", listing(folders), Wanted("cpu", precision)).folder == folders[0]
+    assert choose("models", listing(folders), ExportQuery("cpu", precision)).folder == folders[0]
 
 
 def test_a_subfolder_on_disk(folder, checkpoint, plain, tmp_path):

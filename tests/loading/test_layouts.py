@@ -5,10 +5,10 @@ import json
 import pytest
 
 import genloop
-from genloop.loading.hub import _files_of
+from genloop.loading.hub import _needed_files
 from genloop.loading.layouts import choose
+from genloop.loading.layouts.layout import ExportQuery
 from genloop.loading.layouts.variants import pick_variant
-from genloop.loading.layouts.wanted import Wanted
 from genloop.loading.sources import find_manifest
 from tests.support.helpers import assert_close, copy_of, edit_json
 from tests.support.traced import Traced, run_plainly, write_export
@@ -32,7 +32,7 @@ def write(folder, names, **configs):
     [("cpu", None, "_q4"), ("cuda", None, "_q4f16"), ("cpu", "fp32", ""), ("cpu", "int8", "_int8")],
 )
 def test_variants_by_suffix(device, precision, suffix):
-    assert choose("", SCRIPT, Wanted(device, precision)).graphs == {"decoder": f"onnx/model{suffix}.onnx"}
+    assert choose("", SCRIPT, ExportQuery(device, precision)).graphs == {"decoder": f"onnx/model{suffix}.onnx"}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_variants_are_picked_by_name(folders, precision, want):
 
 def test_a_precision_for_each_role():
     def stems(precision):
-        return [name[5:-5] for name in choose("", VISION, Wanted("cpu", precision)).graphs.values()]
+        return [name[5:-5] for name in choose("", VISION, ExportQuery("cpu", precision)).graphs.values()]
 
     assert stems(None) == ["decoder_model_merged_q4", "vision_encoder", "embed_tokens"]
     assert stems("int4") == ["decoder_model_merged_q4", "vision_encoder_q4", "embed_tokens"]
@@ -68,7 +68,7 @@ def test_a_precision_for_each_role():
 def test_only_the_chosen_graphs_and_their_data_are_downloaded():
     data = ["onnx/model.onnx_data", "onnx/model.onnx_data_1"]
     files = [*SCRIPT, *data, "onnx/model_q4.onnx_data", "README.md", "pytorch_model.bin"]
-    assert _files_of(choose("", files, Wanted("cpu", "fp32")), files) == [*TEXT, "onnx/model.onnx", *data]
+    assert _needed_files(choose("", files, ExportQuery("cpu", "fp32")), files) == [*TEXT, "onnx/model.onnx", *data]
 
 
 def test_a_named_graph_keeps_its_pipeline(tmp_path):
@@ -103,9 +103,9 @@ def test_heads_that_the_config_only_implies_yield_to_the_graph(tmp_path):
 
 def test_of_several_models_none_is_picked_by_chance():
     files = [f"{folder}/{name}" for folder in ("llama", "qwen") for name in (*TEXT, "model.onnx")]
-    assert choose("models", files[:3], Wanted()).folder == "llama"
+    assert choose("models", files[:3], ExportQuery()).folder == "llama"
     with pytest.raises(genloop.ModelError, match="models holds several models: llama, qwen. Pass one"):
-        choose("models", files, Wanted())
+        choose("models", files, ExportQuery())
 
 
 def test_a_mobius_whisper_is_known_by_its_tokenizer(tmp_path):

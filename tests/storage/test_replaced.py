@@ -180,7 +180,7 @@ def test_a_saved_cache_is_not_used_when_other_layers_slide(folder, tmp_path):
 
 _TRUNCATING = """
 import os, sys, genloop
-from genloop.loading import rewriting
+from genloop.graph import pipeline
 
 def truncate(folder):
     os.truncate(os.path.join(folder, "model.onnx.data"), 0)

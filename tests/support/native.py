@@ -6,8 +6,8 @@ import onnxruntime as ort
 
 from genloop.graph.file import GraphFile
 from genloop.graph.native.chains import join_steps
-from genloop.graph.native.encoders import native_encoder
 from genloop.graph.native.linear import native_matmuls
+from genloop.graph.pipeline import native_encoder
 
 FLOAT = ir.DataType.FLOAT
 

@@ -1,4 +1,4 @@
-"""Joins neighbouring steps into Chain nodes: within one there is no node overhead, and threads never disperse."""
+"""Joins neighbouring steps into Chain nodes: within one there is no node overhead, and the threads stay at work."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,8 @@ _MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 re
 def native_selects(graph: ir.Graph) -> None:
     """Gathering the wanted rows becomes a step too, where it would otherwise cut a chain in two."""
     for node in nodes_of(graph, "Gather"):
-        if (x := selected_from(node)) is not None and all(map(step_of, node.outputs[0].consumers())):
+        x = selected_from(node)
+        if x is not None and all(map(step_of, node.outputs[0].consumers())):
             put_step(graph, Select(), [x], node.outputs[0])
     remove_dead_nodes(graph)
 
@@ -45,66 +46,83 @@ def join_steps(graph: ir.Graph, path: Path, lanes: int, *, apart: bool) -> None:
 
 
 def _runs(graph: ir.Graph, apart: bool) -> Iterator[list[ir.Node]]:
-    """A run ends where a step needs a stock node that needs the run. Other stock nodes can go before or after it."""
+    """The steps of each chain.
+
+    A run ends where a step needs a stock node that needs the run. Other stock nodes can go before or after it.
+    """
     run: list[ir.Node] = []
-    inside: set[ir.Node] = set()
-    after: set[ir.Node] = set()
-    shared: set[ir.Value] = set()  # with the rest of the graph
+    inside: set[ir.Node] = set()  # the same nodes
+    dependents: set[ir.Node] = set()  # the stock nodes that need the run
+    operands: set[ir.Value] = set()  # what the run shares with the rest of the graph
     for node in graph:
-        is_step, before = step_of(node) is not None, set(node.predecessors())
+        is_step = step_of(node) is not None
+        predecessors = set(node.predecessors())
         if is_step:
-            ends = apart or bool(before & after) or len(shared) >= _MAX_OPERANDS
+            ends = apart or bool(predecessors & dependents) or len(operands) >= _MAX_OPERANDS
         else:
             ends = node.op_type in ("If", "Loop", "Scan")  # their inputs do not tell all that they read
         if run and ends:
             yield run
-            run, inside, after, shared = [], set(), set(), set()
+            run = []
+            inside.clear()
+            dependents.clear()
+            operands.clear()
         if is_step:
             run.append(node)
             inside.add(node)
-            shared.update(value for value in node.inputs if value is not None and value.producer() not in inside)
+            operands.update(value for value in node.inputs if value is not None and value.producer() not in inside)
             result = node.outputs[0]
             if result.is_graph_output() or not all(map(step_of, result.consumers())):
-                shared.add(result)
-        elif before & inside or before & after:
-            after.add(node)
+                operands.add(result)
+        elif predecessors & inside or predecessors & dependents:
+            dependents.add(node)
     if run:
         yield run
 
 
-def _operands(run: list[ir.Node]) -> list[ir.Value]:
-    made = {node.outputs[0] for node in run}
-    return list(dict.fromkeys(v for node in run for v in node.inputs if v is not None and v not in made))
-
-
 def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: PackedWeights, blob: ir.Value) -> None:
-    inputs, results = _operands(run), [node.outputs[0] for node in run]
+    """`blob` is the graph's tensor of all packed weights."""
+    steps = [step for step in map(step_of, run) if step]
+    results = [node.outputs[0] for node in run]
+    read = dict.fromkeys(value for node in run for value in node.inputs)
+    inputs = [value for value in read if value is not None and value not in results]
     outputs = [v for v in results if v.is_graph_output() or any(user not in run for user in v.consumers())]
-    registers = {value: number for number, value in enumerate(inputs + outputs)}
-    last_use = {value: position for position, node in enumerate(run) for value in node.inputs}
-    first_temporary, packed_before, code = len(registers), weights.size, b""
-    steps = [step for node in run if (step := step_of(node))]
-    for position, (node, step, result) in enumerate(zip(run, steps, results, strict=True)):
-        if result not in registers:
-            busy = {number for value, number in registers.items() if last_use.get(value, -1) >= position}
-            registers[result] = next(number for number in itertools.count(first_temporary) if number not in busy)
-        code += step.encode(registers[result], [NONE if v is None else registers[v] for v in node.inputs], weights)
+    registers = _assign_registers(run, inputs + outputs)
 
-    fed, kinds = named(graph.inputs), set(map(type, steps))
-    fixed = [
+    packed_before = weights.size
+    code = b""
+    for node, step in zip(run, steps, strict=True):
+        operands = [NONE if value is None else registers[value] for value in node.inputs]
+        code += step.encode(registers[node.outputs[0]], operands, weights)
+
+    graph_inputs = named(graph.inputs)
+    kinds = set(map(type, steps))
+    fixed_inputs = [
         blob if weights.size > packed_before else None,
-        fed[PLACES] if Attention in kinds else None,
-        fed[LOGIT_ROWS] if Select in kinds else None,
-        fed[CACHE] if Attention in kinds else None,
+        graph_inputs[PLACES] if Attention in kinds else None,
+        graph_inputs[LOGIT_ROWS] if Select in kinds else None,
+        graph_inputs[CACHE] if Attention in kinds else None,
     ]
     attributes = {"steps": np.frombuffer(code, "<i8").tolist(), "layout": [weights.lanes, max(registers.values()) + 1]}
     fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]
     name = f"{_label(steps[0]) if len(steps) == 1 else 'chain'}#{index}"
-    graph.insert_before(
-        run[-1], ir.node("Chain", fixed + inputs, attributes, domain=NATIVE_DOMAIN, outputs=fresh, name=name)
-    )
+    chain = ir.node("Chain", fixed_inputs + inputs, attributes, domain=NATIVE_DOMAIN, outputs=fresh, name=name)
+    graph.insert_before(run[-1], chain)
     ir.convenience.replace_all_uses_with(outputs, fresh, replace_graph_outputs=True)
     graph.remove(run, safe=True)
+
+
+def _assign_registers(run: list[ir.Node], operands: list[ir.Value]) -> dict[ir.Value, int]:
+    """The chain's inputs and outputs come first. A temporary takes the lowest further register that is free by then."""
+    registers = {value: number for number, value in enumerate(operands)}
+    first_temporary = len(registers)
+    last_use = {value: position for position, node in enumerate(run) for value in node.inputs}
+    for position, node in enumerate(run):
+        result = node.outputs[0]
+        if result not in registers:
+            busy = {number for value, number in registers.items() if last_use.get(value, -1) >= position}
+            registers[result] = next(number for number in itertools.count(first_temporary) if number not in busy)
+    return registers
 
 
 def _label(step: object) -> str:

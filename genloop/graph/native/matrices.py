@@ -19,8 +19,8 @@ Floats = NDArray[np.float32]
 class Part:
     """Some of the columns of MatMulNBits' tensors or, with no scales, of MatMul's `[inputs, columns]`."""
 
-    wanted: range
-    columns: int
+    wanted: range  # the columns that are used
+    columns: int  # how many the tensors have
     codes: ir.TensorProtocol
     scales: ir.TensorProtocol | None = None
     zero_points: ir.TensorProtocol | None = None
@@ -33,8 +33,10 @@ class Part:
 
 @dataclass(frozen=True)
 class Matrix:
+    """The `[inputs, columns]` weight of one product, and its bias."""
+
     inputs: int
-    bits: int
+    bits: int  # 4 or 8, or 32 for floats
     block_size: int
     parts: tuple[Part, ...]  # side by side
     bias: Floats | None = None
@@ -45,10 +47,12 @@ class Matrix:
 
     @property
     def depth(self) -> int:
+        """How many inputs one of the kernel's blocks has."""
         return min(self.block_size, 32)
 
     @property
     def form(self) -> tuple[int, int, int]:
+        """What matrices must have in common to be packed together."""
         return self.inputs, self.bits, self.block_size
 
     def plus(self, bias: Floats | None) -> "Matrix":
@@ -101,14 +105,21 @@ def _mapped(tensor: ir.TensorProtocol) -> NDArray[Any]:
 def vector(value: ir.Value | None, size: int | None = None) -> Floats | None:
     """A constant of one axis, and of that size if one is given."""
     tensor = constant(value)
-    if tensor is None or len(tensor.shape) != 1 or not tensor.size or not _is(tensor, _FLOAT, size or tensor.size):
+    if (
+        tensor is None
+        or len(tensor.shape) != 1
+        or not tensor.size
+        or not _is_sized(tensor, _FLOAT, size or tensor.size)
+    ):
         return None
     return np.array(_mapped(tensor))
 
 
 def matrix_of(node: ir.Node) -> Matrix | None:
     """The node's weight, if the kernels cover it. What is malformed is left for onnxruntime to explain."""
-    return _dense(node) if node.op_type == "MatMul" else _quantized(node) if node.op_type == "MatMulNBits" else None
+    if node.op_type == "MatMul":
+        return _dense(node)
+    return _quantized(node) if node.op_type == "MatMulNBits" else None
 
 
 def _dense(node: ir.Node) -> Matrix | None:
@@ -123,7 +134,8 @@ def _quantized(node: ir.Node) -> Matrix | None:
     inputs, columns = attribute(node, "K", 0), attribute(node, "N", 0)
     bits, block_size = attribute(node, "bits", 4), attribute(node, "block_size", 0)
     values = [input_at(node, index) for index in range(1, 6)]
-    codes, scales, points, groups, bias = tensors = list(map(constant, values))
+    tensors = list(map(constant, values))
+    codes, scales, points, groups, bias = tensors
     if (
         node.attributes.keys() - {"K", "N", "bits", "block_size", "accuracy_level"}
         or any(value is not None and tensor is None for value, tensor in zip(values, tensors, strict=True))
@@ -137,19 +149,19 @@ def _quantized(node: ir.Node) -> Matrix | None:
         return None
     blocks = -(-inputs // block_size)
     if not (
-        _is(codes, _UINT8, columns * blocks * block_size * bits // 8)
-        and _is(scales, _FLOAT, columns * blocks)
+        _is_sized(codes, _UINT8, columns * blocks * block_size * bits // 8)
+        and _is_sized(scales, _FLOAT, columns * blocks)
         and np.isfinite(_mapped(scales)).all()
         and (bias is None or vector(values[4], columns) is not None)
         and (
             points is None
-            or _is(points, _FLOAT, columns * blocks)
-            or _is(points, _UINT8, columns * -(-blocks * bits // 8))
+            or _is_sized(points, _FLOAT, columns * blocks)
+            or _is_sized(points, _UINT8, columns * -(-blocks * bits // 8))
         )
     ):
         return None
     return Matrix(inputs, bits, block_size, (Part(range(columns), columns, codes, scales, points),), vector(values[4]))
 
 
-def _is(tensor: ir.TensorProtocol, dtype: ir.DataType, size: int) -> bool:
+def _is_sized(tensor: ir.TensorProtocol, dtype: ir.DataType, size: int) -> bool:
     return tensor.dtype == dtype and tensor.size == size

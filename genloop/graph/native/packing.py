@@ -17,23 +17,27 @@ _SLAB_BYTES = 1 << 18  # rearranged at a time, so that the temporary arrays stay
 
 @dataclass(frozen=True)
 class Packed:
-    offset: int
-    magnitude: float
-    zero_shifts: bool
-    bias: int | None
+    """Where one step's matrices are in the file."""
+
+    offset: int  # of the codes, which the scales follow
+    magnitude: float  # the power of two by which the stored float16 scales are to be multiplied
+    zero_shifts: bool  # whether those are stored beside the scales
+    bias: int | None  # its offset
 
 
 class PackedWeights:
     """The one file that holds the weights of all of a graph's steps."""
 
     def __init__(self, file: BinaryIO, lanes: int) -> None:
-        self._file, self.lanes = file, lanes
+        self._file = file
+        self.lanes = lanes
 
     @property
     def size(self) -> int:
         return self._file.tell()
 
     def add(self, array: NDArray[Any]) -> int:
+        """Returns its offset."""
         self._file.write(bytes(-self.size % _ALIGNMENT))
         offset = self.size
         self._file.write(array.tobytes())
@@ -44,20 +48,25 @@ class PackedWeights:
         offset = self._add_codes(matrices)
         magnitude, headers = (1.0, []) if matrices[0].bits == 32 else _headers(matrices)
         if headers:
-            self._file.write(
-                np.concatenate([self._panels(header).swapaxes(1, 2) for header in headers], axis=2).tobytes()
-            )
+            by_block = [self._panels(header).swapaxes(1, 2) for header in headers]  # each [panels, blocks, 2 * lanes]
+            self._file.write(np.concatenate(by_block, axis=2).tobytes())
         bias = None
         if any(matrix.bias is not None for matrix in matrices):
             bias = self.add(self._panels([matrix.biases()[:, None] for matrix in matrices]))
         return Packed(offset, magnitude, len(headers) == 2, bias)
 
     def _add_codes(self, matrices: Sequence[Matrix]) -> int:
-        first, offset, codes = matrices[0], self.add(np.empty(0)), [matrix.codes() for matrix in matrices]
-        pairs, width = first.depth * first.bits // 32, 2 * self.lanes // len(matrices)
-        planes, words = min(pairs, _PLANES), -(-first.inputs // first.depth) * pairs
+        """Writes `[planes, panels, words / planes, 2 * lanes]` 32-bit words, and returns their offset."""
+        first = matrices[0]
+        offset = self.add(np.empty(0))  # only aligns the file
+        codes = [matrix.codes() for matrix in matrices]
+        block_words = first.depth * first.bits // 32
+        words = -(-first.inputs // first.depth) * block_words  # of one column
+        planes = min(block_words, _PLANES)
+        width = 2 * self.lanes // len(matrices)  # each matrix's columns in one panel
+        panels = -(-first.columns // width)
         share = words // planes * 8 * self.lanes  # the bytes of one panel in one plane
-        panels, stride = -(-first.columns // width), max(1, _SLAB_BYTES // (share * planes))
+        stride = max(1, _SLAB_BYTES // (share * planes))  # panels at a time
         for start in range(0, panels, stride):
             slab = self._panels([_words(rows[start * width : (start + stride) * width], words) for rows in codes])
             if first.bits == 4:
@@ -89,13 +98,16 @@ def _pair_nibbles(words: NDArray[np.uint32]) -> None:
 
 def _headers(matrices: Sequence[Matrix]) -> tuple[float, list[list[NDArray[np.float16]]]]:
     """The magnitude; and the scales, then the zero shifts if there are any, for each matrix and kernel block."""
-    first, scales = matrices[0], [matrix.scales() for matrix in matrices]
-    magnitude = 2.0 ** max(math.frexp(max(float(np.abs(part).max()) for part in scales))[1] - 15, -120)
+    first = matrices[0]
+    scales = [matrix.scales() for matrix in matrices]
+    largest = max(float(np.abs(part).max()) for part in scales)
+    _, exponent = math.frexp(largest)
+    magnitude = 2.0 ** max(exponent - 15, -120)  # brings the largest scale just below 2 ** 15
     headers = [[(part / np.float32(magnitude)).astype(np.float16) for part in scales]]
     shifts = [matrix.zero_shifts() for matrix in matrices]
     if any(part.view(np.uint16).any() for part in shifts):
         headers.append(shifts)
     if first.block_size > first.depth:
-        within = np.arange(0, first.inputs, first.depth) // first.block_size
-        headers = [[part[:, within] for part in header] for header in headers]
+        file_blocks = np.arange(0, first.inputs, first.depth) // first.block_size
+        headers = [[part[:, file_blocks] for part in header] for header in headers]
     return magnitude, headers

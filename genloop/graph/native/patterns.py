@@ -1,4 +1,4 @@
-"""Questions that the folds share."""
+"""Questions about values that several of the native passes ask."""
 
 from typing import NamedTuple
 
@@ -9,19 +9,22 @@ from genloop.graph.native.steps import Linear, Norm, step_behind
 
 
 class Product(NamedTuple):
+    """`norm(x) @ matrix`"""
+
     matrix: Matrix
     x: ir.Value
     norm: Norm | None
 
 
 def is_private(value: ir.Value, users: int = 1) -> bool:
-    """Whether only the pattern at hand uses it."""
+    """Whether it has exactly that many uses, which the pattern at hand accounts for, and is no graph output."""
     return not value.is_graph_output() and len(value.uses()) == users
 
 
 def plain_linear(value: ir.Value | None, users: int = 1) -> Product | None:
     """The step behind a private value, if nothing follows its product but a bias."""
-    step, node = step_behind(value), None if value is None else value.producer()
+    step = step_behind(value)
+    node = None if value is None else value.producer()
     if value is None or node is None or not isinstance(step, Linear) or not is_private(value, users):
         return None
     if step.activation or len(step.matrices) > 1 or len(node.inputs) > 1 or node.inputs[0] is None:
@@ -31,7 +34,8 @@ def plain_linear(value: ir.Value | None, users: int = 1) -> Product | None:
 
 def width_of(value: ir.Value | None) -> int | None:
     """The size of the last axis, where it is known."""
-    if isinstance(step := step_behind(value), Linear):
+    step = step_behind(value)
+    if isinstance(step, Linear):
         return step.matrices[0].columns
     size = value.shape[-1] if value is not None and value.shape else None
     return size if isinstance(size, int) else None

@@ -1,6 +1,7 @@
 """The steps of a chain, as kernels/cpu/chain.h defines them.
 
 While a graph is being rewritten, each step is a node of its own, with one of these objects in its metadata.
+`encode` takes the registers of the result and of the operands, and gives the bytes of the step's C struct.
 """
 
 import enum
@@ -14,8 +15,9 @@ from genloop.graph.native.matrices import Floats, Matrix
 from genloop.graph.native.packing import PackedWeights
 from genloop.manifest import NATIVE_DOMAIN
 
-NONE = -1
-_WORDS = 20
+NONE = -1  # for a register or an offset that is left out
+_WORDS = 20  # 64-bit words in each step
+_LINEAR, _ATTENTION, _SELECT, _ROWWISE, _UNMASKED = range(5)  # a step's first word
 
 
 class Activation(enum.IntEnum):
@@ -45,10 +47,12 @@ class Linear:
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
         x, residual = (*operands, NONE)[:2]
-        first, packed = self.matrices[0], weights.add_matrices(self.matrices)
-        form = first.inputs, first.columns, first.bits, first.depth, packed.zero_shifts, len(self.matrices) == 2
+        first = self.matrices[0]
+        packed = weights.add_matrices(self.matrices)
+        is_gated = len(self.matrices) == 2
+        form = first.inputs, first.columns, first.bits, first.depth, packed.zero_shifts, is_gated
         bias = NONE if packed.bias is None else packed.bias
-        integers = [0, y, x, residual, *form, self.activation, self.narrow, packed.offset, bias]
+        integers = [_LINEAR, y, x, residual, *form, self.activation, self.narrow, packed.offset, bias]
         return _step(_words(integers, packed.magnitude, self.slope), _norm(self.norm, weights))
 
 
@@ -69,7 +73,7 @@ class Attention:
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
         heads = self.heads, self.kv_heads, self.window, self.interleaved, self.first_key_head, self.first_value_head
         norms = _norm(self.q_norm, weights), _norm(self.k_norm, weights)
-        return _step(_words([1, y, *operands, *heads], self.scale), *norms)
+        return _step(_words([_ATTENTION, y, *operands, *heads], self.scale), *norms)
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Select:
     """Operand: x, of which the wanted rows are kept."""
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
-        return _step(_words([2, y, *operands]))
+        return _step(_words([_SELECT, y, *operands]))
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,8 @@ class Rowwise:
     norm: Norm | None = None
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
-        return _step(_words([3, y, *(*operands, NONE)[:2], self.width]), _norm(self.norm, weights))
+        x, residual = (*operands, NONE)[:2]
+        return _step(_words([_ROWWISE, y, x, residual, self.width]), _norm(self.norm, weights))
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Unmasked:
     scale: float  # 0 for the usual one
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
-        return _step(_words([4, y, *operands, self.heads, self.rounded], self.scale))
+        return _step(_words([_UNMASKED, y, *operands, self.heads, self.rounded], self.scale))
 
 
 Step = Linear | Attention | Select | Rowwise | Unmasked

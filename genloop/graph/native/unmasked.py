@@ -20,16 +20,17 @@ def native_unmasked(graph: ir.Graph, node: ir.Node) -> None:
         return
     if not all(is_private(value, 0) for value in node.outputs[1:]):
         return
-    width, maker = width_of(q), step_behind(q)
-    if k.shape is not None and len(k.shape) == 4:
+    width = width_of(q)
+    query_step = step_behind(q)
+    if k.shape is not None and len(k.shape) == 4:  # cross-attention's [batch, heads, frames, dim]
         dim = width // heads if width else width_of(k) or 0
         covered = k.dtype == ir.DataType.FLOAT and dim % 16 == 0
     else:
         dim = (width or 0) // heads
-        covered = isinstance(maker, Linear) and width_of(k) == width_of(v) == dim * heads == width
+        covered = isinstance(query_step, Linear) and width_of(k) == width_of(v) == dim * heads == width
     if covered and 0 < dim <= _MAX_HEAD_DIM:
         # Beside int8 activations, 16 bits lose nothing.
-        rounded = isinstance(maker, Linear) and maker.matrices[0].bits < 32
+        rounded = isinstance(query_step, Linear) and query_step.matrices[0].bits < 32
         put_step(graph, Unmasked(heads, rounded, attribute(node, "scale", 0.0)), [q, k, v], node.outputs[0])
 
 
@@ -41,6 +42,7 @@ def join_projections(graph: ir.Graph, node: ir.Node) -> None:
     if len(products) == 3 and len({(found.x, found.norm, found.matrix.form) for found in products}) == 1:
         joined = Linear((side_by_side([found.matrix for found in products]),), norm=products[0].norm)
         assert node.inputs[0] is not None
-        put_step(graph, joined, [products[0].x], node.inputs[0]).outputs[0].shape = None
+        product = put_step(graph, joined, [products[0].x], node.inputs[0])
+        product.outputs[0].shape = None  # it is wider than the queries that it replaces
         node.replace_input_with(1, None)
         node.replace_input_with(2, None)

@@ -7,14 +7,14 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from genloop.graph.nodes import attribute, given, input_at
-from genloop.graph.normalize.mismatch import Mismatch
-from genloop.graph.normalize.norms import RMS_NORM
-from genloop.graph.normalize.regions import Region
-from genloop.graph.normalize.sides import Sides
-from genloop.loading.layouts import configs
+from genloop.graph.normalize.attention_patterns import AttentionRegion
+from genloop.graph.normalize.fusions import RMS_NORM
+from genloop.graph.normalize.position_values import PositionValues
+from genloop.graph.normalize.probe import Mismatch
 from genloop.manifest import Manifest
 
 Tables = NDArray[np.float32]  # [2, positions, pairs]: cosines, then sines
+Factor = tuple[ir.Node, ir.Value]  # a Mul or a RotaryEmbedding, and the cosines or the sines that it reads
 _UNKNOWN = "it rotates or scales its queries and keys in an unknown way"
 
 
@@ -25,19 +25,21 @@ class Rotary:
     long_rope: tuple[Tables, Tables] | None  # the right ones up to the threshold, and past it
 
     def equals(self, other: "Rotary") -> bool:
-        mine, others = ((each.tables, *(each.long_rope or ())) for each in (self, other))
-        is_alike = (self.interleaved, len(mine)) == (other.interleaved, len(others))
-        return is_alike and all(map(np.array_equal, mine, others))
+        mine = (self.tables, *(self.long_rope or ()))
+        theirs = (other.tables, *(other.long_rope or ()))
+        is_alike = self.interleaved == other.interleaved and len(mine) == len(theirs)
+        return is_alike and all(map(np.array_equal, mine, theirs))
 
 
 class RotaryReader:
     """Layers that rotate alike get the same object."""
 
-    def __init__(self, sides: Sides, context: int) -> None:
-        self._sides, self._context = sides, context
+    def __init__(self, positional: PositionValues, context: int) -> None:
+        self._positional = positional
+        self._context = context
         self._found: dict[object, Rotary] = {}
 
-    def read(self, region: Region) -> Rotary | None:
+    def read(self, region: AttentionRegion) -> Rotary | None:
         of_queries, of_keys = map(self._applied, (region.query_nodes, region.key_nodes))
         if of_queries is not of_keys:
             raise Mismatch("it rotates its queries and its keys differently")
@@ -55,60 +57,74 @@ class RotaryReader:
             self._found[key] = next(filter(rotary.equals, self._found.values()), rotary)
         return self._found[key]
 
-    def _factors(self, nodes: list[ir.Node]) -> dict[object, tuple[ir.Node, ir.Value]]:
-        found: dict[object, tuple[ir.Node, ir.Value]] = {}
-        for node in (node for node in nodes if node.op_type != RMS_NORM):
-            for value in self._sides.operands(node):
-                if node.op_type in ("Mul", "Div") and self._sides.number(value, self._context) is not None:
+    def _factors(self, nodes: list[ir.Node]) -> dict[object, Factor]:
+        """The tables that these nodes multiply by, keyed by how they are computed. Scalars do not count."""
+        found: dict[object, Factor] = {}
+        for node in nodes:
+            if node.op_type == RMS_NORM:
+                continue
+            for value in self._positional.operands(node):
+                if node.op_type in ("Mul", "Div") and self._positional.number(value, self._context) is not None:
                     continue
                 if node.op_type not in ("Mul", "RotaryEmbedding"):
                     raise Mismatch(_UNKNOWN)
                 positions = _positions(node)
-                found[self._sides.identity(value), positions and self._sides.identity(positions)] = node, value
+                positions_identity = None if positions is None else self._positional.identity(positions)
+                found[self._positional.identity(value), positions_identity] = node, value
         return found
 
-    def _rotary(self, factors: list[tuple[ir.Node, ir.Value]]) -> Rotary:
-        def rows(past: int, tokens: int) -> Tables:
-            tables = []
-            for node, value in factors:
-                table, positions = self._sides.at(value, past, tokens), _positions(node)
-                if positions is not None:
-                    places = self._sides.at(positions, past, tokens)
-                    if places.max() >= len(table):
-                        raise Mismatch("its rotary tables are shorter than its context")
-                    table = table[places]
-                if table.size != tokens * table.shape[-1]:
-                    raise Mismatch(_UNKNOWN)
-                tables.append(table.reshape(tokens, -1).astype(np.float32))
-            if tables[0].shape != tables[1].shape:
+    def _rows(self, factors: list[Factor], past: int, tokens: int) -> Tables:
+        """`[2, tokens, width]`: what the graph multiplies those tokens by, in the order of `factors`."""
+        tables = []
+        for node, value in factors:
+            table = self._positional.at(value, past, tokens)
+            positions = _positions(node)
+            if positions is not None:
+                indices = self._positional.at(positions, past, tokens)
+                if indices.max() >= len(table):
+                    raise Mismatch("its rotary tables are shorter than its context")
+                table = table[indices]
+            if table.size != tokens * table.shape[-1]:
                 raise Mismatch(_UNKNOWN)
-            return np.stack(tables)
+            tables.append(table.reshape(tokens, -1).astype(np.float32))
+        if tables[0].shape != tables[1].shape:
+            raise Mismatch(_UNKNOWN)
+        return np.stack(tables)
 
-        context, threshold = self._context, self._sides.manifest.long_rope
-        threshold = threshold if 0 < threshold < context else context
-        whole = rows(0, context)
-        short = rows(0, threshold) if threshold < context else whole
+    def _rotary(self, factors: list[Factor]) -> Rotary:
+        context = self._context
+        manifest = self._positional.manifest
+        threshold = manifest.long_rope if 0 < manifest.long_rope < context else context
+        whole = self._rows(factors, 0, context)
+        short = self._rows(factors, 0, threshold) if threshold < context else whole
         for past, tokens in ((0, 3), (threshold - 2, 2), (context // 2, 1), (context - 3, 3)):
             table = short if past + tokens <= threshold else whole
-            if not np.allclose(rows(past, tokens), table[:, past : past + tokens], rtol=0, atol=1e-5):
+            if not np.allclose(self._rows(factors, past, tokens), table[:, past : past + tokens], rtol=0, atol=1e-5):
                 raise Mismatch("its rotary tables change with the length")
 
-        node, columns = factors[0][0], slice(None)
-        interleaved, half = bool(attribute(node, "interleaved")), whole.shape[2] // 2
+        # The tables of a Mul hold each angle twice: in two halves, or side by side if the pairs are interleaved.
+        node, _ = factors[0]
+        interleaved = bool(attribute(node, "interleaved"))
+        half = whole.shape[2] // 2
+        columns = slice(None)
         if node.op_type == "Mul" and np.array_equal(whole[..., :half], whole[..., half:]):
             columns = slice(half)
         elif node.op_type == "Mul" and np.array_equal(whole[..., ::2], whole[..., 1::2]):
-            columns, interleaved = slice(None, None, 2), True
-        order = slice(None, None, 1 if whole[0, 0].any() else -1)  # the sine of position 0 is 0
-        short, whole = short[order, :, columns], whole[order, :, columns]
+            columns = slice(None, None, 2)
+            interleaved = True
+        if not whole[0, 0].any():  # the sine of position 0 is 0, so the sines came first
+            short, whole = short[::-1], whole[::-1]
+        short, whole = short[..., columns], whole[..., columns]
+
         if threshold == context:
             return Rotary(whole, interleaved, None)
         if not np.array_equal(short, whole[:, :threshold]):
             return Rotary(short, interleaved, (short, whole))
-        return Rotary(whole, interleaved, _both_from_config(whole, self._sides.manifest))
+        return Rotary(whole, interleaved, _both_from_config(whole, manifest))
 
 
 def _positions(node: ir.Node) -> ir.Value | None:
+    """The position ids of a RotaryEmbedding, be it onnxruntime's or the standard one."""
     if node.op_type != "RotaryEmbedding":
         return None
     return given(node)[1] if node.domain else input_at(node, 3)
@@ -116,11 +132,11 @@ def _positions(node: ir.Node) -> ir.Value | None:
 
 def _both_from_config(traced: Tables, manifest: Manifest) -> tuple[Tables, Tables]:
     """Tracing keeps only one of a long-rope model's tables. The config gives both, if it reproduces that one."""
-    config, (_, positions, pairs) = configs.text_config(manifest.folder), traced.shape
-    rope = configs.rope_settings(config)
+    _, positions, pairs = traced.shape
+    rope = manifest.long_rope_settings
 
     def tables(factors: object) -> Tables:
-        theta = np.float32(rope.get("rope_theta") or config.get("rope_theta") or 10000)
+        theta = np.float32(rope["rope_theta"])
         periods = np.asarray(factors, np.float32) * theta ** (np.arange(pairs, dtype=np.float32) / np.float32(pairs))
         angles = np.outer(np.arange(positions, dtype=np.float32), 1 / periods)
         return np.asarray(np.stack([np.cos(angles), np.sin(angles)]) * traced[0, 0, 0], np.float32)
@@ -134,4 +150,6 @@ def _both_from_config(traced: Tables, manifest: Manifest) -> tuple[Tables, Table
         raise Mismatch("its config's long-rope factors do not fit its heads") from error
     if rope.get("short_mscale") != rope.get("long_mscale") or not (is_traced(short) or is_traced(long)):
         raise Mismatch("its rotary tables are not those of its config")
-    return (traced[:, : manifest.long_rope], long) if is_traced(short) else (short[:, : manifest.long_rope], traced)
+    if is_traced(short):
+        return traced[:, : manifest.long_rope], long
+    return short[:, : manifest.long_rope], traced

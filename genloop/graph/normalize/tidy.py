@@ -14,8 +14,8 @@ from genloop.graph.nodes import (
     projection_of,
     scalar,
 )
-from genloop.graph.normalize.evaluate import Piece, cut_out
-from genloop.graph.normalize.forms import form_of, token_width
+from genloop.graph.normalize.probe import Probe, cut_out
+from genloop.graph.normalize.shapes import observation_of, token_width
 from genloop.graph.surgery import remove_dead_nodes, substitute, writer_at
 
 _SMALL = 1 << 16  # elements of a constant that is no weight
@@ -24,51 +24,54 @@ _TO_THE_END = 2**31 - 1
 
 
 def plain_weights(graph: ir.Graph) -> None:
-    """A tied head reads its matrix through a Transpose, and a weight that occurs twice through an Identity."""
+    """Makes weights plain initializers.
+
+    A tied head reads its matrix through a Transpose, and a weight that occurs twice through an Identity.
+    """
     for node in nodes_of(graph, "Identity"):
         if not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(given(node)[0])
     for node in nodes_of(graph, "Transpose"):
         weight = constant(before_transpose(node.outputs[0]))
         if weight is not None and len(weight.shape) == 2:
-            substitute(node.outputs[0], writer_at(node, "turned").constant(transposed(weight)))
+            substitute(node.outputs[0], writer_at(node, "turned").constant(_transposed(weight)))
     remove_dead_nodes(graph)
 
 
-def transposed(weight: ir.TensorProtocol) -> ir.LazyTensor:
+def _transposed(weight: ir.TensorProtocol) -> ir.LazyTensor:
     shape = ir.Shape(weight.shape.numpy()[::-1])
     return ir.LazyTensor(lambda: ir.Tensor(np.ascontiguousarray(weight.numpy().T)), weight.dtype, shape)
 
 
 def fold_constants(model: ir.Model, graph: ir.Graph) -> None:
+    """Computes once what depends only on small constants."""
     for node in nodes_of(graph, "Constant"):  # an initializer can be read from anywhere in the graph
-        if (tensor := constant(node.outputs[0])) is not None:
+        tensor = constant(node.outputs[0])
+        if tensor is not None:
             substitute(node.outputs[0], writer_at(node, "constant").constant(tensor.numpy()))
     remove_dead_nodes(graph)
     computed: dict[ir.Value, ir.Node] = {}
     for node in graph:
         tensors = [constant(value) for value in given(node) if value not in computed]
-        if (
-            node.op_type not in _NEVER_FOLDED
-            and "Random" not in node.op_type
-            and all(t is not None and t.size <= _SMALL for t in tensors)
-        ):
+        is_foldable = node.op_type not in _NEVER_FOLDED and "Random" not in node.op_type
+        if is_foldable and all(tensor is not None and tensor.size <= _SMALL for tensor in tensors):
             computed |= dict.fromkeys(node.outputs, node)
     last = [value for value in computed if any(user.outputs[0] not in computed for user in value.consumers())]
     if not last:
         return
-    piece = Piece(cut_out(graph, [], last), model)
-    if piece.is_widened:  # the results no longer tell their own types
+    probe = Probe(cut_out(graph, [], last), model)
+    if probe.is_widened:  # the results no longer tell their own types
         return
-    results = piece.run({})
+    results = probe.run({})
     for value in last:
         substitute(value, writer_at(computed[value], f"folded{value.index()}").constant(results[value.name or ""]))
     remove_dead_nodes(graph)
 
 
 def drop_idle_nodes(graph: ir.Graph, *, casts: bool) -> None:
+    """Removes the Reshapes, the Slices and, with `casts`, the Casts that were observed to change nothing."""
     for node in list(graph):
-        before, after = form_of(input_at(node, 0)), form_of(node.outputs[0])
+        before, after = observation_of(input_at(node, 0)), observation_of(node.outputs[0])
         if not before or not after or before.shape != after.shape or None in before.shape:
             continue
         is_whole = node.op_type == "Slice" and scalar(input_at(node, 1)) == 0
@@ -82,14 +85,16 @@ def drop_idle_nodes(graph: ir.Graph, *, casts: bool) -> None:
 
 
 def gemms_as_matmuls(graph: ir.Graph) -> None:
-    """Gemm takes matrices only, so the tokens are flattened before it and brought back after."""
+    """Turns Reshape, Gemm, Reshape into a MatMul. Gemm takes only matrices, so exporters flatten the tokens for it."""
     for node in nodes_of(graph, "Reshape"):
         gemm = made_by(node.inputs[0], "Gemm")
         flatten = made_by(gemm.inputs[0], "Reshape") if gemm else None
         if not gemm or not flatten or attribute(gemm, "transB") or not token_width(flatten.inputs[0]):
             continue
-        if (projection := projection_of(gemm)) and projection.columns == token_width(node.outputs[0]):
-            new, bias = writer_at(node, "product"), input_at(gemm, 2)
+        projection = projection_of(gemm)
+        if projection and projection.columns == token_width(node.outputs[0]):
+            new = writer_at(node, "product")
+            bias = input_at(gemm, 2)
             product = new.op("MatMul", flatten.inputs[0], gemm.inputs[1])
             product.meta.update(node.outputs[0].meta)
             substitute(node.outputs[0], product if bias is None else new.op("Add", product, bias))

@@ -8,11 +8,12 @@ import onnx_ir as ir
 
 from genloop.graph.analysis import has_windows, position_limit
 from genloop.graph.nodes import attribute, before_cast, made_by, named, nodes_of
-from genloop.graph.normalize.mismatch import Mismatch
-from genloop.graph.normalize.weightless import Hollow, Sizes
+from genloop.graph.normalize.probe import Mismatch
+from genloop.graph.normalize.weightless import ProbeSizes, WeightlessDecoder
 from genloop.manifest import Manifest
 
-_ATTENTION, _WINDOW = "GroupQueryAttention", "local_window_size"
+_ATTENTION = "GroupQueryAttention"
+_WINDOW = "local_window_size"
 _MARK = 1e30  # a value so large that any attention to it shows
 
 
@@ -36,13 +37,14 @@ def _windows(graph: ir.Graph) -> list[int]:
 
 
 def _put_back(model: ir.Model, manifest: Manifest) -> bool:
-    """Returns whether the graph has the stated windows, be it from its exporter."""
+    """Sets the stated windows where it can. Returns whether the graph has them now, or had them already."""
     graph = model.graph
     outputs = named(graph.outputs)
     attentions = {}  # the node that writes each layer's values, if it is of the kind that takes a window
     for index, (past, present) in enumerate(manifest.names.cache[1::2]):
         number = re.search(r"\d+", past)  # a hybrid's other layers count too
-        attentions[int(number[0]) if number else index] = made_by(before_cast(outputs[present]), _ATTENTION)
+        layer = int(number[0]) if number else index
+        attentions[layer] = made_by(before_cast(outputs[present]), _ATTENTION)
     nodes = {layer: node for layer, node in attentions.items() if node is not None}
     if len(nodes) < len(attentions):
         sliding = [manifest.sliding_layers is None or layer in manifest.sliding_layers for layer in attentions]
@@ -68,7 +70,9 @@ def _hides_the_oldest(model: ir.Model, manifest: Manifest, sliding: list[bool]) 
         if slides:
             carried[values] = marked
     try:
-        results = Hollow(model, model.graph, manifest).run(Sizes(1, 1, manifest.window), carried=carried)
+        results = WeightlessDecoder(model, model.graph, manifest).run(
+            ProbeSizes(1, 1, manifest.window), carried=carried
+        )
     except Mismatch:
         return False
     return all(np.abs(array).max(initial=0) < _MARK**0.25 for name, array in results.items() if name not in presents)

@@ -1,1 +1,1 @@
-"""Graph passes, each of which matches exactly or leaves the graph alone. `nodes` and `surgery` serve all passes."""
+"""Passes that make a normalized graph faster, or give it further inputs. Each matches exactly or changes nothing."""

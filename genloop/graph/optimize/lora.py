@@ -13,19 +13,22 @@ from genloop.graph.projections import projections
 from genloop.graph.surgery import add_input
 from genloop.manifest import LORA_DOWN, LORA_UP, Manifest
 
-Parts = list[tuple[str, int]]
+Parts = list[tuple[str, int]]  # the projections in one product, each with its number of columns
 
 
 def add_lora_inputs(graph: ir.Graph, manifest: Manifest, wanted: Collection[str]) -> dict[str, Parts]:
     """Returns the projections in each adapted product, by the suffix of its two inputs."""
+    if not wanted:
+        return {}
     slots: dict[str, Parts] = {}
-    for node in list(graph) if wanted else ():
-        if (projection := projection_of(node)) is None:
+    key_width = manifest.kv_heads * manifest.head_dim
+    for node in list(graph):
+        projection = projection_of(node)
+        if projection is None:
             continue
         inputs, columns, dtype = projection
-        names = (node.inputs[1].name if node.inputs[1] else "", node.name)
-        found = (projections(name or "", columns, manifest.kv_heads * manifest.head_dim) for name in names)
-        parts = next(filter(None, found), [])
+        weight_name = node.inputs[1].name if node.inputs[1] else ""
+        parts = projections(weight_name or "", columns, key_width) or projections(node.name or "", columns, key_width)
         if not any(part in wanted for part, _ in parts):
             continue
         suffix = str(len(slots))
@@ -34,7 +37,8 @@ def add_lora_inputs(graph: ir.Graph, manifest: Manifest, wanted: Collection[str]
         up = add_input(graph, LORA_UP + suffix, dtype, f"rank{suffix}", columns)
         low = ir.node("MatMul", [node.inputs[0], down], outputs=[ir.val(f"lora{suffix}/low")])
         change = ir.node("MatMul", [low.outputs[0], up], outputs=[ir.val(f"lora{suffix}/change")])
-        product, total = node.outputs[0], ir.val(f"lora{suffix}/sum", dtype)
+        product = node.outputs[0]
+        total = ir.val(f"lora{suffix}/sum", dtype)
         product.replace_all_uses_with(total)
         graph.insert_after(node, [low, change, ir.node("Add", [product, change.outputs[0]], outputs=[total])])
     placed = [part for parts in slots.values() for part, _ in parts]

@@ -14,7 +14,8 @@ def fold_weight_reshapes(graph: ir.Graph) -> bool:
         tensor, target = map(constant, node.inputs)
         if not isinstance(tensor, ir.ExternalTensor) or target is None or node.outputs[0].is_graph_output():
             continue
-        dims, name = target.numpy().tolist(), f"{node.outputs[0].name}/folded"
+        dims = target.numpy().tolist()
+        name = f"{node.outputs[0].name}/folded"
         if min(dims, default=0) > 0 and math.prod(dims) == tensor.size:
             place = tensor.location, tensor.offset, tensor.length
             folded = ir.ExternalTensor(*place, tensor.dtype, shape=ir.Shape(dims), name=name, base_dir=tensor.base_dir)

@@ -1,84 +1,91 @@
-"""The ways in which tools lay out a model's folder. A layout is a module with two functions, and a line below."""
+"""The ways in which tools lay out a model's folder. To add one, write a `Layout` and list it in LAYOUTS."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
-from typing import Protocol
+from pathlib import PurePosixPath
 
-from genloop.converter.forms import precision_for
 from genloop.errors import ModelError
-from genloop.loading.layouts import genai, lone, mobius, onnx_asr, optimum, sherpa_onnx, transformers_js
+from genloop.loading.configs import CONFIG, GENAI_CONFIG, ModelConfigs
+from genloop.loading.layouts.frames import ONNX_ASR, SHERPA_ONNX
+from genloop.loading.layouts.genai import GENAI, MOBIUS
+from genloop.loading.layouts.layout import ExportQuery, Files, Graphs, Layout
+from genloop.loading.layouts.optimum import LONE_GRAPH, OPTIMUM, TRANSFORMERS_JS
 from genloop.loading.layouts.variants import model_name, no_variant, pick_variant, rivals
-from genloop.loading.layouts.wanted import Files, Graphs, Wanted
+from genloop.loading.windows import with_stated_windows
 from genloop.manifest import Manifest
 
-
-class Layout(Protocol):
-    def pick(self, files: Files, wanted: Wanted) -> Graphs | None:
-        """The graphs to use, judging by names alone, or None if the folder is not in this layout."""
-
-    def read(self, folder: Path, graphs: Graphs) -> Manifest:
-        """Reads the configs, and opens no graph."""
-
-
-LAYOUTS: tuple[Layout, ...] = (  # the first that picks anything is used
-    mobius,
-    genai,
-    sherpa_onnx,
-    onnx_asr,
-    transformers_js,
-    optimum,
-    lone,
-)
+# The first that picks anything is used.
+LAYOUTS = (MOBIUS, GENAI, SHERPA_ONNX, ONNX_ASR, TRANSFORMERS_JS, OPTIMUM, LONE_GRAPH)
 
 
 @dataclass(frozen=True)
 class Export:
+    """The graphs of one model in one precision."""
+
     layout: Layout
     folder: str  # within the one that was listed
     graphs: Graphs  # within `folder`
 
-    def read(self, root: Path) -> Manifest:
-        return self.layout.read(root / self.folder, self.graphs)
+    def read(self, root: ModelConfigs) -> Manifest:
+        """`root` has the configs of the folder that was listed."""
+        configs = root.at(root.folder / self.folder)
+        manifest = self.layout.read(configs, self.graphs)
+        if manifest.walks_frames:
+            return manifest
+        return with_stated_windows(manifest, configs.at(manifest.folder))
 
     def within(self, parent: str) -> "Export":
         """The same export, seen from above the folder that was listed."""
         return replace(self, folder=PurePosixPath(parent, self.folder).as_posix())
 
 
-def choose(source: object, files: Files, wanted: Wanted, layouts: tuple[Layout, ...] = LAYOUTS) -> Export | None:
+def choose(source: object, files: Files, query: ExportQuery, layouts: tuple[Layout, ...] = LAYOUTS) -> Export | None:
     """The export at the top of `files`, or else in the subfolder whose name fits best. None if there is no export."""
-    paths = map(PurePosixPath, files)
-    configured = {path.parent.as_posix() for path in paths if path.name in ("genai_config.json", "config.json")}
     listings = {".": files}
-    for folder in sorted(configured - {"."}) if wanted.graph is None else ():
-        listings[folder] = [name.removeprefix(f"{folder}/") for name in files if name.startswith(f"{folder}/")]
-    folders = [folder for folder, inside in listings.items() if any(each.pick(inside, Wanted()) for each in layouts)]
-    if "." in folders:  # the model that was named, so only its own variants may stand in for it
+    if query.graph is None:
+        listings |= _configured_subfolders(files)
+    with_exports = [
+        folder for folder, inside in listings.items() if any(layout.pick(inside, ExportQuery()) for layout in layouts)
+    ]
+    if "." in with_exports:  # this is the model that was named, so only its own variants may stand in for it
         listings = {folder: inside for folder, inside in listings.items() if not model_name(folder)}
-    export = _first(source, listings, wanted, layouts)
+    export = _first_match(source, listings, query, layouts)
     if export is None or export.folder == ".":
         return export
-    others = [folder for folder in folders if folder != "." and folder in listings]
-    if tied := rivals(export.folder, others, wanted.device, precision_for(wanted.precision, "decoder")):
+    others = [folder for folder in with_exports if folder != "." and folder in listings]
+    if tied := rivals(export.folder, others, query.device, query.decoder_precision):
         names = ", ".join(sorted([export.folder, *tied]))
         raise ModelError(f"{source} holds several models: {names}. Pass one of them as subfolder=.")
     return export
 
 
-def _first(source: object, listings: dict[str, Files], wanted: Wanted, layouts: tuple[Layout, ...]) -> Export | None:
-    """`listings` has each folder's files. A layout that lacks what is wanted gives way to the next."""
-    refusal, precision = None, precision_for(wanted.precision, "decoder")
+def _configured_subfolders(files: Files) -> dict[str, Files]:
+    """The files of each subfolder that has a config."""
+    paths = map(PurePosixPath, files)
+    folders = {path.parent.as_posix() for path in paths if path.name in (GENAI_CONFIG, CONFIG)}
+    return {
+        folder: [name.removeprefix(f"{folder}/") for name in files if name.startswith(f"{folder}/")]
+        for folder in sorted(folders - {"."})
+    }
+
+
+def _first_match(
+    source: object, listings: dict[str, Files], query: ExportQuery, layouts: tuple[Layout, ...]
+) -> Export | None:
+    """`listings` has each folder's files. A layout that lacks the device or the precision gives way to the next."""
+    first_refusal = None
+    precision = query.decoder_precision
+    any_variant = ExportQuery(graph=query.graph)
     for layout in layouts:
-        found = [folder for folder, inside in listings.items() if layout.pick(inside, Wanted(graph=wanted.graph))]
-        variant = "." if "." in found else pick_variant(found, wanted.device, precision)
+        found = [folder for folder, inside in listings.items() if layout.pick(inside, any_variant)]
+        variant = "." if "." in found else pick_variant(found, query.device, precision)
         try:
             if variant is not None:
-                return Export(layout, variant, layout.pick(listings[variant], wanted) or {})
+                return Export(layout, variant, layout.pick(listings[variant], query) or {})
             if found:
-                raise no_variant(source, found, wanted.device, precision)
+                raise no_variant(source, found, query.device, precision)
         except ModelError as error:
-            refusal = refusal or error
+            first_refusal = first_refusal or error
         listings = {folder: inside for folder, inside in listings.items() if folder not in found}
-    if refusal:
-        raise refusal
+    if first_refusal:
+        raise first_refusal
     return None

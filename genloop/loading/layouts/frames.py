@@ -1,4 +1,8 @@
-"""What the layouts of CTC and transducer models share."""
+"""The layouts of CTC and transducer models, which walk an encoder's frames: sherpa-onnx's and onnx-asr's.
+
+sherpa-onnx keeps a NeMo model's settings in the encoder's metadata. onnx-asr keeps NeMo's own export with a vocab.txt,
+and there a transducer's decoder and joint are one graph.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,10 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import ModelError
-from genloop.loading.layouts.wanted import Files, Graphs, Wanted
+from genloop.loading.configs import ModelConfigs
+from genloop.loading.layouts.layout import ExportQuery, Files, Graphs, Layout
 from genloop.manifest import Manifest
 
 _SUFFIXES = {"fp32": "", "int8": ".int8", "fp16": ".fp16", "bf16": ".bf16", "int4": ".int4"}
+_ONNX_ASR_TYPES = ("nemo-conformer-ctc", "nemo-conformer-rnnt", "nemo-conformer-tdt")
+_GENAI_NAMES = {  # of onnx-asr's settings
+    "features_size": "num_mels",
+    "subsampling_factor": "subsampling_factor",
+    "max_tokens_per_step": "max_symbols_per_step",
+}
 
 
 @dataclass(frozen=True)
@@ -23,28 +34,67 @@ class FrameManifest(Manifest):
     frame_input: str = ""  # the joint's, unless it is the first
 
 
-def pick_stems(stems: Mapping[str, str], files: Files, wanted: Wanted) -> Graphs | None:
+def frame_manifest(folder: Path, layout: str, graphs: Graphs, pieces: str, **more: Any) -> FrameManifest:
+    stages = {role: folder / name for role, name in graphs.items()}
+    scorer = stages.get("joint", stages["encoder"])  # the graph that gives the logits
+    return FrameManifest(folder, layout, scorer, family="parakeet", stages=stages, pieces=folder / pieces, **more)
+
+
+def _pick_stems(stems: Mapping[str, str], files: Files, query: ExportQuery) -> Graphs | None:
     """For each role, STEM.onnx or a variant such as STEM.int8.onnx. A graph that the user named sets the precision."""
-    offered = {
-        role: {precision: name for precision, suffix in _SUFFIXES.items() if (name := f"{stem}{suffix}.onnx") in files}
-        for role, stem in stems.items()
-    }
+    offered = {role: _by_precision(stem, files) for role, stem in stems.items()}
     if not all(offered.values()):
         return None
-    if wanted.graph:
-        named = [precision for each in offered.values() for precision, name in each.items() if name == wanted.graph]
+    if query.graph:
+        named = [precision for each in offered.values() for precision, name in each.items() if name == query.graph]
         if not named:
             return None
-        wanted = Wanted(wanted.device, named[0])
-    elif isinstance(wanted.precision, str) and wanted.precision not in offered["encoder"]:
+        query = ExportQuery(query.device, named[0])
+    elif isinstance(query.precision, str) and query.precision not in offered["encoder"]:
         raise ModelError(
-            f"The export has no {wanted.precision} encoder. Choose the precision {' or '.join(offered['encoder'])}."
+            f"The export has no {query.precision} encoder. Choose the precision {' or '.join(offered['encoder'])}."
         )
-    sole = {role: name for role, each in offered.items() for name in each.values() if len(each) == 1}
-    return {role: sole.get(role) or wanted.variant(role, each) for role, each in offered.items()}
+    graphs = {}
+    for role, variants in offered.items():
+        graphs[role] = next(iter(variants.values())) if len(variants) == 1 else query.file_for(role, variants)
+    return graphs
 
 
-def described(folder: Path, layout: str, graphs: Graphs, pieces: str, **more: Any) -> FrameManifest:
-    stages = {role: folder / name for role, name in graphs.items()}
-    scorer = stages.get("joint", stages["encoder"])
-    return FrameManifest(folder, layout, scorer, family="parakeet", stages=stages, pieces=folder / pieces, **more)
+def _by_precision(stem: str, files: Files) -> dict[str, str]:
+    names = {precision: f"{stem}{suffix}.onnx" for precision, suffix in _SUFFIXES.items()}
+    return {precision: name for precision, name in names.items() if name in files}
+
+
+def _pick_sherpa_onnx(files: Files, query: ExportQuery) -> Graphs | None:
+    if "tokens.txt" not in files:
+        return None
+    transducer = _pick_stems({"encoder": "encoder", "decoder": "decoder", "joint": "joiner"}, files, query)
+    return transducer or _pick_stems({"encoder": "model"}, files, query)
+
+
+def _read_sherpa_onnx(configs: ModelConfigs, graphs: Graphs) -> Manifest:
+    return frame_manifest(configs.folder, "sherpa-onnx", graphs, "tokens.txt")
+
+
+def _pick_onnx_asr(files: Files, query: ExportQuery) -> Graphs | None:
+    if "vocab.txt" not in files:
+        return None
+    transducer = _pick_stems({"encoder": "encoder-model", "joint": "decoder_joint-model"}, files, query)
+    if transducer or "tokenizer.json" in files:  # a text model may have a vocab.txt and a model.onnx too
+        return transducer
+    return _pick_stems({"encoder": "model"}, files, query)
+
+
+def _read_onnx_asr(configs: ModelConfigs, graphs: Graphs) -> Manifest:
+    family = configs.family()
+    if family and family not in _ONNX_ASR_TYPES:
+        raise ModelError(
+            f"{configs.folder} holds a {family} model with a vocab.txt. genloop runs {', '.join(_ONNX_ASR_TYPES)} "
+            "from such a folder; a text model needs its tokenizer.json."
+        )
+    settings = {_GENAI_NAMES[key]: configs.config[key] for key in _GENAI_NAMES if key in configs.config}
+    return frame_manifest(configs.folder, "onnx-asr", graphs, "vocab.txt", settings=settings)
+
+
+SHERPA_ONNX = Layout(_pick_sherpa_onnx, _read_sherpa_onnx)
+ONNX_ASR = Layout(_pick_onnx_asr, _read_onnx_asr)

@@ -25,11 +25,13 @@ def _fits(folder: str, device: str, precision: str | None) -> bool:
     """Whether it is not named for another device or precision."""
     devices = _DEVICE_WORDS.intersection(_words(folder))
     precisions = set(PRECISIONS).intersection(_words(folder))
-    suits = not devices or device in devices or (devices == {"gpu"} and device != "cpu")
-    return suits and (not precision or not precisions or precision in precisions)
+    fits_device = not devices or device in devices or (devices == {"gpu"} and device != "cpu")
+    fits_precision = not precision or not precisions or precision in precisions
+    return fits_device and fits_precision
 
 
 def _rank(folder: str, device: str) -> tuple[bool, int, bool]:
+    """Lower is better: named for the device, then by the order of PRECISIONS, then with int8 activations."""
     words = _words(folder)
     order = next((index for index, name in enumerate(PRECISIONS) if name in words), len(PRECISIONS))
     return device not in words, order, "acc-level-4" not in folder

@@ -1,4 +1,4 @@
-"""Gives a decoder's inputs their usual names and types, and removes those that are mere bookkeeping."""
+"""Gives every exporter's decoder the same inputs, and logits for all of its tokens."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,15 +7,29 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.errors import ModelError
-from genloop.graph.nodes import attribute, constant, nodes_of, required_inputs
+from genloop.graph.nodes import (
+    attribute,
+    constant,
+    downstream,
+    input_at,
+    integers,
+    made_by,
+    named,
+    nodes_of,
+    required_inputs,
+)
+from genloop.graph.optimize.head import head_of
 from genloop.graph.surgery import Writer, remove_dead_nodes
 from genloop.manifest import Manifest
 
-_INT64 = ir.DataType.INT64
+# Inputs that follow from the other inputs.
+_BOOKKEEPING = ("num_logits_to_keep", "logits_to_keep", "cache_indirection", "cache_position", "past_sequence_length")
 
 
 def plain_inputs(graph: ir.Graph, manifest: Manifest) -> Manifest:
-    names, inputs = manifest.names, required_inputs(graph)
+    """Gives the inputs their usual names and types, and removes those that are mere bookkeeping."""
+    names = manifest.names
+    inputs = required_inputs(graph)
     if names.ids not in inputs and "decoder_input_ids" in inputs:
         inputs["decoder_input_ids"].name = names.ids
         inputs = required_inputs(graph)
@@ -29,9 +43,11 @@ def plain_inputs(graph: ir.Graph, manifest: Manifest) -> Manifest:
     start = Writer(graph, "genloop.inputs", graph[0])
     _compute_bookkeeping(graph, tokens, start)
     for name in (names.ids, names.mask, names.positions):
-        if (value := inputs.get(name)) is not None and value.dtype == ir.DataType.INT32:
+        value = inputs.get(name)
+        if value is not None and value.dtype == ir.DataType.INT32:
             users = list(value.uses())
-            value.dtype, narrow = _INT64, Writer(graph, name, graph[0]).op("Cast", value, to=ir.DataType.INT32)
+            value.dtype = ir.DataType.INT64
+            narrow = Writer(graph, name, graph[0]).op("Cast", value, to=ir.DataType.INT32)
             for node, index in users:
                 node.replace_input_with(index, narrow)
     return _within_position_tables(inputs.get(names.positions), manifest)
@@ -57,10 +73,10 @@ def _free_lengths(pasts: Sequence[ir.Value | None], presents: Sequence[ir.Value]
 
 
 def _compute_bookkeeping(graph: ir.Graph, tokens: ir.Value, start: Writer) -> None:
+    """Has the graph compute its _BOOKKEEPING inputs itself. `start` writes at its beginning."""
     inputs = required_inputs(graph)
     pasts = [value for name, value in inputs.items() if name.startswith("past") and _has_free_length(value)]
-    known = ["num_logits_to_keep", "logits_to_keep", "cache_indirection", "cache_position", "past_sequence_length"]
-    found = [(name, inputs[name]) for name in known if name in inputs]
+    found = [(name, inputs[name]) for name in _BOOKKEEPING if name in inputs]
     if not found or not pasts:
         return
 
@@ -75,7 +91,7 @@ def _compute_bookkeeping(graph: ir.Graph, tokens: ir.Value, start: Writer) -> No
             made = start.op("Reshape", past, start.integers(*[1] * len(value.shape or ())))
         elif name.endswith("logits_to_keep"):
             made = start.constant(np.zeros([1] * len(value.shape or ()), np.int64))  # 0 keeps all
-        elif value.uses():
+        elif value.uses():  # a cache_indirection can go only if nothing reads it
             continue
         if value.uses():
             value.replace_all_uses_with(start.op("Cast", made, to=value.dtype))
@@ -93,6 +109,34 @@ def _within_position_tables(positions: ir.Value | None, manifest: Manifest) -> M
     users = [node for node in (positions.consumers() if positions else ()) if node.op_type == "Gather"]
     tables = [constant(node.inputs[0]) for node in users if attribute(node, "axis", 0) == 0]
     limits = [table.shape.numpy()[0] for table in tables if table is not None]
-    return dataclasses.replace(
-        manifest, context_length=min(filter(None, [manifest.context_length, *limits]), default=0)
-    )
+    context_length = min(filter(None, [manifest.context_length, *limits]), default=0)
+    return dataclasses.replace(manifest, context_length=context_length)
+
+
+def logits_for_every_token(graph: ir.Graph, manifest: Manifest) -> None:
+    """Some graphs give, or declare, logits for only the last token. Which rows are wanted is genloop's to say."""
+    logits = named(graph.outputs)[manifest.names.logits]
+    if logits.shape is None or len(logits.shape) != 3:
+        return
+    shape = ir.Shape([logits.shape[0], "sequence_length", logits.shape[2]])
+    head = head_of(logits)
+    states = _before_last_token(head.inputs[0]) if head else None
+    if head and states:
+        head.replace_input_with(0, states)
+        remove_dead_nodes(graph)
+        for value in downstream(graph, head.outputs):
+            value.shape = None
+    logits.shape = shape
+
+
+def _before_last_token(value: ir.Value | None) -> ir.Value | None:
+    """The x of `x[:, -1, None]` or `x[:, -1:]`."""
+    unsqueeze = made_by(value, "Unsqueeze")
+    pick = made_by(unsqueeze.inputs[0], "Gather") if unsqueeze else None
+    if unsqueeze and pick:
+        is_last = (integers(pick, 1), attribute(pick, "axis"), integers(unsqueeze, 1)) == ([-1], 1, [1])
+        return pick.inputs[0] if is_last else None
+    cut = made_by(value, "Slice")
+    if cut and (not input_at(cut, 4) or integers(cut, 4) == [1]):
+        return cut.inputs[0] if (integers(cut, 1), integers(cut, 3)) == ([-1], [1]) else None
+    return None

@@ -1,4 +1,4 @@
-"""Runs a weightless piece of a graph on the CPU, to see what it computes."""
+"""Runs a part of a graph on the CPU to see what it computes, and gives up with a Mismatch where that fails."""
 
 import copy
 import tempfile
@@ -12,16 +12,22 @@ from numpy.typing import NDArray
 
 from genloop.graph.file import map_tensors
 from genloop.graph.nodes import required_inputs
-from genloop.graph.normalize.mismatch import Mismatch
-from genloop.graph.optimize.widen import widen
+from genloop.graph.optimize.dtypes import widen
 
 Arrays = dict[str, NDArray[Any]]
-_MAX_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20  # of a probe's constants
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-class Piece:
-    """Uses up `graph`. It computes in float32 whatever the graph's floats are, so that rounding hides no difference."""
+class Mismatch(Exception):
+    """A graph is not what a pass needs. The message says why, as a clause about the model: "it has ..."."""
+
+
+class Probe:
+    """A session for `graph`, which is a copy of a part of `whole`, and gets changed.
+
+    It computes in float32 whatever the graph's floats are, so that rounding hides no difference.
+    """
 
     def __init__(self, graph: ir.Graph, whole: ir.Model) -> None:
         model = ir.Model(graph, ir_version=whole.ir_version, functions=list(whole.functions.values()))
@@ -30,7 +36,9 @@ class Piece:
         self.is_widened = any(value.dtype in _NARROW for value in whole.graph.inputs)
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.intra_op_num_threads, options.log_severity_level, options.enable_cpu_mem_arena = 1, 4, False
+        options.intra_op_num_threads = 1
+        options.log_severity_level = 4
+        options.enable_cpu_mem_arena = False
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             if self.is_widened:
                 for value in ir.convenience.create_value_mapping(graph).values():

@@ -8,17 +8,19 @@ from onnx_ir.passes.common import NameFixPass
 from genloop.errors import ModelError
 from genloop.graph.file import GraphFile
 from genloop.graph.nodes import attribute, downstream, given, made_by, named, nodes_of, required_inputs
-from genloop.graph.normalize.branches import unmerge
+from genloop.graph.normalize.subgraphs import unmerge
 from genloop.graph.surgery import Writer, absorb, add_input, remove_dead_nodes, substitute, writer_at
 from genloop.manifest import Manifest
 
-_STATES, _MASK = "encoder_hidden_states", "encoder_attention_mask"
+_STATES = "encoder_hidden_states"
+_MASK = "encoder_attention_mask"
 _SPELLINGS = (
     re.compile(r"(?:past_key_values|present)\.(?P<layer>\d+)\.encoder\.(?P<kind>key|value)"),
     re.compile(r"(?:past|present)_(?P<kind>key|value)_cross_(?P<layer>\d+)"),
     re.compile(r"cross\.(?P<layer>\d+)\.(?P<kind>key|value)"),
 )
-_HEADS_FIRST = (0, 2, 1, 3)
+_HEADS_FIRST = (0, 2, 1, 3)  # from [batch, frames, heads, head size]
+# The attributes that a plain Attention may have: with any value, and with the value that turns them off.
 _SETTINGS = {"q_num_heads", "kv_num_heads", "scale", "softmax_precision", "qk_matmul_output_mode"}
 _OFF = {"is_causal": 0, "softcap": 0, "left_window_size": -1, "right_window_size": -1}
 
@@ -26,6 +28,7 @@ Projections = dict[str, tuple[ir.Value, int]]  # each cross input's [batch, fram
 
 
 def _cross_name(value: ir.Value) -> str | None:
+    """genloop's name for a tensor of cross-attention's keys or values, or None for any other."""
     matches = (spelling.fullmatch(value.name or "") for spelling in _SPELLINGS)
     return next((f"cross.{match['layer']}.{match['kind']}" for match in matches if match), None)
 
@@ -37,10 +40,10 @@ def take_cross_inputs(graph: ir.Graph, manifest: Manifest) -> None:
     for value in graph.inputs:
         value.name = _cross_name(value) or value.name
     for layer, node in enumerate(_recomputing(graph)):
-        heads, kinds = attribute(node, "q_num_heads"), ("key", "value")
+        heads = attribute(node, "q_num_heads")
         shape = "batch", heads, "frames", manifest.head_dim or "head_size"
         dtype = named(graph.inputs)[_STATES].dtype or ir.DataType.FLOAT
-        cross = [add_input(graph, f"cross.{layer}.{kind}", dtype, *shape) for kind in kinds]
+        cross = [add_input(graph, f"cross.{layer}.{kind}", dtype, *shape) for kind in ("key", "value")]
         scale = {"scale": attribute(node, "scale")} if "scale" in node.attributes else {}
         mixed = writer_at(node, "cross").op("MultiHeadAttention", node.inputs[0], *cross, num_heads=heads, **scale)
         substitute(node.outputs[0], mixed)
@@ -54,7 +57,8 @@ def _recomputing(graph: ir.Graph) -> list[ir.Node]:
     inputs = required_inputs(graph)
     if _STATES not in inputs:
         return []
-    encoded = downstream(graph, [inputs.pop(_STATES)]) - downstream(graph, inputs.values())
+    states = inputs.pop(_STATES)
+    encoded = downstream(graph, [states]) - downstream(graph, inputs.values())
     return [
         node
         for node in nodes_of(graph, "Attention")
@@ -67,23 +71,37 @@ def _recomputing(graph: ir.Graph) -> list[ir.Node]:
     ]
 
 
-def join_encoder(manifest: Manifest, decoder: ir.Graph) -> GraphFile:
+def encoder_for_decoder(manifest: Manifest) -> GraphFile:
+    """One graph from the source to what the normalized decoder takes from it, under the decoder's names."""
+    decoder = GraphFile(manifest.decoder)
+    unmerge(decoder.model, with_past=True)
+    take_cross_inputs(decoder.model.graph, manifest)
+    file = _join_encoder(manifest, decoder.model.graph)
+    file.borrow_from(decoder)
+    return file
+
+
+def _join_encoder(manifest: Manifest, decoder: ir.Graph) -> GraphFile:
     """The encoder, with an output for each input of `decoder` that depends on the source."""
     file = GraphFile(manifest.stages["encoder"])
-    graph, writer = file.model.graph, Writer(file.model.graph, "genloop.cross")
+    graph = file.model.graph
+    writer = Writer(graph, "genloop.cross")
     inputs = named(graph.inputs)
     if "audio_features" in inputs:
         inputs["audio_features"].name = "input_features"
     needed = [
         name for name, value in required_inputs(decoder).items() if _cross_name(value) or name in (_STATES, _MASK)
     ]
-    offered = {name: value for value in graph.outputs if (name := _cross_name(value))}
-    for states in [value for value in graph.outputs if not _cross_name(value)][:1]:
-        offered[_STATES] = states
+    offered: dict[str, ir.Value] = {}
+    for value in graph.outputs:
+        if name := _cross_name(value):
+            offered[name] = value
+        else:
+            offered.setdefault(_STATES, value)
     if _MASK in needed and "attention_mask" in inputs:
         offered[_MASK] = writer.op("Identity", inputs["attention_mask"])
     if _STATES in offered and not offered.keys() >= set(needed):
-        offered |= _hoisted(file, manifest, offered[_STATES], writer)
+        offered |= _copy_projections(file, manifest, offered[_STATES], writer)
     if missing := [name for name in needed if name not in offered]:
         raise ModelError(
             f"{manifest.decoder} takes {missing[0]!r}, which no other graph of its folder gives. Export the model "
@@ -92,22 +110,24 @@ def join_encoder(manifest: Manifest, decoder: ir.Graph) -> GraphFile:
     while graph.outputs:
         graph.outputs.pop()
     for name in needed:
-        value, declared = offered[name], named(decoder.inputs)[name]
-        value.name, value.type = name, value.type or declared.type
-        value.shape = value.shape or ir.Shape(
-            [size if isinstance(size, int) else None for size in declared.shape or ()]
-        )
+        value = offered[name]
+        declared = named(decoder.inputs)[name]
+        value.name = name
+        value.type = value.type or declared.type
+        if not value.shape:
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in declared.shape or ()])
         graph.outputs.append(value)
     remove_dead_nodes(graph)
     NameFixPass()(file.model)
     return file
 
 
-def _hoisted(file: GraphFile, manifest: Manifest, states: ir.Value, writer: Writer) -> dict[str, ir.Value]:
-    """Copies the projections from the decoder that has them."""
+def _copy_projections(file: GraphFile, manifest: Manifest, states: ir.Value, writer: Writer) -> dict[str, ir.Value]:
+    """Copies the key and value projections into the encoder `file`, from the decoder that has them."""
     source = GraphFile(manifest.first_pass or manifest.decoder)
     unmerge(source.model, with_past=False)
-    projections, inputs = _projections(source.model.graph), named(source.model.graph.inputs)
+    projections = _projections(source.model.graph)
+    inputs = named(source.model.graph.inputs)
     if not projections or _STATES not in inputs:
         return {}
     try:
@@ -115,7 +135,9 @@ def _hoisted(file: GraphFile, manifest: Manifest, states: ir.Value, writer: Writ
     except ValueError:  # they read more than the encoder's states
         return {}
     for value in (*part.initializers.values(), *(value for node in part for value in node.outputs)):
-        value.name, value.shape = f"cross/{value.name}", None if value.producer() else value.shape
+        value.name = f"cross/{value.name}"
+        if value.producer():
+            value.shape = None
     (taken,), results = absorb(file.model.graph, part)
     if taken.dtype != states.dtype:  # the two graphs are of different precisions
         states = Writer(file.model.graph, "genloop.states", taken.consumers()[0]).op("Cast", states, to=taken.dtype)
@@ -136,10 +158,12 @@ def _projections(graph: ir.Graph) -> Projections:
         inner = output
         while passing := made_by(inner, "Identity", "Cast"):
             inner = given(passing)[0]
-        turn = made_by(inner, "Transpose")
-        is_turned = turn is not None and tuple(attribute(turn, "perm", ())) == _HEADS_FIRST
-        split = made_by(turn.inputs[0], "Reshape") if turn and is_turned else None
+        transpose = made_by(inner, "Transpose")
+        if not transpose or tuple(attribute(transpose, "perm", ())) != _HEADS_FIRST:
+            continue
+        name = _cross_name(output)
+        split = made_by(transpose.inputs[0], "Reshape")
         heads = output.shape[1] if output.shape is not None and len(output.shape) == 4 else None
-        if (name := _cross_name(output)) and split and isinstance(heads, int):
+        if name and split and isinstance(heads, int):
             found[name] = given(split)[0], heads
     return found

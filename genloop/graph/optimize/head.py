@@ -1,16 +1,12 @@
-"""Computes logits only for the rows that are asked for.
-
-After the last attention, every operator treats each token by itself. The wanted rows are gathered where that tail
-begins, which spares the head and the last layer's feed-forward part for all the others.
-"""
+"""Passes on the end of a decoder: hidden states as an output, and logits for only some rows."""
 
 import onnx_ir as ir
 
 from genloop.graph.nodes import attribute, constant, given, integers, named
-from genloop.graph.optimize.hidden_states import head_of
 from genloop.graph.surgery import add_input
-from genloop.manifest import LOGIT_ROWS, Manifest
+from genloop.manifest import HIDDEN_STATES, LOGIT_ROWS, Manifest
 
+_AFTER_THE_HEAD = {"Cast", "Identity", "Add", "Mul", "Div", "Tanh"}  # a bias, a scale or a soft cap
 _MATMULS = {"MatMul", "MatMulNBits"}
 _NORMS = {"SimplifiedLayerNormalization", "LayerNormalization", "RMSNormalization"}
 _SKIP_NORMS = {"SkipSimplifiedLayerNormalization", "SkipLayerNormalization"}
@@ -18,11 +14,49 @@ _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Cast", "Identity", "Sigmoid", "Tanh
 _ELEMENTWISE |= {"BiasGelu"}
 
 
+def head_of(logits: ir.Value) -> ir.Node | None:
+    """The LM head: the product that gives the logits."""
+    node = logits.producer()
+    while node is not None and node.op_type in _AFTER_THE_HEAD:
+        varying = [value for value in node.inputs if value is not None and constant(value) is None]
+        node = varying[0].producer() if len(varying) == 1 else None
+    return node if node is not None and node.op_type in ("MatMul", "MatMulNBits") else None
+
+
+def expose_hidden_states(graph: ir.Graph, manifest: Manifest) -> bool:
+    """Makes the LM head's input an output of the graph."""
+    logits = named(graph.outputs)[manifest.names.logits]
+    head = head_of(logits)
+    states = head.inputs[0] if head else None
+    if head is None or states is None or states.is_graph_output() or states.producer() is None:
+        return False
+    taken = named([*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)])
+    if HIDDEN_STATES in taken and taken[HIDDEN_STATES] is not states:
+        return False
+    dtype = states.dtype or _input_type(head, logits)
+    if dtype is None:
+        return False
+    states.name = HIDDEN_STATES
+    states.dtype = dtype
+    states.shape = ir.Shape(["batch_size", "tokens", "hidden_size"])
+    graph.outputs.append(states)
+    return True
+
+
+def _input_type(head: ir.Node, logits: ir.Value) -> ir.DataType | None:
+    """What the head reads has the type of a MatMul's weight, of a MatMulNBits' scales, or of the head's result."""
+    weights = [tensor for tensor in map(constant, head.inputs[1:3]) if tensor is not None]
+    if weights:
+        return weights[-1].dtype
+    return logits.dtype if head is logits.producer() else None
+
+
 def _varying(node: ir.Node) -> list[ir.Value]:
     return [value for value in given(node) if constant(value) is None]
 
 
-def _treats_tokens_apart(node: ir.Node) -> bool:
+def _is_tokenwise(node: ir.Node) -> bool:
+    """Whether each token's result depends on that token alone."""
     ranks = [len(tensor.shape) for tensor in map(constant, node.inputs) if tensor is not None]
     if node.op_type in _MATMULS:
         return _varying(node) == [node.inputs[0]] and (node.op_type == "MatMulNBits" or ranks == [2])
@@ -43,22 +77,27 @@ def _per_token_values(graph: ir.Graph, logits: ir.Value) -> set[ir.Value]:
             found.add(node.outputs[0])
         elif node.op_type in _SKIP_NORMS and found.intersection(node.inputs[:2]):
             found.update([node.outputs[0], *node.outputs[3:]])
-        elif _treats_tokens_apart(node) and found.intersection(_varying(node)):
+        elif _is_tokenwise(node) and found.intersection(_varying(node)):
             found.update(node.outputs if node.op_type == "Split" else node.outputs[:1])
     return found
 
 
 def wanted_logit_rows(graph: ir.Graph, manifest: Manifest) -> bool:
+    """Computes logits only for the rows that the new input LOGIT_ROWS names.
+
+    After the last attention, every operator treats each token by itself. The wanted rows are gathered where that tail
+    begins, which spares the head and the last layer's feed-forward part for all the others.
+    """
     logits = named(graph.outputs)[manifest.names.logits]
     per_token = _per_token_values(graph, logits)
     presents = {present for _, present in manifest.names.cache + manifest.names.states}
-    tail: dict[ir.Node, None] = {}
+    tail: dict[ir.Node, None] = {}  # an ordered set, from the last node back
     for node in reversed(graph):
         # Further outputs may lie in the tail: they are read only from passes of one token.
         feeds_only_tail = all(
             value.name not in presents and all(user in tail for user in value.consumers()) for value in node.outputs
         )
-        if feeds_only_tail and _treats_tokens_apart(node) and per_token.issuperset(_varying(node)):
+        if feeds_only_tail and _is_tokenwise(node) and per_token.issuperset(_varying(node)):
             tail[node] = None
     if logits.producer() not in tail:
         return False

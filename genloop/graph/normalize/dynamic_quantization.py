@@ -16,35 +16,46 @@ def blockwise_products(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type == "DynamicQuantizeMatMul":
             _replace(node, *(input_at(node, index) for index in range(5)))
-        elif node.op_type == "MatMulIntegerToFloat" and (x := _unrounded(node, 2, 4)):
-            _replace(node, x, *(input_at(node, index) for index in (1, 3, 5, 6)))
-        elif node.op_type == "Mul" and (cast := made_by(node.inputs[0], "Cast")):
-            product, scales = made_by(cast.inputs[0], "MatMulInteger"), made_by(node.inputs[1], "Mul")
-            rounding = made_by(product.inputs[0], "DynamicQuantizeLinear") if product else None
-            if product and scales and rounding and input_at(product, 2) is rounding.outputs[2]:
-                others = [value for value in scales.inputs if value is not rounding.outputs[1]]
-                if len(others) == 1:
-                    _replace(node, rounding.inputs[0], product.inputs[1], others[0], input_at(product, 3), None)
+        elif node.op_type == "MatMulIntegerToFloat":
+            _replace_fused(node)
+        elif node.op_type == "Mul":
+            _replace_spelt_out(node)
     remove_dead_nodes(graph)
 
 
-def _unrounded(node: ir.Node, scale_at: int, zero_at: int) -> ir.Value | None:
+def _replace_fused(node: ir.Node) -> None:
+    """For a MatMulIntegerToFloat that takes its activations, their scale and their zero point from one node."""
     rounding = made_by(node.inputs[0], "DynamicQuantizeLinear")
-    is_whole = rounding and list(rounding.outputs[1:]) == [input_at(node, scale_at), input_at(node, zero_at)]
-    return given(rounding)[0] if rounding and is_whole else None
+    if rounding and list(rounding.outputs[1:]) == [input_at(node, 2), input_at(node, 4)]:
+        _replace(node, given(rounding)[0], *(input_at(node, index) for index in (1, 3, 5, 6)))
+
+
+def _replace_spelt_out(node: ir.Node) -> None:
+    """For the last Mul of `Cast(MatMulInteger(rounded x, weight)) * (x's scale * weight's scale)`."""
+    cast = made_by(node.inputs[0], "Cast")
+    if not cast:
+        return
+    product = made_by(cast.inputs[0], "MatMulInteger")
+    scales = made_by(node.inputs[1], "Mul")
+    rounding = made_by(product.inputs[0], "DynamicQuantizeLinear") if product else None
+    if product and scales and rounding and input_at(product, 2) is rounding.outputs[2]:
+        weight_scales = [value for value in scales.inputs if value is not rounding.outputs[1]]
+        if len(weight_scales) == 1:
+            _replace(node, rounding.inputs[0], product.inputs[1], weight_scales[0], input_at(product, 3), None)
 
 
 def _replace(node: ir.Node, *operands: ir.Value | None) -> None:
     """Puts the product in the place of `node`, if its weights are constant."""
     x, weight, scale, zero, bias = operands
-    turned = before_transpose(weight)
-    codes, scales, zeros = map(constant, (turned or weight, scale, zero))
+    untransposed = before_transpose(weight)
+    codes, scales, zeros = map(constant, (untransposed or weight, scale, zero))
     if codes is None or len(codes.shape) != 2 or scales is None or (zero is not None and zeros is None):
         return
-    rows = codes.numpy() if turned else codes.numpy().T
-    (columns, inputs), new = rows.shape, writer_at(node, "blockwise")
+    rows = codes.numpy() if untransposed else codes.numpy().T
+    columns, inputs = rows.shape
     if scales.size not in (1, columns) or (zeros is not None and zeros.size not in (1, columns)):
         return
+    new = writer_at(node, "blockwise")
 
     def for_each_block(values: NDArray[np.generic]) -> ir.Value:
         return new.constant(np.broadcast_to(values.reshape(-1, 1), (columns, -(-inputs // BLOCK))).ravel())
@@ -57,4 +68,6 @@ def _replace(node: ir.Node, *operands: ir.Value | None) -> None:
 
 
 def _unsigned(codes: NDArray[np.generic]) -> NDArray[np.uint8]:
-    return np.asarray(codes.view(np.uint8) ^ (128 * (codes.dtype == np.int8)), np.uint8)
+    """Signed codes are raised by 128, which flipping their top bit does."""
+    top_bit = 128 if codes.dtype == np.int8 else 0
+    return np.asarray(codes.view(np.uint8) ^ top_bit, np.uint8)
