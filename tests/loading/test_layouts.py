@@ -10,6 +10,7 @@ from genloop.loading.layouts import choose
 from genloop.loading.layouts.layout import ExportQuery
 from genloop.loading.layouts.variants import pick_variant
 from genloop.loading.sources import find_manifest
+from genloop.storage import files as storage_files
 from tests.support.helpers import assert_close, copy_of, edit_json
 from tests.support.traced import Traced, run_plainly, write_export
 
@@ -134,3 +135,20 @@ def test_a_checkpoint_goes_before_its_onnx_folder_if_it_can_be_converted(checkpo
 def test_graphs_in_no_known_layout(tmp_path):
     with pytest.raises(genloop.ModelError, match="no layout that genloop knows. It has a.onnx, b.onnx"):
         genloop.load(write(tmp_path, ["a.onnx", "b.onnx"]))
+
+
+def test_each_config_is_read_once(tmp_path, monkeypatch):
+    """mobius's layout asks the most of them: it reads config.json and genai_config.json, and then the windows."""
+    rope = {"short_factor": [1], "long_factor": [2]}
+    config = {"model_type": "phi3", "sliding_window": 8, "rope_scaling": rope}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"context_length": 9000, "decoder": {}}}))
+    (tmp_path / "decoder").mkdir()
+    (tmp_path / "decoder/model.onnx").touch()
+    read = []
+    read_text = storage_files.read_text
+    monkeypatch.setattr(storage_files, "read_text", lambda path: read.append(path.name) or read_text(path))
+    manifest = find_manifest(tmp_path, "cpu", None)
+    assert sorted(read) == ["config.json", "genai_config.json"]
+    assert (manifest.layout, manifest.window, manifest.long_rope) == ("mobius", 8, 4096)
+    assert manifest.long_rope_settings == rope | {"rope_theta": 10000}
