@@ -88,8 +88,8 @@ class DraftModel:
     def __copy__(self) -> "DraftModel":
         return type(self)(self.model)
 
-    def check_target(self, context: Context, state: SequenceState) -> None:
-        """A `Run` calls this before it asks for drafts for that sequence."""
+    def start_run(self, context: Context, state: SequenceState) -> None:
+        """Checks the target's vocabulary, and takes over its source if this is an encoder-decoder."""
         ours = self._parts.tokenizer
         theirs = context.tokenizer
         if ours.fingerprint != theirs.fingerprint:

@@ -1,5 +1,6 @@
 """The public face of continuous batching. decoding/scheduler.py does the work."""
 
+import enum
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,9 +20,9 @@ from genloop.sequence import Sequence, state_of
 class Request:
     """A submitted generation. Once `done`, it has a `result`, an `error`, or was `cancelled`."""
 
-    def __init__(self, job: Job, sequence: Sequence, on_result: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    def __init__(self, job: Job, sequence: Sequence, finish_run: "weakref.WeakMethod[Callable[[], None]]") -> None:
         self._job = job
-        self._on_result = on_result  # tells the engine that a result is asked for
+        self._finish_run = finish_run  # the engine's `_finish_kept_run`
         self.sequence = sequence
 
     def __repr__(self) -> str:
@@ -63,9 +64,9 @@ class Request:
         return "".join(step.text for step in self.steps)
 
     def _outcome(self) -> Generation | Exception | None:
-        on_result = self._on_result()
-        if on_result and not self._job.done:
-            on_result()
+        finish_run = self._finish_run()  # None if the engine has gone
+        if finish_run and not self._job.done:
+            finish_run()
         return self._job.outcome if self.done else None
 
     def _catch_up(self) -> None:
@@ -78,6 +79,14 @@ class Request:
 class Progress:
     request: Request
     step: Step
+
+
+class _UnloopedRun(enum.Enum):
+    """`Engine.run` is lazy, but a call that nobody loops over must still run the requests. This tracks such a call."""
+
+    NONE = enum.auto()
+    KEPT = enum.auto()  # its iterator exists, so a loop may yet begin. Only reading a result forces the run
+    DROPPED = enum.auto()  # its iterator has gone. Any use of the engine, a request or its sequence forces the run
 
 
 class Engine:
@@ -99,8 +108,7 @@ class Engine:
         self.cache_bytes = default_cache_bytes(context) if cache_bytes is None else cache_bytes
         self._scheduler = Scheduler(context)
         self._unread: deque[Progress] = deque()  # what a loop over `run` has not taken yet
-        self._is_run_unread = False  # `run` was called, and no loop over it has begun
-        self._owes_run = False  # and none can begin, since its iterator has been dropped
+        self._unlooped_run = _UnloopedRun.NONE
 
     def __reduce__(self) -> NoReturn:
         raise InputError("An engine cannot be pickled or copied. Make another for the model. Load it in each process.")
@@ -116,13 +124,14 @@ class Engine:
         checked = Options(**options)
         self._catch_up()
         job, sequence = new_job(self._model, prompt, checked)
-        request = Request(job, sequence, weakref.WeakMethod(self._run_if_promised))
+        request = Request(job, sequence, weakref.WeakMethod(self._finish_kept_run))
         self._scheduler.add(job, request)
         return request
 
     def step(self) -> list[Progress]:
         """Runs one pass, and returns the tokens that came of it. There may be none, while prompts are being read."""
         self._catch_up()
+        self._unlooped_run = _UnloopedRun.NONE
         self._step()
         progress = list(self._unread)
         self._unread.clear()
@@ -134,8 +143,8 @@ class Engine:
         Without a loop, the requests finish when a result is next read. If what this returns is not kept, any use of
         the requests, their sequences or the engine does that.
         """
-        self._is_run_unread = True
-        return _Running(self._next_progress, self._end_run)
+        self._set_unlooped_run(_UnloopedRun.KEPT)
+        return _Running(self._next_progress, self._set_unlooped_run)
 
     def cancel(self, request: Request) -> None:
         """Ends a request. The tokens that it has are kept."""
@@ -146,62 +155,59 @@ class Engine:
             raise InputError("This request belongs to another engine. Cancel it there.")
 
     def _step(self) -> None:
-        self._is_run_unread = False
-        steps = self._scheduler.step(self.max_batch, self.cache_bytes)
-        self._unread += [Progress(request, step) for request, step in steps]
+        self._unread += self._scheduler.step(self.max_batch, self.cache_bytes, Progress)
 
     def _next_progress(self) -> Progress:
-        self._is_run_unread = False
         while not self._unread:
             if not self._scheduler.has_work:
                 raise StopIteration
             self._step()
         return self._unread.popleft()
 
-    def _run_if_promised(self) -> None:
-        """A later loop over `run` still gets the tokens."""
-        if self._is_run_unread and not self._owes_run:
+    def _set_unlooped_run(self, status: _UnloopedRun) -> None:
+        self._unlooped_run = status
+        for state in self._scheduler.states:
+            state.catch_up = self._catch_up if status is _UnloopedRun.DROPPED else None
+
+    def _finish_kept_run(self) -> None:
+        """The tokens stay in `_unread`, since a loop over the iterator may still come."""
+        if self._unlooped_run is _UnloopedRun.KEPT:
+            self._unlooped_run = _UnloopedRun.NONE
             while len(self._scheduler):
                 self._step()
 
-    def _end_run(self, was_ignored: bool) -> None:
-        self._is_run_unread = False
-        if was_ignored:
-            self._owe_run(True)
-
-    def _owe_run(self, is_owed: bool) -> None:
-        self._owes_run = is_owed
-        for state in self._scheduler.states:
-            state.catch_up = self._catch_up if is_owed else None
-
     def _catch_up(self) -> None:
-        if self._owes_run:
-            self._owe_run(False)
+        if self._unlooped_run is _UnloopedRun.DROPPED:
+            self._set_unlooped_run(_UnloopedRun.NONE)
             while self._scheduler.has_work:
                 self.step()
 
 
 class _Running(Iterator[Progress]):
-    """What `Engine.run` returns."""
+    """What `Engine.run` returns. It tells the engine whether anyone loops over it."""
 
-    def __init__(self, next_progress: Callable[[], Progress], on_end: Callable[[bool], None]) -> None:
+    def __init__(self, next_progress: Callable[[], Progress], set_status: Callable[[_UnloopedRun], None]) -> None:
         self._next_progress = next_progress
-        self._on_end = on_end
-        self._is_read = False
+        self._set_status = set_status
+        self._is_used = False
 
     def __repr__(self) -> str:
         return "<Engine.run(): loop over it, or pass it to list(), to run the requests>"
 
     def __next__(self) -> Progress:
-        self._is_read = True
+        self._mark_used()
         return self._next_progress()
 
     def close(self) -> None:
         """Leaves the requests where they are."""
-        self._is_read = True
-        self._on_end(False)
+        self._mark_used()
 
     def __del__(self) -> None:
         # The work is not done here: a finalizer swallows Ctrl-C, and may be called in the middle of a pass.
-        if not self._is_read:
-            self._on_end(True)
+        if not self._is_used:
+            self._set_status(_UnloopedRun.DROPPED)
+
+    def _mark_used(self) -> None:
+        if not self._is_used:
+            self._set_status(_UnloopedRun.NONE)
+            self._is_used = True

@@ -36,7 +36,7 @@ EXPECTED = {
 
 def blocks(page, *languages):
     found = re.findall(r"^```(\w*)\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.DOTALL | re.MULTILINE)
-    return [code for language, code in found if not languages or language in languages]
+    return [code for language, code in found if language in languages or not (languages or language == "text")]
 
 
 def provide(name, request):

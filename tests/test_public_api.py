@@ -23,7 +23,7 @@ from genloop.vision.options import IMAGE_OPTIONS
 RECORD = Path(__file__).with_name("public_api.txt")
 CHANGELOG = Path(__file__).parent.parent / "CHANGELOG.md"
 # Shared between genloop's own modules, and not in the manual.
-INTERNAL = re.compile(r"\w+\.(edit|matcher|parse|check_target)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)")
+INTERNAL = re.compile(r"\w+\.(edit|matcher|parse|start_run)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)")
 
 
 def parameters(name, function):

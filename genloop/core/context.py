@@ -63,9 +63,10 @@ class Context:
         self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
         self._prefix_reuse = prefix_reuse
         self._prefixes = LivePrefixes(_cached_keys)
-        self._thread_in_pass: int | None = None  # set only where a pass can call a user's callback
+        self._thread_in_callback: int | None = None  # the thread whose pass may be calling a user's callback
 
-        self.last_dropped: SequenceState | None = None  # a dropped sequence with images, kept for its prefix
+        # Never read. This reference keeps the last dropped sequence with images cached, for a later prompt to copy.
+        self.last_dropped: SequenceState | None = None
         self.pass_cost = PassCost()
         self.passes = 0
         self.computed_tokens = 0
@@ -79,7 +80,7 @@ class Context:
             state.catch_up()
         if state.closed:
             raise InputError("This sequence is closed. Make a new one with model.sequence(seq.tokens).")
-        if self._thread_in_pass and self._thread_in_pass == threading.get_ident():
+        if self._thread_in_callback and self._thread_in_callback == threading.get_ident():
             raise InputError(
                 "A callback for a further input runs in the middle of a pass, so it cannot use that model's "
                 "sequences. Compute its value from the tokens alone, or with another loaded model."
@@ -96,7 +97,7 @@ class Context:
         """Fills each request's logits, in as few passes as fit. `cached` advances only after a pass has succeeded."""
         first = requests[0]
         with self._lock:
-            if first.logits is not None:
+            if first.logits is not None:  # otherwise it is a lone request for the next token's logits
                 self._plan_and_run(requests)
             elif first.state.slot.cached >= len(first.tokens) - 1 and not self._steps_need_planning:
                 self._run_step(first)
@@ -125,7 +126,7 @@ class Context:
                 state = request.state
                 if state.slot.row < 0 and state.conditioning.images:  # an image is long, and often asked about again
                     self.reuse_prefix(state, request.tokens)
-                cache = self._executor.cache_for(state.slot, state.conditioning, len(request.tokens))
+                cache = self._executor.place(state.slot, state.conditioning, len(request.tokens))
                 batch_key = self._planner.batch_key(request)
                 for is_long, part in self._long_rope.split(request).items():
                     batches.setdefault((is_long, cache, batch_key), []).append(part)
@@ -156,17 +157,18 @@ class Context:
                 request.state.passes += 1
                 self.computed_tokens += chunk.count
             waiting = [request for request in waiting if request.remaining]
-        if len(requests) == 1:  # with no padding and no move, the positions after the request's are still valid
+        # Reading earlier logits lowered `cached`. A lone request overwrites nothing past its end, so that is undone.
+        if len(requests) == 1:
             slots[0].cached = max(slots[0].cached, cached_before)
 
     def _run(self, pass_: Pass) -> None:
         try:
             if self.io.inputs:
-                self._thread_in_pass = threading.get_ident()
+                self._thread_in_callback = threading.get_ident()
             self._executor.run(pass_)
-            self._thread_in_pass = None
+            self._thread_in_callback = None
         except BaseException:  # an interrupt could skip a `finally`
-            self._thread_in_pass = None
+            self._thread_in_callback = None
             raise
         self.passes += 1
 
@@ -195,10 +197,10 @@ class Context:
     def fork(self, state: SequenceState) -> SequenceState:
         twin = state.uncached_copy()
         self._copy_prefix(twin, state.history()[: state.slot.cached], state, state.length)
-        if state.last_logits is not None:
-            length, logits = state.last_logits
+        if state.kept_logits is not None:
+            length, logits = state.kept_logits
             with self.device.scope():  # a copy, since the original's next step overwrites its row
-                twin.last_logits = (length, self.device.frozen(logits.copy()))
+                twin.kept_logits = (length, self.device.frozen(logits.copy()))
         return twin
 
     def reuse_prefix(self, state: SequenceState, tokens: Tokens) -> None:
@@ -218,14 +220,14 @@ class Context:
         slot = state.slot
         with self._lock:
             self._prepare_to_grow(state, (source or state).slot.long_rope)
-            cache = self._executor.cache_for(slot, state.conditioning, len(tokens))
+            cache = self._executor.place(slot, state.conditioning, len(tokens))
             if slot.row < 0 and self._shares_freed_rows(state):
                 reusable, row = cache.freed_prefixes.longest(_keys_of(state, tokens))
                 if reusable and row is not None:
                     cache.adopt(slot, row, reusable)
             if source is not None:
                 length = min(length, source.slot.cached)
-                cache.fill(slot, self._executor.cache_for(source.slot, source.conditioning), source.slot, length)
+                cache.fill(slot, self._executor.place(source.slot, source.conditioning), source.slot, length)
                 snapshots = {at: snapshot for at, snapshot in source.slot.snapshots.items() if at <= length}
                 slot.snapshots = slot.snapshots | snapshots
 
@@ -244,8 +246,8 @@ class Context:
         """Only its tokens stay readable."""
         if not state.closed:
             self.require_open(state)
-        state.last_logits = None
-        state.last_outputs = None
+        state.kept_logits = None
+        state.kept_outputs = None
         state.closed = True
         self.evict(state)
         state.conditioning = UNCONDITIONED  # an encoder's output and images' features are large
@@ -256,7 +258,7 @@ class Context:
             self.last_dropped = None
             self._executor.trim()
 
-    def keep_cache_for(self, queue: Sized) -> None:
+    def keep_caches_for(self, queue: Sized) -> None:
         """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
         with self._lock:
             self._executor.keep_caches_for(queue)
@@ -268,13 +270,13 @@ class Context:
         with self._lock:
             if self._is_recurrent or state.slot.long_rope != self._long_rope.is_long(state.length):
                 return []
-            return self._executor.cache_for(state.slot, state.conditioning).download(state.slot, state.length)
+            return self._executor.place(state.slot, state.conditioning).download(state.slot, state.length)
 
     def upload(self, state: SequenceState, parts: list[Any]) -> bool:
         """Puts back what `download` gave. False if that does not have this cache's shape."""
         with self._lock:
             self._prepare_to_grow(state, self._long_rope.is_long(state.length))
-            cache = self._executor.cache_for(state.slot, state.conditioning, state.length)
+            cache = self._executor.place(state.slot, state.conditioning, state.length)
             return cache.upload(state.slot, parts, state.length)
 
 

@@ -28,13 +28,13 @@ class Identity:
 
     @property
     def model(self) -> str:
-        """A saved sequence opens only for the same. A conversion counts as its checkpoint, at any precision."""
+        """A saved sequence opens only if this is equal. A conversion counts as its checkpoint, at any precision."""
         files = self._files  # also for a conversion, since this checks that they have not changed
         return str(self._checkpoint or files)
 
     @functools.cached_property
     def cache(self) -> str:
-        """A saved cache is used only for the same. It covers all that shapes the cache's layout or its last bits."""
+        """A saved cache is used only if this is equal. It covers all that shapes its layout or its last bits."""
         decoder = self._decoder
         manifest = decoder.manifest
         device = decoder.stage.device

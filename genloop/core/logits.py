@@ -20,15 +20,15 @@ def next_logits(context: Context, state: SequenceState) -> Rows:
     """[vocab]: the read-only row after the last token. The state keeps it, and its next step may overwrite it."""
     if state.catch_up:
         state.catch_up()
-    if state.last_logits is None or state.last_logits[0] != state.length:
+    if state.kept_logits is None or state.kept_logits[0] != state.length:
         context.require_tokens(state)
-        state.last_logits = None  # its row may be the buffer that this pass writes
+        state.kept_logits = None  # its row may be the buffer that this pass writes
         if state.watched_outputs:
             return _step_with_outputs(context, state, state.watched_outputs)
         request = LogitsRequest(state, state.ids[: state.length])
         context.evaluate([request])
-        state.last_logits = (state.length, request.logits[0])
-    return state.last_logits[1]
+        state.kept_logits = (state.length, request.logits[0])
+    return state.kept_logits[1]
 
 
 def last_logits(context: Context, state: SequenceState, count: int) -> Logits:
@@ -47,11 +47,11 @@ def logits_before(context: Context, state: SequenceState, end: int, count: int) 
 
 def extra_output(context: Context, state: SequenceState, name: str) -> NDArray[Any]:
     """That output at the last token. Unless the state watches it, this costs a step."""
-    known = state.last_outputs
+    known = state.kept_outputs
     if known is None or known[0] != state.length or name not in known[1]:
         _step_with_outputs(context, state, (*state.watched_outputs, name))
-    assert state.last_outputs is not None
-    return np.array(state.last_outputs[1][name])
+    assert state.kept_outputs is not None
+    return np.array(state.kept_outputs[1][name])
 
 
 def batch_logits(context: Context, states: Sequence[SequenceState]) -> Logits:
@@ -98,9 +98,9 @@ def _rows_from_ends(
 
 def _requests_for(context: Context, state: SequenceState, rows: Rows, end: int) -> list[LogitsRequest]:
     """What is needed to fill `rows` for the tokens before `end`. A first row that the state has kept is copied in."""
-    if state.last_logits is not None and state.last_logits[0] == end - len(rows) + 1:
+    if state.kept_logits is not None and state.kept_logits[0] == end - len(rows) + 1:
         with context.device.scope():
-            rows[0] = state.last_logits[1]
+            rows[0] = state.kept_logits[1]
             rows = rows[1:]
     return [LogitsRequest(state, state.ids[:end], rows)] if len(rows) else []
 
@@ -115,6 +115,6 @@ def _step_with_outputs(context: Context, state: SequenceState, names: tuple[str,
     rows = context.device.new_rows(1, context.vocab_size)
     context.evaluate([LogitsRequest(state, state.history(), rows, outputs)])
     row = context.device.frozen(rows[0])
-    state.last_logits = (state.length, row)
-    state.last_outputs = (state.length, outputs)
+    state.kept_logits = (state.length, row)
+    state.kept_outputs = (state.length, outputs)
     return row

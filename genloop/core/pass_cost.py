@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 _DECAY = 0.95
-_USUAL_SLOPE = 0.12  # as a share of the base; it holds until drafts of different lengths have been seen
+_USUAL_SLOPE = 0.12  # as a share of the base; a prior, which counts less as passes are measured
 _PLAIN_EVERY = 32  # passes, so that the cost of not drafting stays known
 
 

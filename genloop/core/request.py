@@ -15,8 +15,9 @@ class LogitsRequest:
 
     state: SequenceState
     tokens: Tokens  # the state's tokens or a beginning of them, perhaps with a draft at the end
-    # float32 [k, vocab], to be filled; k may be 0. A request that is made alone may leave it None. It then gets a
-    # read-only [1, vocab], which the next such request for this state may overwrite.
+    # Where the result goes: float32 [k, vocab], with k = 0 if no logits are wanted. None asks for one row in a borrowed
+    # buffer: `evaluate` sets a read-only [1, vocab], which the state's next step may overwrite.
+    # Such a request must be evaluated alone.
     logits: Rows = None
     outputs: dict[str, Any] | None = None  # extra outputs at the last token, by name, to be filled
     whole_prompt: Tokens | None = None  # where only a part of a prompt is read, and no logits are wanted yet

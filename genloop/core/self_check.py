@@ -60,7 +60,8 @@ def checked_stage(open_on: Callable[[Device], Stage], device: Device, probe: Pro
     verdict, entry = _remembered(device, stage.name, files, lambda: _judge_stage(stage, open_on, probe))
     name = stage.name if stage.name == "encoder" else f"{stage.name} stage"
     if verdict.passed:
-        _warn_if_not_compared(name, device, verdict)
+        if verdict.cpu_failure:
+            _warn(_not_compared(name, device, verdict))
         return stage
     [fault] = verdict.faults.values()
     found = f"{device.name} computes the {name} wrongly ({fault})."
@@ -91,7 +92,8 @@ def checked_route(decoder: Decoder, tokenizer: Tokenizer) -> Route:
         )
     route = Route[verdict.passed]
     stage.set_capture(route is Route.CAPTURED)
-    _warn_if_not_compared("decoder", device, verdict)
+    if verdict.cpu_failure:
+        _warn(_not_compared("decoder", device, verdict))
     if verdict.long_pass_fault:
         stage.pass_tokens = _SHORT_PASS
         _warn(
@@ -117,14 +119,13 @@ def _remembered(
     return _Verdict(**read_json(entry / "result.json")), entry
 
 
-def _warn_if_not_compared(name: str, device: Device, verdict: _Verdict) -> None:
-    if verdict.cpu_failure:
-        subject = f"The {name} on {device.name}"
-        _warn(f"{subject} agrees with itself, but cannot be checked against the CPU: {verdict.cpu_failure}")
+def _not_compared(name: str, device: Device, verdict: _Verdict) -> str:
+    subject = f"The {name} on {device.name}"
+    return f"{subject} agrees with itself, but cannot be checked against the CPU: {verdict.cpu_failure}"
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=7)  # the caller of `load`
+    warnings.warn(message, stacklevel=7)  # for the decoder, that is the caller of `load`
 
 
 def _allowed_difference(precision: str, device: Device) -> float:

@@ -50,14 +50,14 @@ class SequenceState:
         self.watched_outputs = watched_outputs  # extra outputs that are computed along with the logits
 
         # Values that are kept for a position, each with the length at which it was computed.
-        self.last_logits: tuple[int, Rows] | None = None  # [vocab]
-        self.last_outputs: tuple[int, dict[str, Any]] | None = None
+        self.kept_logits: tuple[int, Rows] | None = None  # [vocab]
+        self.kept_outputs: tuple[int, dict[str, Any]] | None = None
         self.open_constraint: OpenConstraint | None = None
 
         self.version = 0  # counts changes of the tokens, so that a generation can tell that someone else made one
         self.passes = 0  # how many it has been in
         self.prefix_group = 0  # unless 0, it shares cached prefixes only with states that have the same number
-        self.catch_up: Callable[[], None] | None = None  # generates the tokens that an engine still owes it
+        self.catch_up: Callable[[], None] | None = None  # set while an `engine.run()` with no loop is outstanding
         self.closed = False
 
     @property
@@ -105,10 +105,10 @@ class SequenceState:
         """Keeps the first `length` tokens, and what is cached of them."""
         self.version += 1
         self.slot.cached = min(self.slot.cached, length)
-        if self.last_logits is not None and self.last_logits[0] > length:
-            self.last_logits = None
-        if self.last_outputs is not None and self.last_outputs[0] > length:
-            self.last_outputs = None
+        if self.kept_logits is not None and self.kept_logits[0] > length:
+            self.kept_logits = None
+        if self.kept_outputs is not None and self.kept_outputs[0] > length:
+            self.kept_outputs = None
         self.open_constraint = self._constraint_at(length)
         self._set_content(self.conditioning.cut(length), length)
 
@@ -123,7 +123,7 @@ class SequenceState:
         twin = SequenceState(self._context_length, self.conditioning, self.watched_outputs)
         twin.ids = self.ids.copy()
         twin.length = self.length
-        twin.last_outputs = self.last_outputs
+        twin.kept_outputs = self.kept_outputs
         twin.open_constraint = self._constraint_at(self.length)
         twin.prefix_group = self.prefix_group
         return twin

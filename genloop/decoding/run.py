@@ -35,8 +35,8 @@ class Run:
         self.state = state
         self.options = options
         self.output = Output(context, state, options)
-        if hasattr(options.drafter, "check_target"):
-            cast(Any, options.drafter).check_target(context, state)
+        if hasattr(options.drafter, "start_run"):
+            cast(Any, options.drafter).start_run(context, state)
         self.stats = Stats(prompt_tokens=state.uncached)
         self.draft: deque[int] = deque()  # what follows the sequence in the next pass, or still follows it in the last
         self._rows: deque[Rows] = deque()  # the logits after the sequence, and then after each token of `draft`
@@ -137,7 +137,7 @@ class Run:
         state = self.state
         output = self.output
         steps_before = len(output.steps)
-        version_before = state.version
+        version_before = self._version
         outer_journal = current_step.journal  # a sampler may itself generate, on another sequence
         journal: Journal = {}
         is_chosen = False

@@ -28,7 +28,6 @@ class Job:
         self.steps = run.output.steps
         self.owns_state = owns_state
         self.outcome: Generation | Exception | None = None  # None also for a job that was cancelled
-        self.handle: Any = None  # what the submitter knows the job by. It is held only while the job is open
         self.last_step_time = time.perf_counter()
 
     @property
@@ -50,13 +49,14 @@ class Scheduler:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._open: OrderedDict[SequenceState, Job] = OrderedDict()  # waiting or running, oldest first
-        self._running: dict[Job, Run] = {}  # the oldest of those
+        self._handles: dict[Job, Any] = {}  # for each of those, the object that its submitter knows it by
+        self._running: dict[Job, Run] = {}  # the oldest open jobs
         self._unreported: dict[Job, tuple[Any, int]] = {}  # a job's handle, and its first step that `step` has not told
         self._freed_tokens = 0  # in rows that were given up, whose pages may still be resident
         self._is_stepping = False
         self._lock = threading.RLock()
         self._open_lock = threading.RLock()  # guards `_open` alone, so that a submitter never waits for a pass
-        context.keep_cache_for(self)
+        context.keep_caches_for(self)
 
     def __len__(self) -> int:
         return len(self._open)
@@ -72,23 +72,23 @@ class Scheduler:
             return list(self._open)
 
     def add(self, job: Job, handle: object) -> None:
-        job.handle = handle
         with self._open_lock:
-            if self._open.setdefault(job.state, job) is not job:
-                job.handle = None
+            if job.state in self._open:
                 raise InputError("This sequence is already in the engine. Submit seq.fork(), or wait for its request.")
+            self._handles[job] = handle
+            self._open[job.state] = job
 
     def cancel(self, state: SequenceState, handle: object) -> bool:
         """False if no open job here has that state and handle."""
         with self._lock:
             job = self._open.get(state)
-            if job is None or job.handle is not handle:
+            if job is None or self._handles[job] is not handle:
                 return False
             self._end(job, None)
             return True
 
-    def step(self, max_batch: int, cache_bytes: int) -> list[tuple[Any, Step]]:
-        """Runs one pass. Returns each new token's step, with its job's handle."""
+    def step(self, max_batch: int, cache_bytes: int, report: Callable[[Any, Step], Any] | None = None) -> list[Any]:
+        """Runs one pass. Returns `report(handle, step)` for each new token."""
         with self._lock:
             if self._is_stepping:
                 raise InputError(
@@ -102,10 +102,12 @@ class Scheduler:
             except BaseException:  # an interrupt could skip a `finally`
                 self._is_stepping = False
                 raise
-            unreported = self._unreported.items()
-            steps = [(handle, step) for job, (handle, first) in unreported for step in job.steps[first:]]
+            reports = []
+            if report:
+                for job, (handle, first) in self._unreported.items():
+                    reports += [report(handle, step) for step in job.steps[first:]]
             self._unreported = {}
-            return steps
+            return reports
 
     def _step(self, max_batch: int, token_budget: int) -> None:
         for job, run in list(self._running.items()):
@@ -207,7 +209,7 @@ class Scheduler:
 
     def _advance(self, job: Job, run: Run) -> None:
         while run.has_logits and not run.finished and not job.done:
-            self._unreported.setdefault(job, (job.handle, len(job.steps)))
+            self._unreported.setdefault(job, (self._handles[job], len(job.steps)))
             run.advance(job.last_step_time)
             job.last_step_time = time.perf_counter()
         if run.finished:
@@ -233,4 +235,4 @@ class Scheduler:
                 del self._open[job.state]
         if job.owns_state:
             self._context.close(job.state)
-        job.handle = None
+        self._handles.pop(job, None)

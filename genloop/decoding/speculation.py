@@ -15,7 +15,11 @@ _UNTIMED_PROBE_EVERY = 8  # passes
 
 
 class Drafter(Protocol):
-    """Any object with this method can draft. The built-in ones are in genloop/drafters.py."""
+    """Any object with `propose` can draft. The built-in ones are in genloop/drafters.py.
+
+    Two more methods are optional. With `__copy__`, each prompt of `model.generate` gets a copy; without it they all
+    share the one object. `start_run(context, state)` is called before a generation, and may refuse it.
+    """
 
     def propose(self, tokens: Tokens, limit: int) -> Any:
         """Up to `limit` ids that may follow `tokens`."""

@@ -31,6 +31,8 @@ class _Held(NamedTuple):
 
 
 class AlternatingRunner(PaddedRunner):
+    allows_prebound_steps = False
+
     def __init__(self, decoder: Decoder, device: Device, bindings: CacheBindings) -> None:
         super().__init__(decoder, device, bindings)
         self._buffers: tuple[list[Buffer], list[Buffer]] = ([], [])  # for the next pass's past, and for its present

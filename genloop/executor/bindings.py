@@ -1,8 +1,8 @@
-"""A cache, and the IOBindings that have its buffers attached. A binding lasts until the cache grows."""
+"""The IOBindings that have a cache's buffers attached. A binding lasts until the cache grows."""
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from genloop.executor.capture import CapturePolicy
 from genloop.executor.decoder_io import HostInputs
@@ -16,31 +16,23 @@ from genloop.runtime.stage import NO_CAPTURE, Binding
 _KEPT_BINDINGS = 64
 
 
-class CacheBindings:
-    """`device` holds the cache. With a `capture` policy, decode steps may replay captured graphs."""
+def cache_tensors(decoder: Decoder) -> Sequence[tuple[str, str | None]]:
+    """The input and the output that each of the cache's buffers is bound to."""
+    if CACHE in decoder.stage.inputs:  # the native attention has one buffer for all layers, and needs no output
+        return [(CACHE, None)]
+    return decoder.manifest.names.cache
 
-    def __init__(
-        self,
-        decoder: Decoder,
-        device: Device,
-        capture: CapturePolicy[Binding] | None,
-        has_waiting_requests: Callable[[], bool],
-    ) -> None:
-        manifest = decoder.manifest
+
+class CacheBindings:
+    """Binds one cache to the decoder. With a `capture` policy, it also captures decode steps and replays them."""
+
+    def __init__(self, decoder: Decoder, device: Device, cache: Cache, capture: CapturePolicy[Binding] | None) -> None:
+        self.cache = cache
         self._stage = decoder.stage
-        self._logits_name = manifest.names.logits
+        self._logits_name = decoder.manifest.names.logits
+        self._tensors = cache_tensors(decoder)
         self._device = device
         self._capture = capture
-
-        # The input and output that each of the cache's buffers is bound to.
-        self._tensors: Sequence[tuple[str, str | None]] = manifest.names.cache
-        heads = manifest.kv_heads
-        if CACHE in self._stage.inputs:  # the native attention has one buffer for all layers, and needs no output
-            heads *= len(self._tensors)
-            self._tensors = [(CACHE, None)]
-        dtypes = [self._stage.inputs[name].dtype for name, _ in self._tensors]
-        self.cache = Cache(device, dtypes, heads, manifest.head_dim, manifest.context_length, has_waiting_requests)
-
         self._kept: dict[range, Binding] = {}
         self._start_over()
 

@@ -1,7 +1,7 @@
 """Decides which passes replay a captured graph. It touches no device.
 
 A captured graph is tied to its buffers' addresses, its shapes and, on CUDA, its thread. The caller names the buffers by
-an owner number, and describes the rest in a hashable `shape`. It retires the owner when the buffers go.
+an owner number, and describes the rest in a hashable `step`. It retires the owner when the buffers go.
 """
 
 import itertools
@@ -22,7 +22,7 @@ class CapturePolicy(Generic[T]):
 
     def __init__(self, release: Callable[[int], None]) -> None:
         self._release = release
-        # Both are keyed by (owner, shape), with the least recently used first.
+        # Both are keyed by (owner, step), with the least recently used first.
         self._graphs: OrderedDict[tuple[int, Hashable], tuple[int, T]] = OrderedDict()  # a graph's id, and its replayer
         self._counts: OrderedDict[tuple[int, Hashable], int] = OrderedDict()  # how often an uncaptured step has come
         self._retired: deque[int] = deque()
@@ -43,13 +43,13 @@ class CapturePolicy(Generic[T]):
             for key in [key for key in self._graphs if key[0] == owner]:
                 self._drop(key)
 
-    def graph_for(self, owner: int, shape: Hashable, make: Callable[[int], T]) -> T | None:
+    def graph_for(self, owner: int, step: Hashable, make: Callable[[int], T]) -> T | None:
         """What replays this decode step, or None for an ordinary run. `make(id)` makes it when the step recurs."""
         self.sweep()
-        key = owner, shape
+        key = owner, step
         if key not in self._graphs:
             self._counts[key] = self._counts.pop(key, 0) + 1
-            if len(self._counts) > MAX_GRAPHS:  # so more shapes than fit, in rotation, are never captured at all
+            if len(self._counts) > MAX_GRAPHS:  # or too many steps in rotation would evict each other's graphs
                 self._counts.popitem(last=False)
             if self._counts[key] <= STEPS_BEFORE_CAPTURE:
                 return None

@@ -20,7 +20,10 @@ from genloop.runtime.stage import Binding
 
 
 class Executor:
-    """It knows no sequences, and changes no slot's `cached`. The caller holds the lock."""
+    """Owns a decoder's caches and runners. The caller holds the lock.
+
+    It knows slots, not sequences. `run` never raises a slot's `cached`: the context does that after it has succeeded.
+    """
 
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self._decoder = decoder
@@ -50,9 +53,9 @@ class Executor:
             else:
                 self._run_chunks(pass_)
 
-    def cache_for(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Cache:
-        """The cache that the slot is in, or will be in. The slot may move to one that suits `length` tokens."""
-        return self._placement.runner_for(slot, conditioning, length).cache
+    def place(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Cache:
+        """Assigns the slot to a cache that suits `length` tokens, which may move its row, and returns that cache."""
+        return self._placement.place(slot, conditioning, length).cache
 
     def release(self, slot: Slot, conditioning: Conditioning, prefix_keys: PrefixKeys | None) -> None:
         """Frees the slot's row. With `prefix_keys`, its content stays for a later sequence to adopt."""
@@ -71,7 +74,7 @@ class Executor:
 
     def _run_chunks(self, pass_: Pass) -> None:
         first = pass_.chunks[0]
-        runner = self._placement.runner_for(first.slot, first.conditioning, first.end)
+        runner = self._placement.place(first.slot, first.conditioning, first.end)
         runner.cache.reserve([chunk.slot for chunk in pass_.chunks], max(chunk.end for chunk in pass_.chunks))
         self._drop_outdated_steps()
         runner.run(pass_)
@@ -85,7 +88,8 @@ class Executor:
         stage = self._decoder.stage
         has_other_inputs = manifest.long_rope or manifest.names.states or self.io.inputs or self.embedder
         takes_no_mask = PLACES in stage.inputs or TOTAL_LENGTH in stage.inputs
-        return stage.device.reads_inputs_in_place and takes_no_mask and not has_other_inputs
+        is_supported = self._main_runner.allows_prebound_steps and stage.device.reads_inputs_in_place
+        return is_supported and takes_no_mask and not has_other_inputs
 
     def _run_prebound(self, chunk: Chunk) -> None:
         slot = chunk.slot

@@ -9,6 +9,8 @@ from genloop.manifest import PLACES
 
 
 class PackedRunner(Runner):
+    allows_prebound_steps = True
+
     def run(self, pass_: Pass) -> None:
         names = self._manifest.names
         places: list[tuple[int, int]] = []

@@ -14,6 +14,8 @@ from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
 class PaddedRunner(Runner):
+    allows_prebound_steps = True
+
     def run(self, pass_: Pass) -> None:
         if self._fits_one_rectangle(pass_):
             self._run_rectangle(pass_)

@@ -10,7 +10,7 @@ from genloop.executor.conditioning import Conditioning, ImageSpan
 from genloop.kv.cache import Slot
 from genloop.runtime.device import Rows
 
-PASS_TOKENS = 256  # the most tokens in one pass: bounds scratch memory, and the wait after Ctrl-C
+PASS_TOKENS = 256  # a pass's budget of tokens: it bounds scratch memory, and the wait after Ctrl-C
 
 
 @dataclass(slots=True)
@@ -21,8 +21,8 @@ class Chunk:
     conditioning: Conditioning
     history: Tokens  # the sequence's tokens, up to the chunk's end
     start: int
-    # float32 [k, vocab], which the pass fills for the chunk's last k tokens; k may be 0.
-    # A chunk of one token that is alone in its pass may leave it None, and then gets the executor's own [1, vocab].
+    # Where the result goes: float32 [k, vocab] for the chunk's last k tokens, with k = 0 if no logits are wanted.
+    # None, for a pass of a single token, borrows a buffer: the executor sets a read-only [1, vocab] of its own.
     logits: Rows
     outputs: dict[str, NDArray[Any] | None] | None = None  # extra outputs by name, which the pass fills
 

@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sized
 from typing import NamedTuple
 
 from genloop.executor.alternating import AlternatingRunner
-from genloop.executor.bindings import CacheBindings
+from genloop.executor.bindings import CacheBindings, cache_tensors
 from genloop.executor.capture import CapturePolicy
 from genloop.executor.conditioning import Conditioning
 from genloop.executor.packed import PackedRunner
 from genloop.executor.padded import PaddedRunner
 from genloop.executor.runner import Runner
-from genloop.kv.cache import Slot
+from genloop.kv.cache import Cache, Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
@@ -57,8 +57,8 @@ class Placement:
     def runners(self) -> set[Runner]:
         return {*self._tiers.values(), *(home.runner for home in self._homes.values())}
 
-    def runner_for(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Runner:
-        """The runner whose cache the slot is in, after any move to a tier that has room for `length` tokens."""
+    def place(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Runner:
+        """Moves the slot, if need be, to a cache with room for `length` tokens. Returns that cache's runner."""
         decoder = conditioning.adapter.decoder if conditioning.adapter else self._decoder
         if self.device.pages_are_lazy:
             return self._runner_of_tier(decoder, 0)
@@ -79,7 +79,7 @@ class Placement:
 
     def release(self, slot: Slot, conditioning: Conditioning, prefix_keys: PrefixKeys | None) -> None:
         if self.device.pages_are_lazy:
-            runner = self.runner_for(slot, conditioning)
+            runner = self.place(slot, conditioning)
         else:
             runner = self._homes[slot].runner if slot in self._homes else self.main_runner
         runner.release(slot, prefix_keys)
@@ -102,10 +102,18 @@ class Placement:
             self._tiers[decoder, tier] = self._new_runner(decoder)
         return self._tiers[decoder, tier]
 
+    def _new_cache(self, decoder: Decoder) -> Cache:
+        """Its buffers get the types that the graph declares."""
+        manifest = decoder.manifest
+        dtypes = [decoder.stage.inputs[name].dtype for name, _ in cache_tensors(decoder)]
+        heads = manifest.kv_heads * len(manifest.names.cache) // len(dtypes)  # in each buffer
+        has_waiting_requests = functools.partial(_any_has_members, self.queues)
+        return Cache(self.device, dtypes, heads, manifest.head_dim, manifest.context_length, has_waiting_requests)
+
     def _new_runner(self, decoder: Decoder) -> Runner:
-        """A new kind of graph or cache gets a `Runner` subclass, and a line here."""
+        """A new kind of cache or of graph is chosen here."""
         capture = self._capture if decoder is self._decoder else None
-        bindings = CacheBindings(decoder, self.device, capture, functools.partial(_any_has_members, self.queues))
+        bindings = CacheBindings(decoder, self.device, self._new_cache(decoder), capture)
         if self._route in (Route.ALTERNATING, Route.COPYING):
             return AlternatingRunner(decoder, self.device, bindings)
         if PLACES in decoder.stage.inputs:

@@ -24,7 +24,9 @@ _KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are freed after their p
 
 
 class Runner(ABC):
-    """`device` holds the cache and the logits."""
+    """Runs passes over one cache. `device` holds that cache and the logits."""
+
+    allows_prebound_steps = False  # whether `PreboundStep` knows this graph's inputs, and so may bypass `run`
 
     def __init__(self, decoder: Decoder, device: Device, bindings: CacheBindings) -> None:
         names = decoder.manifest.names

@@ -1,4 +1,5 @@
 import copy
+import gc
 import threading
 
 import numpy as np
@@ -318,3 +319,29 @@ def test_stats_count_every_pass(model):
     assert model.sequence(prompts[0]).generate(**options).stats.passes == 3 + 2
     assert model.generate([prompts[1]], **options)[0].stats.passes == 3 + 2
     assert genloop.beam_search(model.sequence(prompts[2]), 2, 3)[0].stats.passes == 3 + 2
+
+
+@pytest.mark.parametrize(
+    ("change", "left"), [(lambda seq: seq.append([20, 21]), (5, 6, 7, 20, 21)), (lambda seq: seq.rewind(2), (5,))]
+)
+def test_a_request_that_fails_leaves_another_callbacks_change_alone(model, change, left):
+    engine, changed = genloop.Engine(model), model.sequence([5, 6, 7])
+    engine.submit([9], max_tokens=1, stop=lambda tokens: change(changed))
+    request = engine.submit(changed, constraint=genloop.Regex("[a-z]+"))
+    finish(engine)
+    assert "was changed" in str(request.error)
+    assert changed.tokens == left
+
+
+def test_a_dropped_engine_frees_its_rows_without_a_collection(folder):
+    model = genloop.load(folder, device="cpu")
+    gc.disable()
+    try:
+        engine = genloop.Engine(model)
+        engine.submit([5, 6], max_tokens=9, min_tokens=9)
+        engine.step()
+        assert len(parts_of(model).context.cache.slots) == 1
+        del engine
+        assert parts_of(model).context.cache.slots == []
+    finally:
+        gc.enable()

@@ -279,7 +279,7 @@ class Sequences(RuleBasedStateMachine):
             return sequence.tokens
         twin = sequence.fork()
         parts_of(self.model).context.evict(state_of(twin))
-        state_of(twin).last_logits = None
+        state_of(twin).kept_logits = None
         return twin
 
     @rule(index=picks)
