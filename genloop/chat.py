@@ -1,4 +1,8 @@
-"""A conversation on one sequence. Each turn computes only what is new."""
+"""`Chat`: a conversation on one sequence, where each turn computes only what is new.
+
+Each turn renders all the messages again. Earlier turns whose text is unchanged keep their tokens, with each reply in
+the tokens that the model chose, and only the rest is encoded. The sequence keeps its cache up to the first difference.
+"""
 
 import contextlib
 import dataclasses
@@ -24,54 +28,59 @@ from genloop.text.template import PLAIN, ChatTemplate, TemplateOptions
 
 
 @dataclass(frozen=True, slots=True)
-class _Exchange:
+class _PastTurn:
     """One turn's share of the rendered conversation, and the tokens and images that stand for it."""
 
-    text: str  # from the end of the reply before
-    prompt: CheckedContent
+    text: str  # the rendered text between the previous reply and this one
+    prompt: CheckedContent  # that text's tokens and images
     reply: Reply
-    position: int  # of the reply's message
-    message: Message  # as it was generated
-    used: int  # how many of the reply's tokens the next exchange goes on from
+    index: int  # of the reply in the list of messages
+    message: Message  # the reply's message, as it was generated
+    kept_tokens: int  # how many of the reply's tokens stay in the sequence; the template may trim its end
 
     def is_among(self, messages: list[Message]) -> bool:
         """Whether the reply is still in its place, unedited. Its message may have gained keys."""
-        fields = fields_of(messages[self.position]) if self.position < len(messages) else None
+        fields = fields_of(messages[self.index]) if self.index < len(messages) else None
         return fields is not None and all(fields.get(key) == value for key, value in self.message.items())
 
 
 @dataclass(frozen=True, slots=True)
 class _Prompt:
-    """The exchanges that still match the messages, and the rest of the rendered conversation."""
+    """A rendered conversation: the past turns that still match it, and the rest."""
 
-    earlier: list[_Exchange]
-    text: str
-    rest: CheckedContent
+    earlier: list[_PastTurn]
+    text: str  # what follows the last of those turns
+    rest: CheckedContent  # that text's tokens and images
 
     @property
-    def pieces(self) -> list[CheckedContent]:
-        return [*_pieces(self.earlier), self.rest]
+    def contents(self) -> list[CheckedContent]:
+        """All that the sequence must hold, in order."""
+        return [*_contents_of(self.earlier), self.rest]
 
 
-def _pieces(exchanges: list[_Exchange]) -> list[CheckedContent]:
-    return [piece for each in exchanges for piece in (each.prompt, CheckedContent(each.reply.tokens[: each.used]))]
+def _contents_of(turns: list[_PastTurn]) -> list[CheckedContent]:
+    contents = []
+    for turn in turns:
+        contents.append(turn.prompt)
+        contents.append(CheckedContent(turn.reply.tokens[: turn.kept_tokens]))
+    return contents
 
 
 def _role(message: Any) -> Any:
     return (fields_of(message) or {}).get("role")
 
 
-class _Turn(Stream):
+class _ReplyStream(Stream):
     """A reply's stream, which keeps the reply's message up to date."""
 
-    def __init__(self, run: Run, sequence: Sequence, template: ChatTemplate, prompt: _Prompt, position: int) -> None:
+    def __init__(self, run: Run, sequence: Sequence, template: ChatTemplate, prompt: _Prompt, index: int) -> None:
         super().__init__(run, sequence)
         self.message: Message = {"role": "assistant", "content": ""}
-        self.is_superseded = False
+        self.is_superseded = False  # set once the chat has moved on, and the sequence is no longer this reply's
         self._template = template
         self._prompt = prompt
-        self._position = position
-        self._written = (0, "")  # how many steps the message has, and their text
+        self._index = index
+        self._written = (0, "")  # (steps, text) in the message. One value, so an interrupt cannot split them
 
     def __next__(self) -> Step:
         if self.is_superseded and not self._run.finished and not self._closed:
@@ -85,7 +94,7 @@ class _Turn(Stream):
         return self._is_stepping
 
     def update_message(self) -> None:
-        """Adds the steps that it lacks. After an interrupt, the next call does the same again."""
+        """Adds the text of new steps to the message. It is safe to repeat after an interrupt."""
         count, text = self._written
         steps = self._run.output.steps
         if len(steps) > count:
@@ -93,21 +102,22 @@ class _Turn(Stream):
             self.message.update(self._template.reply_fields(text))
             self._written = (len(steps), text)
 
-    def exchanges(self) -> list[_Exchange]:
-        """The earlier ones, and this one as far as it has got."""
+    def past_turns(self) -> list[_PastTurn]:
+        """The earlier turns, and this one as far as it has got."""
         prompt = self._prompt
         output = self._run.output
-        history = np.concatenate([piece.ids for piece in prompt.pieces])
+        history = np.concatenate([content.ids for content in prompt.contents])
         tokens = [step.token for step in output.steps]
         reply = Reply.of(self._run.context.tokenizer, history, tokens, output.text)
         message = {"role": "assistant", **self._template.reply_fields(reply.text)}
-        return [*prompt.earlier, _Exchange(prompt.text, prompt.rest, reply, self._position, message, len(tokens))]
+        return [*prompt.earlier, _PastTurn(prompt.text, prompt.rest, reply, self._index, message, len(tokens))]
 
 
 class Chat:
-    """`messages` is the truth, and may be edited: each turn renders it anew and keeps the tokens that still match.
+    """A conversation. `messages` may be edited: each turn renders it anew and keeps the tokens that still match.
 
-    All else is checked against the messages before it is used, so an interrupt can only lose work.
+    Past turns and the sequence are checked against the messages before they are reused, so an interrupt can only lose
+    work.
     """
 
     @arguments.explains_options
@@ -122,7 +132,8 @@ class Chat:
         self._messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._sequence = model.sequence(adapter=adapter)
         self._conditioning = state_of(self._sequence).conditioning  # without images
-        self._past: _Turn | list[_Exchange] = []  # the latest turn knows those before it
+        # The latest reply's stream, which knows the turns before it. After `undo` or a copy, just the turns.
+        self._past: _ReplyStream | list[_PastTurn] = []
 
     def __copy__(self) -> Self:
         """An independent chat with the same messages. What is cached is copied, not recomputed."""
@@ -130,7 +141,7 @@ class Chat:
         vars(twin).update(vars(self))
         twin._messages = [copied(message) for message in self.messages]
         twin._sequence = self._sequence.fork()
-        twin._past = self._exchanges()
+        twin._past = self._past_turns()
         return twin
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -142,7 +153,7 @@ class Chat:
 
     @property
     def messages(self) -> list[Message]:
-        if isinstance(self._past, _Turn):
+        if isinstance(self._past, _ReplyStream):
             self._past.update_message()
         return self._messages
 
@@ -169,7 +180,7 @@ class Chat:
         if state_of(sequence).conditioning.key != self._conditioning.key:
             raise InputError("That sequence has another adapter or other inputs than the chat. Make it with the same.")
         self._refuse_reentry()
-        self._end_turn()
+        self._supersede_stream()
         self._sequence = sequence
 
     def send(self, text: str, images: Any = None, **options: Any) -> Generation:
@@ -196,7 +207,7 @@ class Chat:
                 content = [*image_parts, {"type": "text", "text": text}]
         else:
             self._parts.refuse_images(images)
-        return self._reply([*self.messages, {"role": "user", "content": content}], options)
+        return self._start_reply([*self.messages, {"role": "user", "content": content}], options)
 
     def regenerate(self, **options: Any) -> Generation:
         """Replaces the last reply. If the last message is no reply, such as a tool's result, it is answered."""
@@ -204,77 +215,81 @@ class Chat:
 
     def restream(self, **options: Any) -> Stream:
         """Like `regenerate`, a step at a time."""
-        self._last_question("regenerate")
+        self._last_user_index("regenerate")
         messages = list(self.messages)
         if _role(messages[-1]) == "assistant":
             messages.pop()
-        return self._reply(messages, options)
+        return self._start_reply(messages, options)
 
     def undo(self) -> None:
         """Removes the last user message and all that follows it."""
         self._refuse_reentry()
-        question = self._last_question("undo")
-        remaining = self.messages[:question]
-        earlier = [each for each in self._exchanges() if each.position < question]
+        user_index = self._last_user_index("undo")
+        remaining = self.messages[:user_index]
+        earlier = [each for each in self._past_turns() if each.index < user_index]
+        ends_with_generated_reply = False
         if earlier:
-            earlier[-1] = dataclasses.replace(earlier[-1], used=len(earlier[-1].reply.tokens))
-        pieces = _pieces(earlier)
-        ends_with_own_reply = earlier and earlier[-1].position == question - 1
-        if remaining and _role(remaining[-1]) == "assistant" and not ends_with_own_reply:
+            last = earlier[-1]
+            earlier[-1] = dataclasses.replace(last, kept_tokens=len(last.reply.tokens))  # with its end token again
+            ends_with_generated_reply = last.index == user_index - 1
+        contents = _contents_of(earlier)
+        if remaining and _role(remaining[-1]) == "assistant" and not ends_with_generated_reply:
+            # The caller wrote that reply, so it has no tokens yet.
             with contextlib.suppress(GenloopError):  # messages that are wrong can be undone too
-                pieces = self._prompt(remaining, TemplateOptions(add_generation_prompt=False)).pieces
-                pieces = pieces if _length(pieces) <= self._model.context_length else []
-        self._end_turn()
-        self._hold(pieces)
-        del self._messages[question:]
+                contents = self._build_prompt(remaining, TemplateOptions(add_generation_prompt=False)).contents
+                if _token_count(contents) > self._model.context_length:
+                    contents = []
+        self._supersede_stream()
+        self._sync_sequence(contents)
+        del self._messages[user_index:]
         self._past = earlier
 
-    def _exchanges(self) -> list[_Exchange]:
-        return self._past.exchanges() if isinstance(self._past, _Turn) else self._past
+    def _past_turns(self) -> list[_PastTurn]:
+        return self._past.past_turns() if isinstance(self._past, _ReplyStream) else self._past
 
     def _refuse_reentry(self) -> None:
-        if isinstance(self._past, _Turn) and self._past.is_busy:
+        if isinstance(self._past, _ReplyStream) and self._past.is_busy:
             raise InputError(
                 "The chat is in the middle of a step, so its own sampler, drafter or stop cannot change it. "
                 "To look ahead, use copy.copy(chat)."
             )
 
-    def _end_turn(self) -> None:
-        if isinstance(self._past, _Turn):
+    def _supersede_stream(self) -> None:
+        if isinstance(self._past, _ReplyStream):
             self._past.is_superseded = True
 
-    def _last_question(self, action: str) -> int:
+    def _last_user_index(self, action: str) -> int:
         for index in reversed(range(len(self._messages))):
             if _role(self._messages[index]) == "user":
                 return index
         raise InputError(f"There is nothing to {action}: the chat has no user message yet.")
 
-    def _reply(self, messages: list[Message], options: dict[str, Any]) -> Stream:
+    def _start_reply(self, messages: list[Message], options: dict[str, Any]) -> Stream:
         self._refuse_reentry()
         model = self._model
         checked = Options(**options)
-        prompt = self._prompt(messages, PLAIN)
-        pieces = prompt.pieces
-        if _length(pieces) > model.context_length:
+        prompt = self._build_prompt(messages, PLAIN)
+        contents = prompt.contents
+        if _token_count(contents) > model.context_length:
             raise ContextLengthError(
-                f"With this message the chat has {_length(pieces)} tokens, past the context length of "
+                f"With this message the chat has {_token_count(contents)} tokens, past the context length of "
                 f"{model.context_length}. Shorten it, undo earlier turns, or start a new chat."
             )
         context = self._parts.context
-        Run(
-            context, state_of(model.sequence(0)), checked
-        )  # an unsuitable constraint or drafter fails before any change
-        self._end_turn()
-        self._hold(pieces)
+        # A trial run on a scratch sequence, so that an unsuitable constraint or drafter fails before anything changes.
+        Run(context, state_of(model.sequence(0)), checked)
+        self._supersede_stream()
+        self._sync_sequence(contents)
         state = state_of(self._sequence)
         state.open_constraint = None  # a reply starts its constraint anew, also when it replaces one
-        turn = _Turn(Run(context, state, checked), self._sequence, self._parts.template, prompt, len(messages))
-        self._messages[:] = [*messages, turn.message]
-        self._past = turn
-        return turn
+        run = Run(context, state, checked)
+        stream = _ReplyStream(run, self._sequence, self._parts.template, prompt, len(messages))
+        self._messages[:] = [*messages, stream.message]
+        self._past = stream
+        return stream
 
-    def _prompt(self, messages: list[Message], options: TemplateOptions) -> _Prompt:
-        """The rest starts where a reply's own tokens end. An edited reply is encoded along with its prompt."""
+    def _build_prompt(self, messages: list[Message], options: TemplateOptions) -> _Prompt:
+        """Renders the messages, and encodes what follows the last past turn that is still unedited."""
         parts = self._parts
         vision = parts.vision
         if vision:
@@ -283,33 +298,32 @@ class Chat:
             rendered = parts.template.render(messages, options)
         earlier = []
         offset = 0
-        for exchange in self._exchanges():
-            if not exchange.is_among(messages) or not rendered.startswith(exchange.text, offset):
+        for turn in self._past_turns():
+            if not turn.is_among(messages) or not rendered.startswith(turn.text, offset):
                 break
-            characters, used = exchange.reply.found_in(rendered, offset + len(exchange.text))
-            if not used:
+            characters, kept_tokens = turn.reply.found_in(rendered, offset + len(turn.text))
+            if not kept_tokens:
                 break
-            earlier.append(dataclasses.replace(exchange, used=used))
-            offset += len(exchange.text) + characters
+            earlier.append(dataclasses.replace(turn, kept_tokens=kept_tokens))
+            offset += len(turn.text) + characters
         tail = rendered[offset:]
         if vision:
             unseen = pictures[vision.count_pictures(rendered[:offset]) :]
             rest = checked_inputs(parts.context, vision.encode(tail, unseen, continuation=offset > 0))
         else:
-            rest = CheckedContent(
-                token_ids(parts.template.encode(tail, continuation=offset > 0), parts.context.vocab_size)
-            )
+            ids = parts.template.encode(tail, continuation=offset > 0)
+            rest = CheckedContent(token_ids(ids, parts.context.vocab_size))
         return _Prompt(earlier, tail, rest)
 
-    def _hold(self, pieces: list[CheckedContent]) -> None:
-        """Makes the sequence hold these, keeping the cache for the part that it already has."""
+    def _sync_sequence(self, contents: list[CheckedContent]) -> None:
+        """Makes the sequence hold exactly these contents. It keeps its cache for the prefix that is unchanged."""
         context = self._parts.context
         wanted = context.new_state(self._conditioning)
-        for piece in pieces:
-            wanted.extend(piece)
+        for content in contents:
+            wanted.extend(content)
         context.require_open(state_of(self._sequence))
         state_of(self._sequence).become(wanted)
 
 
-def _length(pieces: list[CheckedContent]) -> int:
-    return sum(len(piece.ids) for piece in pieces)
+def _token_count(contents: list[CheckedContent]) -> int:
+    return sum(len(content.ids) for content in contents)

@@ -7,7 +7,7 @@ from genloop.text.tokenizer import History, Tokenizer
 
 _REPLACEMENT = "\ufffd"
 _CONTEXT_TOKENS = 4  # the most bytes of one character
-_SEARCHED_TOKENS = 32  # of the history, for that context
+_SEARCHED_TOKENS = 32  # how far back in the history those context tokens are looked for
 
 
 class Detokenizer:
@@ -25,8 +25,8 @@ class Detokenizer:
             recent = map(int, history[-_SEARCHED_TOKENS:])
             visible = [token for token in recent if not tokenizer.is_silent(token)]
             if not visible and len(history) > _SEARCHED_TOKENS:
-                visible = tokenizer.letter
-            self._start_behind(visible)
+                visible = tokenizer.letter_ids
+            self._restart_window(visible)
 
     def copy(self) -> "Detokenizer":
         return copy.copy(self)
@@ -37,11 +37,11 @@ class Detokenizer:
         return not self._held
 
     def push(self, token: int) -> str:
-        """The text that `token` completes. Of control tokens, only a reply's markup has any."""
+        """The text that `token` completes. A control token has none, unless it is markup (see markup.py)."""
         tokenizer = self._tokenizer
         if token in tokenizer.markup:
             text = self.flush() + tokenizer.markup[token]
-            self._start_behind([] if tokenizer.adds_space_after([token]) else tokenizer.letter)
+            self._restart_window([] if tokenizer.adds_space_after([token]) else tokenizer.letter_ids)
             return text
         if tokenizer.is_silent(token):
             return ""
@@ -50,7 +50,7 @@ class Detokenizer:
         new = self._beyond_shown(text.removesuffix(_REPLACEMENT))  # only the last one can still become a character
         self._held = text.endswith(_REPLACEMENT) and self._shown != text
         if len(self._window) > 2 * _CONTEXT_TOKENS:
-            self._start_behind(self._window)
+            self._restart_window(self._window)
         return new
 
     def flush(self) -> str:
@@ -61,12 +61,14 @@ class Detokenizer:
         self._held = False
         return _REPLACEMENT
 
-    def _start_behind(self, tokens: list[int]) -> None:
+    def _restart_window(self, tokens: list[int]) -> None:
+        """The last few of `tokens` become the window, and their text counts as shown."""
         self._window = tokens[-_CONTEXT_TOKENS:]
         text = self._tokenizer.decode(self._window)
         self._shown = text.removesuffix(_REPLACEMENT) if self._held else text
 
     def _beyond_shown(self, text: str) -> str:
+        """The part of the window's `text` that is new. From here on it counts as shown."""
         shown = len(self._shown) if text.startswith(self._shown) else shared_length(self._shown, text)
         new = text[shown:]
         if new:

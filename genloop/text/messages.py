@@ -20,7 +20,7 @@ _MISNAMED_CONTENT = ("text", "value", "parts", "message", "prompt", "contents", 
 
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """Of a mapping, a dataclass or a Pydantic model, such as an API client's message. None for anything else."""
+    """The fields of a mapping, a dataclass or a Pydantic model, such as an API client's message. Otherwise None."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, type):
@@ -45,8 +45,9 @@ def holds_data(message: Message) -> bool:
     content = message.get("content", "")
     if message["role"] in _SPEAKERS or isinstance(content, str):
         return False
-    is_list = isinstance(content, list | tuple) and bool(content)
-    return not (is_list and all(_is_text_part(part) or _is_image_part(part) for part in content))
+    if not isinstance(content, list | tuple) or not content:
+        return True
+    return not all(_is_text_part(part) or _is_image_part(part) for part in content)
 
 
 def joined_text(parts: Iterable[Any]) -> str:
@@ -63,7 +64,7 @@ def joined_text(parts: Iterable[Any]) -> str:
 
 
 def with_reasoning_aliases(message: Message) -> Message:
-    """Templates read a reply's reasoning under different names."""
+    """Repeats a reply's reasoning under each of the names that templates read it by."""
     for name in REASONING_FIELDS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
@@ -93,7 +94,7 @@ def plain_data(value: Any, text: Callable[[str], str], depth: int = 0) -> Any:
 
 
 def copied(value: Any, depth: int = 0) -> Any:
-    """New lists and dicts around the same texts and images."""
+    """A deep copy of the lists and dicts. All else, such as an image, is shared."""
     if not isinstance(value, list | dict):
         return value
     _refuse_deep(depth)

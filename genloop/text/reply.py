@@ -1,4 +1,7 @@
-"""A reply in the tokens that the model chose, which its text need not encode back to."""
+"""Finds a generated reply in a conversation that was rendered again, so that a chat can keep the reply's tokens.
+
+Encoding the reply's text need not give the tokens that the model chose, and other tokens would miss the cache.
+"""
 
 import bisect
 from collections.abc import Sequence
@@ -15,34 +18,35 @@ from genloop.text.tokenizer import History, Tokenizer
 class Reply:
     tokens: NDArray[np.int64]  # all that were generated, with any end token or stop string
     text: str  # as it was shown
-    cuts: list[tuple[int, int]]  # wherever a character ends with a token: how many characters, and how many tokens
+    boundaries: list[tuple[int, int]]  # (characters, tokens) so far, after each token that ends a character
     lost_space: bool  # whether the first token has a space that the text leaves out
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, prompt: History, tokens: Sequence[int], text: str) -> "Reply":
         detokenizer = Detokenizer(tokenizer, prompt)
-        cuts = []
+        boundaries = []
         characters = 0
         for count, token in enumerate(tokens, 1):
             piece = detokenizer.push(token)
             characters += len(piece)
             if piece and detokenizer.settled:
-                cuts.append((characters, count))
+                boundaries.append((characters, count))
         first = tokens[:1]
-        in_a_text = tokenizer.decode([*tokenizer.letter, *first])
+        in_a_text = tokenizer.decode([*tokenizer.letter_ids, *first])
         lost_space = tokenizer.adds_space_after(prompt) and in_a_text.endswith(" " + tokenizer.decode(first))
-        return cls(np.array(tokens, np.int64), text, cuts, lost_space)
+        return cls(np.array(tokens, np.int64), text, boundaries, lost_space)
 
     def found_in(self, rendered: str, start: int) -> tuple[int, int]:
         """How many characters from `start` on are this reply, and how many of its tokens spell them.
 
         A template may trim a reply's end, and put its first space back. After any other change, no token counts.
         """
-        space = int(self.lost_space and rendered.startswith(" ", start) and not self.text.startswith(" "))
+        is_space_restored = self.lost_space and rendered.startswith(" ", start) and not self.text.startswith(" ")
+        space = 1 if is_space_restored else 0
         for text in (self.text, self.text.rstrip()):
             if rendered.startswith(text, start + space):
-                index = bisect.bisect_right(self.cuts, len(text), key=lambda cut: cut[0])
+                index = bisect.bisect_right(self.boundaries, len(text), key=lambda boundary: boundary[0])
                 if index:
-                    characters, count = self.cuts[index - 1]
+                    characters, count = self.boundaries[index - 1]
                     return space + characters, count
         return 0, 0

@@ -32,7 +32,9 @@ class Stops:
             members = [stop]
         else:
             members = arguments.items("stop", stop, "strings, token ids or callables")
-        strings, ids, callables = [], [], []
+        strings = []
+        ids = []
+        callables = []
         for member in members:
             if isinstance(member, str) and member and not _SURROGATE.search(member):
                 strings.append(member)
@@ -58,10 +60,11 @@ class Stops:
             )
 
     def finder(self, control: Mapping[int, str]) -> "StopFinder":
-        """A new one. `control` has the spelling of each control token."""
+        """A finder for one generation. `control` has the spelling of each control token."""
         table = self._table
         if table is None or table.control is not control:
-            table = self._table = _Table(self.strings, control)
+            table = _Table(self.strings, control)
+            self._table = table
         return StopFinder(table)
 
 
@@ -70,7 +73,7 @@ class _Table:
 
     def __init__(self, strings: tuple[str, ...], control: Mapping[int, str]) -> None:
         self.control = control
-        self.symbols: dict[int, str] = {}  # for the control tokens that some stop string spells
+        self.symbols: dict[int, str] = {}  # the surrogate for each control token that some stop string spells
         joined = "\0".join(strings)
         spelled = {spelling: token for token, spelling in control.items() if spelling in joined} if strings else {}
         if len(spelled) > len(_SURROGATES):
@@ -101,7 +104,10 @@ class StopFinder:
         self.found = False
 
     def push(self, text: str, token: int | None = None, *, armed: bool = True) -> str:
-        """The text that is safe to show. Unless `armed`, a stop string that ends in this text is let through."""
+        """Takes a token's text, and returns what is safe to show. `found` is set once a stop string is complete.
+
+        `armed` is False before `min_tokens`: a stop string that ends in this text is then let through.
+        """
         table = self._table
         if not table.strings:
             return text
@@ -120,7 +126,7 @@ class StopFinder:
                     self.found = True
                     self._held = text[:start]
                     return self.flush()
-            else:
+            else:  # the text ends inside a possible stop string
                 open_starts.append(start)
         cut = open_starts[0] if open_starts else len(text)
         self._held = text[cut:]

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them, but with message text that can never become a marker."""
+"""Renders chat templates as transformers does, except that a message's text never becomes a marker (escaping.py)."""
 
 import contextlib
 import functools
@@ -15,6 +15,7 @@ import numpy as np
 
 from genloop import arguments
 from genloop.errors import GenloopError, InputError, ModelError
+from genloop.text.escaping import MarkerEscaper, secret_digits
 from genloop.text.markup import has_channels, split_channels
 from genloop.text.messages import (
     REASONING_FIELDS,
@@ -27,12 +28,11 @@ from genloop.text.messages import (
     plain_data,
     with_reasoning_aliases,
 )
-from genloop.text.shield import Shield, secret_digits
 from genloop.text.template_source import DEFAULT, TOOL_USE, compiled, find_sources
 from genloop.text.tokenizer import Tokenizer, any_of
 
 _ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
-_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # <|name|>, also with DeepSeek's full-width bars
 _OPEN_END = secret_digits()  # put after a message that is to be continued, to find its end in the rendered text
 
 
@@ -78,7 +78,7 @@ def template_options(
 
 
 class ChatTemplate:
-    """Rendered text holds the breaks of a `Shield`, so only `encode` can turn it into ids."""
+    """A model's templates. Rendered text may hold escapes, so only this class's `encode` can turn it into ids."""
 
     def __init__(self, folder: Path, tokenizer: Tokenizer, context_length: int, title: str) -> None:
         self._title = title
@@ -89,7 +89,7 @@ class ChatTemplate:
         self._compiled: dict[str, Any] = {}
         self._takes_parts: dict[str, bool] = {}  # by role
         self._reserved: set[int] = set()
-        self._shields: dict[frozenset[int], Shield] = {}  # by what is reserved
+        self._escapers: dict[frozenset[int], MarkerEscaper] = {}  # by what is reserved
 
     @property
     def exists(self) -> bool:
@@ -106,42 +106,43 @@ class ChatTemplate:
             )
 
     def reserve(self, token: int) -> None:
-        """Makes an added token, such as the image token, one that no message can spell. It is part of the load."""
+        """Makes an added token, such as the image token, a marker. Call it only while the model loads."""
         if token in self._tokenizer.added:
             self._reserved.add(token)
 
     @property
-    def shield(self) -> Shield:
+    def escaper(self) -> MarkerEscaper:
         key = frozenset(self._reserved)
-        if key not in self._shields:
-            self._shields.setdefault(key, self._new_shield())  # threads must agree on one
-        return self._shields[key]
+        if key not in self._escapers:
+            self._escapers.setdefault(key, self._new_escaper())  # threads must agree on one
+        return self._escapers[key]
 
     def render(self, messages: Messages, options: TemplateOptions = PLAIN, *, parts: bool = False) -> str:
-        """With `parts`, lists of parts go to the template as they are."""
+        """The prompt's text. With `parts`, as for a vision model, a list of parts goes to the template as it is."""
         self.require()
         listed = [self._normalized(message, parts) for message in message_list(messages)]
         name = TOOL_USE if options.tools is not None and TOOL_USE in self._sources else DEFAULT
-        shield = self.shield
-        inputs = self._inputs(listed, options, shield.text)
+        escaper = self.escaper
+        inputs = self._inputs(listed, options, escaper.escape)
         rendered = self._rendered(name, inputs, options)
-        # A template that joins or edits texts could put a marker together. Breaks at all that may open one prevent it,
-        # but can only be used where they change nothing else about what the template does.
-        wary_inputs = self._inputs(listed, options, shield.every_opener)
-        if wary_inputs != inputs:
+        # A template that joins or edits texts could put a marker together from their ends. Escaping every sign that
+        # begins a marker prevents that, but is used only if the template renders the same text with those escapes.
+        strict_inputs = self._inputs(listed, options, escaper.escape_openers)
+        if strict_inputs != inputs:
             with contextlib.suppress(GenloopError):
-                wary = self._rendered(name, wary_inputs, options)
-                if shield.plain(wary) == shield.plain(rendered):
-                    return shield.tidied(wary)
+                strict = self._rendered(name, strict_inputs, options)
+                if escaper.unescape(strict) == escaper.unescape(rendered):
+                    return escaper.drop_needless_escapes(strict)
         return rendered
 
     def encode(self, text: str, *, continuation: bool = False) -> list[int]:
         """Encodes rendered text, or a tail of it."""
-        return self.shield.encode(text, continuation=continuation)
+        return self.escaper.encode(text, continuation=continuation)
 
     def reply_fields(self, text: str) -> Message:
         """The fields of the assistant's message for a generated text."""
-        if has_channels(self._sources[DEFAULT]) and text.lstrip().startswith(("<|", "to=")) and has_channels(text):
+        starts_with_header = text.lstrip().startswith(("<|", "to="))
+        if has_channels(self._sources[DEFAULT]) and starts_with_header and has_channels(text):
             return split_channels(text)
         return {"content": text}
 
@@ -149,32 +150,32 @@ class ChatTemplate:
         content = message.get("content")
         if isinstance(content, list | tuple) and not parts and not holds_data(message):
             text = joined_text(content)
-            if not self._reads_parts(message["role"]) or not all(
-                isinstance(part, Mapping) and part.get("type") == "text" for part in content
-            ):
+            are_text_parts = all(isinstance(part, Mapping) and part.get("type") == "text" for part in content)
+            if not self._reads_parts(message["role"]) or not are_text_parts:
                 message["content"] = text
         if message["role"] == "assistant" and isinstance(message.get("content"), str):
             message |= self.reply_fields(message["content"])
         return with_reasoning_aliases(message)
 
     def _inputs(
-        self, messages: list[Message], options: TemplateOptions, shielded: Callable[[str], str]
+        self, messages: list[Message], options: TemplateOptions, escape: Callable[[str], str]
     ) -> dict[str, Any]:
-        """The template's variables, in copies whose texts are shielded."""
+        """The template's variables, in copies whose texts are escaped."""
 
         def text(value: str) -> str:
             self._tokenizer.refuse_oversize(value, self._context_length)
-            return shielded(value)
+            return escape(value)
 
         copies = plain_data(messages, text)
         for message, copy in zip(messages, copies, strict=True):
             for name in ("content", *REASONING_FIELDS):
                 if message["role"] == "assistant" and name in message:
-                    copy[name] = plain_data(message[name], self.shield.reply)
+                    copy[name] = plain_data(message[name], self.escaper.escape_reply)
         variables = {name: plain_data(value, text) for name, value in options.variables.items()}
         return {**variables, "messages": copies, "tools": plain_data(options.tools, text)}
 
     def _rendered(self, name: str, inputs: dict[str, Any], options: TemplateOptions) -> str:
+        """With continue_final_message, the text is cut off where the last message's text ends."""
         inputs = inputs | {"add_generation_prompt": options.add_generation_prompt}
         if not options.continue_final_message:
             return self._run_with_calls(name, inputs)
@@ -216,7 +217,7 @@ class ChatTemplate:
         return text
 
     def _reply_header(self) -> str:
-        """The plain text that a prompt ends with, such as "[/INST]". It is "" if an added token stands in its place."""
+        """The plain text that comes just before a reply, such as "[/INST]". It is "" if an added token does."""
         question = secret_digits()
         ending = self._probe(("user", question), add_generation_prompt=True).partition(question)[2]
         header = any_of(self._tokenizer.added.values()).split(ending)[-1].lstrip()
@@ -237,30 +238,42 @@ class ChatTemplate:
             turns = [("user", "a"), ("assistant", "b"), ("user", "c")]
             if role == "system":
                 turns.insert(0, (role, "s"))
-            listed = [(who, [{"type": "text", "text": text}] if who == role else text) for who, text in turns]
-            self._takes_parts[role] = listed != turns and self._probe(*listed) == self._probe(*turns) != ""
+            as_parts = [(who, [{"type": "text", "text": text}] if who == role else text) for who, text in turns]
+            if as_parts == turns:  # the sample has no turn of this role
+                self._takes_parts[role] = False
+            else:
+                shown = self._probe(*as_parts)
+                self._takes_parts[role] = shown != "" and shown == self._probe(*turns)
         return self._takes_parts[role]
 
-    def _new_shield(self) -> Shield:
+    def _new_escaper(self) -> MarkerEscaper:
         """The markers are the control tokens, and the other added tokens that the template can write."""
         tokenizer = self._tokenizer
         others = {token: text for token, text in tokenizer.added.items() if token not in tokenizer.control}
         if not others and not tokenizer.markup:
-            return Shield(tokenizer, tokenizer.control, ())
-        reply, question = secret_digits(), secret_digits()
+            return MarkerEscaper(tokenizer, tokenizer.control, ())
+        reply = secret_digits()
+        question = secret_digits()
         dialogue = [("user", "a"), ("assistant", reply), ("user", question)]
         shown = self._probe(*dialogue)
         between_turns = shown.partition(reply)[2].partition(question)[0] + "".join(tokenizer.config.ends)
-        # A template may also make a marker of a role's name.
-        writable = [*self._sources.values(), shown, between_turns, self._probe(("system", "s"), *dialogue)]
-        writable += [self._probe(*dialogue[:2], ("tool", "t")), *tokenizer.config.named.values()]
+        # The sources alone are not enough, since a template may build a marker from a role's name.
+        writable = [
+            *self._sources.values(),
+            shown,
+            between_turns,
+            self._probe(("system", "s"), *dialogue),
+            self._probe(*dialogue[:2], ("tool", "t")),
+            *tokenizer.config.named.values(),
+        ]
         written = "\0".join(writable)
         markers = {*tokenizer.control, *self._reserved}
         for token, text in others.items():
             if _MARKER_SHAPE.fullmatch(text) or (text in written and not _is_prose(text)):
                 markers.add(token)
+        # A reply may hold its own markup, but nothing that would end its turn or begin the next.
         in_replies = {token for token, text in (others | tokenizer.markup).items() if text not in between_turns}
-        return Shield(tokenizer, markers, in_replies - self._reserved)
+        return MarkerEscaper(tokenizer, markers, in_replies - self._reserved)
 
 
 def _is_prose(spelling: str) -> bool:
@@ -269,7 +282,7 @@ def _is_prose(spelling: str) -> bool:
 
 
 def _left_open(message: Message) -> tuple[Message, str]:
-    """A copy with a mark and a space after its last text, and that text."""
+    """Returns a copy of the message with `_OPEN_END` and a space after its last text, and that text itself."""
     content = message.get("content")
     if isinstance(content, str):
         return message | {"content": f"{content}{_OPEN_END} "}, content

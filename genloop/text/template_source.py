@@ -17,15 +17,16 @@ TOOL_USE = "tool_use"  # some models have a second template, for conversations w
 
 
 def find_sources(folder: Path, configured: Any) -> dict[str, str]:
-    """By name. `configured` is the chat_template of tokenizer_config.json."""
+    """The templates' Jinja sources, by name. `configured` is the chat_template of tokenizer_config.json."""
     files = {
         DEFAULT: folder / "chat_template.jinja",
         TOOL_USE: folder / "additional_chat_templates" / f"{TOOL_USE}.jinja",
     }
     sources = {name: read_text(path) for name, path in files.items() if path.exists()}
     if DEFAULT not in sources:
-        processors = read_json(folder / "chat_template.json", optional=True).get("chat_template")  # it knows images
-        sources = _by_name(processors or configured) | sources
+        # The processor's template goes before the tokenizer's, since only it knows about images.
+        of_processor = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+        sources = _by_name(of_processor or configured) | sources
     # Jinja reads all line ends alike, and drops the last one.
     return {name: re.sub(r"\r\n?", "\n", source).removesuffix("\n") for name, source in sources.items()}
 
@@ -49,6 +50,7 @@ def compiled(source: str, title: str) -> "Template":
 
 
 def _by_name(value: Any) -> dict[str, str]:
+    """A config's chat_template is one source, a dict of them by name, or a list of {"name", "template"}."""
     if isinstance(value, list):
         value = {str(entry.get("name")): entry.get("template") for entry in value if isinstance(entry, dict)}
     named = value if isinstance(value, dict) else {DEFAULT: value}

@@ -1,4 +1,11 @@
-"""A folder's tokenizer, and the ways in which text is encoded with it."""
+"""A folder's tokenizer: encodes text at the start of a sequence or as a continuation, and decodes it.
+
+An added token is matched whole, before the rest of a text is split. A control token is an added token that is flagged
+`special`, and has no text when decoded.
+
+Most of this file deals with one habit of SentencePiece-style tokenizers: they put a space before a text, and some do so
+again after each added token. Text that continues a sequence must not get a space that the whole string would not get.
+"""
 
 import functools
 import itertools
@@ -14,17 +21,16 @@ from numpy.typing import NDArray
 
 from genloop.errors import ContextLengthError, InputError
 from genloop.text.markup import markup_of
-from genloop.text.tokenizer_config import TokenizerConfig
-from genloop.text.tokenizer_file import content_digest, parse, read_source
+from genloop.text.tokenizer_file import TokenizerConfig, content_digest, parse, read_source
 
 History = Sequence[int] | NDArray[np.int64]
 
-_HEADER_CHARACTERS = 16
-_MIDDLE = "a"  # put before a character to see what it encodes to in the middle of a text
+_HEADER_CHARACTERS = 16  # how much of the end of a reply header is compared
+_LETTER = "a"  # a sample text, to see what the tokenizer does before, after and around one
 
 
 class Tokenizer:
-    """A SentencePiece-style tokenizer puts a space before a text, and some kinds do so again after each added token."""
+    """Wraps a `tokenizers.Tokenizer`, the `backend`. `added`, `control` and `markup` map ids to spellings."""
 
     def __init__(self, folder: Path) -> None:
         self.config = TokenizerConfig(folder)
@@ -35,11 +41,11 @@ class Tokenizer:
         self.added: dict[int, str] = {token: entry.content for token, entry in entries.items()}
         self.control: dict[int, str] = {token: entry.content for token, entry in entries.items() if entry.special}
         self.markup = markup_of(self.control)
-        self._variants = {(frozenset[int](), False): self.backend}
+        self._variants = {(frozenset[int](), False): self.backend}  # by the arguments of `_variant`
         self._control_ids = frozenset(self.control)
-        self._role_markers = frozenset[int]()
+        self._role_markers = frozenset[int]()  # the control tokens that the chat template spells
         self._reply_header: Callable[[], str] | None = None
-        self._encodable: set[str] = set()
+        self._encodable: set[str] = set()  # characters that have passed `_refuse_unencodable`
         self.bos = self._leading_tokens()
 
     @property
@@ -59,7 +65,8 @@ class Tokenizer:
         """The ids that continue `history` with `text`. An empty history gets its BOS."""
         if self._is_start(history):
             ids = self.encode(text)
-            return ids if len(history) or ids[: len(self.bos)] == self.bos else self.bos + ids
+            has_bos = len(history) > 0 or ids[: len(self.bos)] == self.bos
+            return ids if has_bos else self.bos + ids
         self._refuse_unencodable(text)
         last = int(history[-1])
         if last in self.added:  # which may swallow whitespace, or have a space put after it
@@ -77,22 +84,23 @@ class Tokenizer:
         last = int(history[-1])
         if last in self._role_markers or self._ends_with_reply_header(history):
             return True
-        return last in self.added and self._encode(self.added[last] + _MIDDLE) == [last, *self.letter]
+        return last in self.added and self._restarts_after(last)
 
     def note_template(self, source: str, reply_header: Callable[[], str]) -> None:
-        """A chat model starts its replies with a space as it does any text, whether or not its tokenizer would.
+        """Tells `adds_space_after` where a reply starts, given the chat template's `source`.
 
-        A reply follows one of the template's control tokens, or the plain text that `reply_header` gives, if any.
+        A chat model starts its replies with a space as it does any text, whether or not its tokenizer would. A reply
+        follows one of the template's control tokens, or the plain text that `reply_header` gives, if any.
         """
         self._reply_header = reply_header
         self._role_markers = frozenset(token for token, spelling in self.control.items() if spelling in source)
 
     def encode_between(
-        self, before: int | None, text: str, after: int | None, *, hidden: frozenset[int], continuation: bool
+        self, before: int | None, text: str, after: int | None, *, as_text: frozenset[int], continuation: bool
     ) -> list[int]:
-        """Text as it is encoded between two added tokens, but with the spellings of the `hidden` ones as plain text.
+        """The ids that `text` has between the added tokens `before` and `after`. None stands for no such token.
 
-        None stands for an end of the text.
+        The added tokens in `as_text` are not matched: their spellings are encoded as plain text.
         """
         self._refuse_unencodable(text)
         if after is not None and self._entries[self.added[after]].lstrip:
@@ -100,13 +108,13 @@ class Tokenizer:
         if before is not None:
             if self._entries[self.added[before]].rstrip:
                 text = text.lstrip()
-            continuation = self._encode(self.added[before] + _MIDDLE) != [before, *self.letter]
-        return self._encode(text, hidden, continuation)
+            continuation = not self._restarts_after(before)
+        return self._encode(text, as_text, continuation)
 
     @functools.cached_property
-    def letter(self) -> list[int]:
-        """The ids of a text of one letter."""
-        return self._run(_MIDDLE, frozenset(), False)
+    def letter_ids(self) -> list[int]:
+        """The ids of the text "a". Decoding a token behind them gives its text in the middle of a sentence."""
+        return self._backend_encode(_LETTER, frozenset(), False)
 
     def encode_source(self, text: str) -> list[int]:
         """For an encoder: with whatever the tokenizer puts around a text, such as T5's end token."""
@@ -116,7 +124,7 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, special: bool = False) -> str:
         if self._byte_values:
-            tokens = self._mend_bytes([token for token in tokens if special or token not in self.control])
+            tokens = self._replace_invalid_bytes([token for token in tokens if special or token not in self.control])
         text: str = self.backend.decode(tokens, skip_special_tokens=not special)
         return text
 
@@ -155,7 +163,7 @@ class Tokenizer:
     def _byte_values(self) -> dict[int, int]:
         return {token: byte for byte, token in self._byte_tokens.items()}
 
-    def _mend_bytes(self, tokens: list[int]) -> list[int]:
+    def _replace_invalid_bytes(self, tokens: list[int]) -> list[int]:
         """Puts U+FFFD for broken bytes alone. `tokenizers` would also blot out the whole characters around them."""
         mended = list[int]()
         for are_bytes, run in itertools.groupby(tokens, self._byte_values.__contains__):
@@ -177,6 +185,10 @@ class Tokenizer:
         """The added tokens at which a text is cut before a space is put before its parts."""
         return any_of(spelling for spelling, entry in self._entries.items() if entry.special or not entry.normalized)
 
+    def _restarts_after(self, added_token: int) -> bool:
+        """Whether text after this token is encoded like the start of a text, with any space that goes before one."""
+        return self._encode(self.added[added_token] + _LETTER) == [added_token, *self.letter_ids]
+
     def _ends_with_reply_header(self, history: History) -> bool:
         header = self._reply_header()[-_HEADER_CHARACTERS:] if self._reply_header else ""
         if not header:
@@ -187,49 +199,59 @@ class Tokenizer:
     def _is_start(self, history: History) -> bool:
         return len(history) <= len(self.bos) and list(history) in ([], self.bos)
 
-    def _encode(self, text: str, hidden: frozenset[int] = frozenset(), continuation: bool = False) -> list[int]:
-        continuation = continuation and self._adds_space
-        for match in self._separators.finditer(text) if continuation else ():
-            if self.backend.token_to_id(match[0]) not in hidden:  # from an added token on, the usual rules hold
-                head = text[: match.start()]
-                if self._entries[match[0]].lstrip:
-                    head = head.rstrip()
-                return self._run_hiding(head, hidden, True) + self._run_hiding(text[match.start() :], hidden, False)
-        return self._run_hiding(text, hidden, continuation)
+    def _encode(self, text: str, as_text: frozenset[int] = frozenset(), continuation: bool = False) -> list[int]:
+        """A continuation gets no leading space. From its first added token on, the tokenizer's usual rules hold."""
+        if not continuation or not self._adds_space:
+            return self._encode_spelling_out(text, as_text, continuation=False)
+        for match in self._separators.finditer(text):
+            if self.backend.token_to_id(match[0]) in as_text:
+                continue
+            head = text[: match.start()]
+            tail = text[match.start() :]
+            if self._entries[match[0]].lstrip:
+                head = head.rstrip()
+            head_ids = self._encode_spelling_out(head, as_text, continuation=True)
+            return head_ids + self._encode_spelling_out(tail, as_text, continuation=False)
+        return self._encode_spelling_out(text, as_text, continuation=True)
 
-    def _run_hiding(self, text: str, hidden: frozenset[int], continuation: bool) -> list[int]:
-        ids = self._run(text, frozenset(), continuation)
-        if hidden.isdisjoint(ids):
+    def _encode_spelling_out(self, text: str, as_text: frozenset[int], continuation: bool) -> list[int]:
+        """Spells out the added tokens in `as_text`. Most texts hold none, and so need no variant for that."""
+        ids = self._backend_encode(text, frozenset(), continuation)
+        if as_text.isdisjoint(ids):
             return ids
         plain = list[int]()
-        for token in self._run(text, hidden, continuation):
-            if token in hidden and self.added[token] in text:  # it is also an ordinary piece of the vocabulary
+        for token in self._backend_encode(text, as_text, continuation):
+            if token in as_text and self.added[token] in text:  # it is also an ordinary piece of the vocabulary
                 for character in self.added[token]:
-                    plain += self._run(character, hidden, self._adds_space)
+                    plain += self._backend_encode(character, as_text, self._adds_space)
             else:
                 plain.append(token)
         return plain
 
-    def _run(self, text: str, hidden: frozenset[int], continuation: bool) -> list[int]:
-        variant = self._variants.get((hidden, continuation))
+    def _backend_encode(self, text: str, as_text: frozenset[int], continuation: bool) -> list[int]:
+        variant = self._variants.get((as_text, continuation))
         if variant is None:
-            variant = self._variant(hidden, continuation)
-            self._variants[hidden, continuation] = variant
+            variant = self._variant(as_text, continuation)
+            self._variants[as_text, continuation] = variant
         ids: list[int] = variant.encode(text, add_special_tokens=False).ids
         return ids
 
-    def _variant(self, hidden: frozenset[int], continuation: bool) -> tokenizers.Tokenizer:
-        """A copy, because changing the user-visible tokenizer would race with other threads."""
+    def _variant(self, as_text: frozenset[int], continuation: bool) -> tokenizers.Tokenizer:
+        """A copy of the backend that spells out `as_text`, and for a `continuation` adds no leading space.
+
+        Changing the backend itself would race with other threads, and users can see it.
+        """
         source = self._source
-        if continuation or not hidden <= self._control_ids:
+        if continuation or not as_text <= self._control_ids:
             spec = json.loads(source)
-            for part in ("normalizer", "pre_tokenizer") if continuation else ():
-                spec[part] = _without_leading_space(spec.get(part))
+            if continuation:
+                for part in ("normalizer", "pre_tokenizer"):
+                    spec[part] = _without_leading_space(spec.get(part))
             for entry in spec["added_tokens"]:
-                entry["special"] = entry["special"] or self.backend.token_to_id(entry["content"]) in hidden
+                entry["special"] = entry["special"] or self.backend.token_to_id(entry["content"]) in as_text
             source = json.dumps(spec)
         variant = parse(source)
-        variant.encode_special_tokens = bool(hidden)
+        variant.encode_special_tokens = bool(as_text)
         return variant
 
     def _refuse_unencodable(self, text: str) -> None:
@@ -248,24 +270,27 @@ class Tokenizer:
             )
 
     def _is_dropped(self, character: str) -> bool:
-        model, text = self.backend.model, _MIDDLE + character
+        model = self.backend.model
+        text = _LETTER + character  # so that the character is in the middle of a text
         if not isinstance(model, tokenizers.models.BPE) or model.unk_token or model.byte_fallback:
             return False
         if self.backend.normalizer is not None:
             text = self.backend.normalizer.normalize_str(text)
         if self.backend.pre_tokenizer is not None:
             text = "".join(piece for piece, _ in self.backend.pre_tokenizer.pre_tokenize_str(text))
-        return any(model.token_to_id(symbol) is None for symbol in text.replace(_MIDDLE, "", 1))
+        return any(model.token_to_id(symbol) is None for symbol in text.replace(_LETTER, "", 1))
 
     def _leading_tokens(self) -> list[int]:
-        """What starts a text: the config's word on BOS, or else whatever the tokenizer's post-processor puts first."""
+        """The BOS tokens: as the config's add_bos_token says, or else what the post-processor puts before a text."""
         wanted = self.config.add_bos_token
         spelling = self.config.named.get("bos_token")
         if wanted is False:
             return []
-        if wanted and spelling and (token := self.backend.token_to_id(spelling)) is not None:
-            return [token]
-        encoding = self.backend.encode(_MIDDLE)
+        if wanted and spelling:
+            token = self.backend.token_to_id(spelling)
+            if token is not None:
+                return [token]
+        encoding = self.backend.encode(_LETTER)
         mask = encoding.special_tokens_mask
         return list(encoding.ids[: mask.index(0)]) if 0 in mask else []
 

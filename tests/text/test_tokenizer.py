@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.text.tokenizer_config import TokenizerConfig
-from genloop.text.tokenizer_file import parse, read_source
+from genloop.text.tokenizer_file import TokenizerConfig, parse, read_source
 from tests.support.helpers import copy_of, edit_json
 from tests.support.tiny import BOS, EOS, byte_level_tokenizer, sentencepiece_tokenizer, write_checkpoint
 
