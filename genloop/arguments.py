@@ -50,7 +50,7 @@ def path(name: str, value: Any) -> Path:
         if b"\0" in os.fsencode(value):
             raise ValueError("it holds a NUL")
         return Path(value).expanduser()
-    except (ValueError, RuntimeError) as error:  # the second is for an unknown user's home
+    except (ValueError, RuntimeError) as error:  # expanduser raises RuntimeError for an unknown ~user
         raise InputError(f"{name} cannot be read as a path: {reprlib.repr(value)} ({error}).") from error
 
 
@@ -76,18 +76,23 @@ class Checked(Generic[R]):
         def __get__(self, instance: object, owner: type | None = None) -> R: ...
 
     def __set__(self, instance: object, value: Any) -> None:
-        vars(instance)[self._name] = None if value is None and self._optional else self._check(self._name, value)
+        if value is not None or not self._optional:
+            value = self._check(self._name, value)
+        vars(instance)[self._name] = value
 
 
 def integer_from(least: int) -> Callable[[str, Any], int]:
+    """A check for `Checked`: an integer of at least `least`."""
     return functools.partial(integer, least=least)
 
 
 def number_that_is(rule: str, holds: Callable[[float], bool]) -> Callable[[str, Any], float]:
+    """A check for `Checked`. See `number`."""
     return functools.partial(number, rule=rule, holds=holds)
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    """Raises for the first option name in `given` that is not `known`, with a guess at what was meant."""
     for name in given:
         if name in known:
             continue

@@ -41,8 +41,10 @@ def load(
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
-    if device != "auto" or kernels == "native":
-        return _load(origin, open_device("cpu" if device == "auto" else device, provider_options), settings)
+    if device == "auto" and kernels == "native":
+        device = "cpu"
+    if device != "auto":
+        return _load(origin, open_device(device, provider_options), settings)
     for kind, candidate in automatic_devices(provider_options):
         try:
             if isinstance(candidate, DeviceError):
@@ -51,8 +53,9 @@ def load(
         except (DeviceError, ModelError) as error:
             if kind == "cpu":
                 raise
-            # A GPU that is there and still goes unused deserves notice.
-            _log.log(logging.INFO if error is candidate else logging.WARNING, "Not using %s: %s", kind, error)
+            # A missing GPU is normal. One that opens but cannot run the model deserves a warning.
+            level = logging.INFO if error is candidate else logging.WARNING
+            _log.log(level, "Not using %s: %s", kind, error)
         else:
             break
     _log.info("Running on %s, with %s operators.", model.device, model.kernels)

@@ -17,6 +17,7 @@ def track(work: Sequence[T], description: str) -> Iterable[T]:
 
 
 def track_stream(work: Iterable[T], description: str, done: int, total: int) -> Iterable[T]:
+    """Like `track`, for the rest of `total` items, of which `done` were finished earlier."""
     if not is_visible():
         return work
     from rich.console import Console

@@ -30,7 +30,7 @@ class Output:
         self._max_steps = min(options.max_tokens, context.length - self.start)
         history = state.history()
         if options.constraint is not None:
-            from genloop.sampling.matcher import vocabulary_of
+            from genloop.sampling.vocabulary import vocabulary_of
 
             self._vocabulary = vocabulary_of(self._tokenizer, self._vocab_size, self._eos_ids)
             self._eos_ids = self._vocabulary.eos_ids

@@ -1,1 +1,1 @@
-"""Choosing a token from logits."""
+"""Choosing a token from logits: samplers, logits processors, and the constraints that mask tokens out."""

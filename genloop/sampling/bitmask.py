@@ -11,19 +11,21 @@ Bitmask = NDArray[np.uint32]  # [ceil(vocab / 32)]: token t is allowed if bit t 
 
 
 def allow_all(vocab_size: int) -> Bitmask:
-    return np.full(-(-vocab_size // 32), 0xFFFFFFFF, np.uint32)
+    return np.full(math.ceil(vocab_size / 32), 0xFFFFFFFF, np.uint32)
 
 
 def forbid(allowed: Bitmask, tokens: tuple[int, ...]) -> Bitmask:
     for token in tokens:
-        allowed[token // 32] &= ~np.uint32(1 << token % 32)
+        allowed[token // 32] &= ~np.uint32(1 << (token % 32))
     return allowed
 
 
 def is_allowed(allowed: Bitmask, token: int) -> bool:
-    return bool(allowed[token // 32] >> token % 32 & 1)
+    word, bit = divmod(token, 32)
+    return bool((allowed[word] >> bit) & 1)
 
 
 def apply_bitmask(logits: Logits, allowed: Bitmask) -> None:
+    """Sets the other tokens' logits [vocab] to -inf, in place."""
     banned = np.unpackbits((~allowed).view(np.uint8), count=len(logits), bitorder="little")
     np.putmask(logits, banned.view(bool), -math.inf)

@@ -1,22 +1,25 @@
-"""The calls that compile a grammar with llguidance. Each turns any failure into a reason."""
+"""Hands a grammar to llguidance's compiler, and reports why it fails. constraints.py and schemas/ both use this."""
 
 import json
 from typing import Any
 
 from llguidance import LLMatcher
 
-Source = dict[str, Any]  # {"lark_grammar": text} or {"json_schema": schema}
+GrammarSource = dict[str, Any]  # {"lark_grammar": text} or {"json_schema": schema}
 
 _MAX_REASON = 500  # llguidance quotes the grammar
 
 
-def serialized(source: Source, *, after_space: bool = False) -> str:
-    grammars = [{"lark_grammar": 'start: " " @body'}, source | {"name": "body"}] if after_space else [source]
+def serialized(source: GrammarSource, *, after_space: bool = False) -> str:
+    """The JSON that `LLMatcher` takes. With `after_space`, the grammar is for one space and then the value."""
+    grammars = [source]
+    if after_space:
+        grammars = [{"lark_grammar": 'start: " " @body'}, source | {"name": "body"}]
     return json.dumps({"grammars": grammars})
 
 
-def fault_in(source: Source) -> str | None:
-    """Why llguidance refuses it, whatever the model."""
+def compile_error(source: GrammarSource) -> str | None:
+    """Why llguidance refuses this grammar for any vocabulary, or None if it compiles."""
     try:
         failed, messages = LLMatcher.validate_grammar_with_warnings(serialized(source))
     except BaseException as error:
@@ -27,6 +30,7 @@ def fault_in(source: Source) -> str | None:
 
 
 def shortened(reason: str) -> str:
+    """On one line, and without its middle if it is long."""
     reason = " ".join(reason.split())
     half = _MAX_REASON // 2
     return reason if len(reason) <= _MAX_REASON else f"{reason[:half]} ... {reason[-half:]}"

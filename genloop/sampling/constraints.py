@@ -10,14 +10,18 @@ from llguidance import LLMatcher
 from genloop import arguments
 from genloop.errors import InputError
 from genloop.sampling import lark as lark_source
-from genloop.sampling.compiler import Source, fault_in, serialized, shortened
-from genloop.sampling.matcher import Matcher, Vocabulary
+from genloop.sampling.compiler import GrammarSource, compile_error, serialized, shortened
+from genloop.sampling.matcher import Matcher
+from genloop.sampling.vocabulary import Vocabulary
 
 
 class Constraint:
-    def __init__(self, source: Source, what: str) -> None:
+    """A grammar, which is compiled once for each vocabulary. A generation's progress in it is a `Matcher`."""
+
+    def __init__(self, source: GrammarSource, what: str) -> None:
         self._source = source
-        self._what = what
+        self._what = what  # its kind, for error messages
+        # For each vocabulary, by `after_space`.
         self._compiled: weakref.WeakKeyDictionary[Vocabulary, dict[bool, LLMatcher]] = weakref.WeakKeyDictionary()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -28,7 +32,7 @@ class Constraint:
         self._compiled = weakref.WeakKeyDictionary()
 
     def _require_valid(self) -> None:
-        reason = fault_in(self._source)
+        reason = compile_error(self._source)
         if reason:
             raise self._refusal(reason)
 
@@ -36,10 +40,10 @@ class Constraint:
         return InputError(f"The {self._what} is invalid or unsupported: {shortened(reason)}. Change that part.")
 
     def matcher(self, vocabulary: Vocabulary, *, leading_space: bool = False) -> Matcher:
-        """A new one, before the first token. `leading_space` says that the tokenizer would put a space there."""
-        bare = self._start(vocabulary, after_space=False)
-        spaced = self._start(vocabulary, after_space=True) if leading_space else None
-        return Matcher(vocabulary, bare, spaced)
+        """A matcher at the start of the output. `leading_space` says that the tokenizer would put a space there."""
+        state = self._start(vocabulary, after_space=False)
+        space_state = self._start(vocabulary, after_space=True) if leading_space else None
+        return Matcher(vocabulary, state, space_state)
 
     def _start(self, vocabulary: Vocabulary, *, after_space: bool) -> LLMatcher:
         """A copy of the compiled grammar. The original is never used, so no run can spoil it."""
@@ -52,7 +56,7 @@ class Constraint:
             compiled[after_space] = state
         return compiled[after_space].deep_copy()
 
-    def _source_for(self, vocabulary: Vocabulary) -> Source:
+    def _source_for(self, vocabulary: Vocabulary) -> GrammarSource:
         return self._source
 
     def parse(self, text: str) -> Any:
@@ -68,9 +72,14 @@ def _text(name: str, value: Any) -> str:
     return value
 
 
-def _regex(pattern: str) -> Source:
-    source: Source = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"][0]
+def _regex(pattern: str) -> GrammarSource:
+    source: GrammarSource = json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"][0]
     return source
+
+
+def _hex_escaped(string: str) -> str:
+    """A regular expression for exactly this string, with every character written as its code point."""
+    return "".join(f"\\x{{{ord(character):x}}}" for character in string)
 
 
 class JsonSchema(Constraint):
@@ -130,8 +139,8 @@ class Choice(Constraint):
         members = [_text("A choice", string) for string in arguments.items("strings", strings, "str")]
         if not members:
             raise InputError("Choice needs at least one string.")
-        spelled = ("".join(f"\\x{{{ord(character):x}}}" for character in string) for string in members)
-        super().__init__(_regex(f"({'|'.join(spelled)})"), "choice")
+        alternatives = "|".join(map(_hex_escaped, members))
+        super().__init__(_regex(f"({alternatives})"), "choice")
         self._require_valid()
 
 
@@ -143,7 +152,7 @@ class Grammar(Constraint):
         super().__init__({"lark_grammar": lark_source.with_schemas(lark, _inline_schema)}, "grammar")
         self._require_valid()
 
-    def _source_for(self, vocabulary: Vocabulary) -> Source:
+    def _source_for(self, vocabulary: Vocabulary) -> GrammarSource:
         return {"lark_grammar": lark_source.with_token_ids(self._source["lark_grammar"], vocabulary.added)}
 
 

@@ -32,7 +32,8 @@ class CudaPicker:
         """As `pick_on_host`, for CuPy's logits [vocab]."""
         kernels = self._kernels
         with self._device.scope():
-            only_reads = allowed is None and (sampler is None or (type(sampler) is Sampler and not sampler.processors))
+            is_plain_sampler = sampler is None or (type(sampler) is Sampler and not sampler.processors)
+            only_reads = is_plain_sampler and allowed is None
             working = logits if only_reads else logits.copy()
             if allowed is not None:
                 kernels.bitmask(working, allowed)
@@ -47,11 +48,12 @@ class CudaPicker:
                 choice = kernels.choice_of(checked_token(chosen, len(logits)))
             kernels.logprob(logits, choice)
             token, score = kernels.read_choice(choice)
-            if token < 0:
+            if token < 0:  # the kernel found a NaN, or no token to choose
                 greedy(history, self._device.to_host(working, copy=False))  # raises, and says why
         return token, score
 
     def _shown_to(self, callback: Any, logits: Rows) -> Any:
+        """A user's callback gets a NumPy copy, unless it has `on_device = True`."""
         return logits if getattr(callback, "on_device", False) else self._device.to_host(logits, copy=True)
 
     def _process(self, processor: Processor, history: Tokens, logits: Rows) -> Rows:
@@ -65,5 +67,9 @@ class CudaPicker:
     def _draw(self, sampler: Sampler, logits: Rows) -> Any:
         if sampler.temperature == 0:
             return self._kernels.argmax(logits)
-        filters = sampler.top_k or 0, sampler.top_p or 1.0, sampler.min_p or 0.0
-        return self._kernels.sample(logits, inverse_temperature(sampler.temperature), *filters, next_draw(sampler))
+        # To the kernel, these defaults mean that a filter is off.
+        top_k = sampler.top_k or 0
+        top_p = sampler.top_p or 1.0
+        min_p = sampler.min_p or 0.0
+        scale = inverse_temperature(sampler.temperature)
+        return self._kernels.sample(logits, scale, top_k, top_p, min_p, next_draw(sampler))

@@ -1,4 +1,4 @@
-"""What is done to a Lark grammar before llguidance gets it. llguidance reports the faults of syntax."""
+"""Checks a Lark grammar's depth and rewrites parts of it before llguidance gets it, which reports syntax errors."""
 
 import json
 import re
@@ -24,7 +24,7 @@ _LEXEME = re.compile(
 
 
 def _lexemes(grammar: str) -> Iterator[tuple[str | None, str, Any]]:
-    """Each one's kind, its text, and the schema if it is a `%json`. The texts add up to the grammar."""
+    """Yields each lexeme's kind, its text, and the schema if it is a `%json`. The texts add up to the grammar."""
     start = 0
     while match := _LEXEME.match(grammar, start):
         end = match.end()
@@ -40,6 +40,7 @@ def _lexemes(grammar: str) -> Iterator[tuple[str | None, str, Any]]:
 
 
 def with_schemas(grammar: str, restate: Callable[[dict[str, Any]], Any]) -> str:
+    """The grammar, with each `%json` schema replaced by what `restate` makes of it."""
     pieces = []
     for _, text, schema in _lexemes(grammar):
         if isinstance(schema, dict):
@@ -49,7 +50,7 @@ def with_schemas(grammar: str, restate: Callable[[dict[str, Any]], Any]) -> str:
 
 
 def with_token_ids(grammar: str, added: Mapping[str, int]) -> str:
-    """llguidance knows only control tokens by name. One of the `added` tokens, such as <think>, goes by its id."""
+    """Writes the `added` tokens, such as <think>, by id, since llguidance knows only control tokens by name."""
     pieces = []
     for kind, text, _ in _lexemes(grammar):
         pieces.append(f"<[{added[text]}]>" if kind == "token" and text in added else text)
@@ -58,7 +59,7 @@ def with_token_ids(grammar: str, added: Mapping[str, int]) -> str:
 
 def refuse_deep(grammar: str) -> None:
     uses = _uses(grammar)
-    heights: dict[str, int] = {}
+    heights: dict[str, int] = {}  # how many levels lie below each name
 
     def height(name: str, depth: int) -> int:
         if depth + heights.get(name, 0) > MAX_DEPTH:
@@ -79,7 +80,7 @@ def refuse_deep(grammar: str) -> None:
 
 
 def _uses(grammar: str) -> dict[str, list[tuple[str, int]]]:
-    """The names in each definition, and how many levels down each is."""
+    """For each rule or terminal, the names that it uses, each with its level: 1, plus the brackets around it."""
     uses: dict[str, list[tuple[str, int]]] = defaultdict(list)
     defined = ""
     line: list[tuple[str, int]] = []

@@ -1,4 +1,4 @@
-"""How far a constraint has got, for one run of tokens."""
+"""Follows one generation through a constraint's grammar, and says which tokens may or must come next."""
 
 import copy
 from collections.abc import Sequence
@@ -9,41 +9,40 @@ from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from genloop.errors import InputError
-from genloop.sampling.vocabulary import Vocabulary, vocabulary_of
-
-__all__ = ["Matcher", "Vocabulary", "vocabulary_of"]
+from genloop.sampling.vocabulary import Vocabulary
 
 
 class Matcher:
-    """Where a tokenizer puts a space before the text, that space is no part of the value.
+    """Wraps llguidance's parser state, and deals with the space that a SentencePiece tokenizer puts before a text.
 
-    Then there is a second state, for the grammar behind a space, and the first token decides which one goes on.
+    Where that space may come, it is no part of the value. The matcher then starts with two states: `state` for the
+    grammar, and `space_state` for a space and then the grammar. The first token decides which one goes on.
     """
 
-    def __init__(self, vocabulary: Vocabulary, bare: LLMatcher, spaced: LLMatcher | None = None) -> None:
+    def __init__(self, vocabulary: Vocabulary, state: LLMatcher, space_state: LLMatcher | None = None) -> None:
         self.eos_ids = vocabulary.eos_ids
         self._vocabulary = vocabulary
-        self._state = bare
-        self._spaced = spaced  # None once the choice is made
+        self._state = state
+        self._space_state = space_state  # None once it is decided
         self._has_space = False
         self._tokens: list[int] = []
-        if spaced is not None:
-            self._choose_for_forced_text(spaced)
+        if space_state is not None:
+            self._decide_for_forced_text(space_state)
 
-    def _choose_for_forced_text(self, spaced: LLMatcher) -> None:
+    def _decide_for_forced_text(self, space_state: LLMatcher) -> None:
         """Text that is forced from the start is spelled as the tokenizer spells it: no space before an added token."""
         first = self._forced_by(self._state)[:1]
         tokenizer = self._vocabulary.tokenizer
         if first and (tokenizer.is_special_token(first[0]) or first[0] in self._vocabulary.added.values()):
-            self._choose(has_space=tokenizer.decode_bytes(first).startswith(b" "))
-        elif len(tokenizer.decode_bytes(self._forced_by(spaced))) > 1:
-            self._choose(has_space=True)
+            self._decide_space(has_space=tokenizer.decode_bytes(first).startswith(b" "))
+        elif len(tokenizer.decode_bytes(self._forced_by(space_state))) > 1:
+            self._decide_space(has_space=True)
 
-    def _choose(self, *, has_space: bool) -> None:
-        if has_space and self._spaced is not None:
-            self._state = self._spaced
+    def _decide_space(self, *, has_space: bool) -> None:
+        if has_space and self._space_state is not None:
+            self._state = self._space_state
         self._has_space = has_space
-        self._spaced = None
+        self._space_state = None
 
     def _begins_with_space(self, tokens: Sequence[int]) -> bool:
         return self._vocabulary.tokenizer.decode_bytes([tokens[0]]).startswith(b" ")
@@ -51,7 +50,7 @@ class Matcher:
     def copy(self) -> Self:
         twin: Self = copy.copy(self)
         twin._state = self._state.deep_copy()
-        twin._spaced = None if self._spaced is None else self._spaced.deep_copy()
+        twin._space_state = None if self._space_state is None else self._space_state.deep_copy()
         twin._tokens = list(self._tokens)
         return twin
 
@@ -67,10 +66,11 @@ class Matcher:
         return text.removeprefix(" ") if self._has_space else text
 
     def allowed(self) -> NDArray[np.uint32]:
-        if self._spaced is None:
+        """The bitmask of the tokens that may come next."""
+        if self._space_state is None:
             return self._mask(self._state)
-        without_space = self._mask(self._state) & ~self._vocabulary.spaced
-        return without_space | self._mask(self._spaced)
+        without_space = self._mask(self._state) & ~self._vocabulary.starts_with_space
+        return without_space | self._mask(self._space_state)
 
     def _mask(self, state: LLMatcher) -> NDArray[np.uint32]:
         mask = self._vocabulary.mask(state)
@@ -78,15 +78,15 @@ class Matcher:
         return mask
 
     def consume(self, tokens: Sequence[int]) -> None:
-        if self._spaced is not None and tokens:
-            self._choose(has_space=self._begins_with_space(tokens))
+        if self._space_state is not None and tokens:
+            self._decide_space(has_space=self._begins_with_space(tokens))
         self._state.consume_tokens(list(tokens))
         self._raise_if_failed(self._state)
         self._tokens += tokens
 
     def forced(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
-        return self._forced_by(self._state) if self._spaced is None else []
+        return self._forced_by(self._state) if self._space_state is None else []
 
     def _forced_by(self, state: LLMatcher) -> list[int]:
         tokens = self._vocabulary.forced_tokens(state)
@@ -94,9 +94,10 @@ class Matcher:
         return tokens
 
     def valid_part(self, tokens: list[int]) -> list[int]:
+        """The longest prefix of a draft that the grammar accepts. Nothing is consumed."""
         state = self._state
-        if self._spaced is not None and tokens and self._begins_with_space(tokens):
-            state = self._spaced
+        if self._space_state is not None and tokens and self._begins_with_space(tokens):
+            state = self._space_state
         return tokens[: state.validate_tokens(tokens)]
 
     def _raise_if_failed(self, state: LLMatcher) -> None:

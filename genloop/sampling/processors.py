@@ -18,10 +18,10 @@ from genloop.errors import InputError
 
 @dataclass(frozen=True)
 class Edit:
-    """For distinct tokens: a negative logit is multiplied by `factor` and any other divided by it, and then shifted."""
+    """A change to some tokens' logits: a negative one is multiplied by `factor`, any other divided, and all shifted."""
 
-    tokens: NDArray[np.int64]
-    shifts: NDArray[np.float32]  # -inf bans
+    tokens: NDArray[np.int64]  # [n], distinct
+    shifts: NDArray[np.float32]  # [n]; -inf bans
     factor: float = 1.0
 
     @staticmethod
@@ -33,7 +33,8 @@ class Edit:
         values = logits[self.tokens]
         if self.factor != 1:
             values = np.where(values < 0, values * self.factor, values / self.factor)
-        logits[self.tokens] = np.where(self.shifts == -math.inf, 0, values) + self.shifts
+        values = np.where(self.shifts == -math.inf, 0, values)  # banning a logit of +inf would otherwise give NaN
+        logits[self.tokens] = values + self.shifts
         return logits
 
 
@@ -70,7 +71,8 @@ class RepetitionPenalty(SparseProcessor):
         self.window = window
 
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
-        return Edit.of(tokens[-(self.window or 0) :], 0, self.penalty)
+        recent = tokens if self.window is None else tokens[-self.window :]
+        return Edit.of(recent, 0, self.penalty)
 
 
 class _CountingPenalty(SparseProcessor):
@@ -119,7 +121,7 @@ class BanSequences(SparseProcessor):
     """Bans the token that would complete any of these runs of ids."""
 
     def __init__(self, sequences: Iterable[Iterable[int]]) -> None:
-        self._endings: dict[tuple[int, ...], list[int]] = {}
+        self._endings: dict[tuple[int, ...], list[int]] = {}  # the banned last tokens, by the tokens before them
         self._largest = 0
         for sequence in arguments.items("sequences", sequences, "lists of token ids"):
             ids = [_token(token) for token in arguments.items("A banned sequence", sequence, "token ids")]
@@ -131,8 +133,12 @@ class BanSequences(SparseProcessor):
 
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         self._require_in_vocabulary(self._largest, vocab_size)
-        tails = (tuple(tokens[len(tokens) - length :].tolist()) for length in self._lengths if length <= len(tokens))
-        return Edit.of([token for tail in tails for token in self._endings.get(tail, ())], -math.inf)
+        banned: list[int] = []
+        for length in self._lengths:
+            if length <= len(tokens):
+                tail = tuple(tokens[len(tokens) - length :].tolist())
+                banned += self._endings.get(tail, ())
+        return Edit.of(banned, -math.inf)
 
 
 class NoRepeatNgram(SparseProcessor):
@@ -147,5 +153,7 @@ class NoRepeatNgram(SparseProcessor):
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         if len(tokens) < self.size:
             return Edit.of([], 0)
-        grams = sliding_window_view(tokens, self.size)
-        return Edit.of(grams[(grams[:, :-1] == grams[-1, 1:]).all(axis=1), -1], -math.inf)
+        ngrams = sliding_window_view(tokens, self.size)  # [count, size]
+        tail = ngrams[-1, 1:]  # [size - 1]: the end of the history
+        starts_with_tail = (ngrams[:, :-1] == tail).all(axis=1)  # [count]
+        return Edit.of(ngrams[starts_with_tail, -1], -math.inf)

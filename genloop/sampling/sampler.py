@@ -29,7 +29,7 @@ _SYSTEM_RANDOM = random.SystemRandom()
 def pick_on_host(
     sampler: Chooser | None, history: Tokens, logits: Logits, allowed: Bitmask | None
 ) -> tuple[int, float]:
-    """A token, and its log-probability by the raw `logits` [vocab], which are not written to. No sampler is greedy."""
+    """A token, and its log-probability by the raw `logits` [vocab], which are not written to. None picks greedily."""
     working = logits if sampler is None and allowed is None else logits.copy()
     if allowed is not None:
         apply_bitmask(working, allowed)
@@ -101,7 +101,7 @@ class Sampler:
         return index if ids is None else int(ids[index])
 
     def _candidates(self, logits: Logits, peak: np.float32) -> tuple[NDArray[np.intp] | None, NDArray[Any]]:
-        """The ids that pass the filters (None for all), in order of id, and weights of which the largest is 1."""
+        """The ids [n] that pass the filters, ascending (None for all), and their weights [n], the largest being 1."""
         ids = None
         if peak == math.inf:
             logits = np.where(logits == peak, 0, -math.inf).astype(np.float32)  # the infinite ones share all the weight
@@ -118,7 +118,8 @@ class Sampler:
             kept = np.flatnonzero(weights >= self.min_p) if kept is None else kept[weights[kept] >= self.min_p]
         if kept is None:
             return ids, weights
-        return kept if ids is None else ids[kept], weights[kept]
+        kept_ids = kept if ids is None else ids[kept]
+        return kept_ids, weights[kept]
 
 
 class Draws:
@@ -150,7 +151,7 @@ Journal = dict[Draws, int]  # each stream that a step drew from, with its count 
 
 
 class _CurrentStep(threading.local):
-    """By thread, so that it also reaches a `Sampler` that is called from within the user's own function."""
+    """The journal of the step that this thread is in. Even a `Sampler` inside a user's own function finds it here."""
 
     journal: Journal | None = None
 
@@ -210,7 +211,10 @@ def checked_processors(processors: Iterable[Processor]) -> tuple[Processor, ...]
 
 
 def process(processors: tuple[Processor, ...], tokens: Tokens, logits: Logits) -> Logits:
-    logits = np.asarray(logits.get() if hasattr(logits, "get") else logits, np.float32)  # CuPy's come to the host
+    """Applies the processors in order, to logits [vocab]."""
+    if hasattr(logits, "get"):  # a CuPy array, which comes to the host
+        logits = logits.get()
+    logits = np.asarray(logits, np.float32)
     if logits.ndim != 1 or not logits.size:
         raise InputError(f"Logits must be one row, not of shape {list(logits.shape)}.")
     for processor in processors:

@@ -1,4 +1,4 @@
-"""A model's tokens, as llguidance takes them."""
+"""Presents a model's tokenizer to llguidance: each token's bytes, and the ids for text that a grammar forces."""
 
 import contextlib
 import json
@@ -22,7 +22,9 @@ _UNANSWERED = ()
 
 
 class _Encodings(defaultdict[str, Sequence[int]]):
-    """What llguidance calls to encode forced text: a table, which notes each text that it lacks.
+    """What llguidance calls to encode forced text: a table from text to ids.
+
+    A text that it lacks gets the entry `_UNANSWERED`. `Vocabulary.forced_tokens` then fills that in, and asks again.
 
     The call runs no Python code, because llguidance turns any exception there, even a Ctrl-C, into a failed grammar.
     llguidance's own tokenizer will not do: it turns forced text that spells a control token into that token, takes any
@@ -56,18 +58,18 @@ class Vocabulary:
                 self.added[entry.content] = token
             special.discard(token)
         self.eos_ids = eos_ids
-        self.spaced = _spaced(spellings)  # a bit for each token that begins with a space
+        self.starts_with_space = _starts_with_space(spellings)  # a bitmask
         self._spellings = spellings
         self._special = special
         self._ids = {spelling: token for token, spelling in enumerate(spellings) if token not in special}
         self._longest = max(map(len, self._ids))
-        self._encoder = weakref.proxy(tokenizer)  # which is the key that this is kept under
+        self._encoder = weakref.proxy(tokenizer)  # a strong reference would keep its entry in _VOCABULARIES alive
         self._encodings = _Encodings(spellings, special, eos_ids[0])
         self._lock = threading.RLock()
         self.tokenizer = LLTokenizer(self._encodings, eos_token=list(eos_ids))  # type: ignore[arg-type]
 
     def forced_tokens(self, state: LLMatcher) -> list[int]:
-        """Asks again until llguidance has found every text that it looked up."""
+        """The tokens that the grammar forces next. It asks llguidance until no text is missing from the table."""
         encodings = self._encodings
         with self._lock:
             if len(encodings) > _MAX_KEPT_TEXTS or _UNANSWERED in encodings.values():
@@ -86,7 +88,7 @@ class Vocabulary:
             return np.frombuffer(state.compute_bitmask(), np.uint32).copy()
 
     def _encode(self, text: str) -> list[int]:
-        """The tokenizer's spelling, unless that changes the text, as NFC does, or a token that strips spaces."""
+        """The tokenizer's own ids, if they spell the text exactly. NFC or a token that strips spaces can change it."""
         exact = text.encode()
         with contextlib.suppress(InputError):
             ids: list[int] = self._encoder.encode(text, special=False, continuation=True)
@@ -112,16 +114,17 @@ class Vocabulary:
 
 
 def _known_form(tokenizer: Tokenizer) -> str:
-    """llguidance does not know a Metaspace decoder, such as T5's. It knows the steps that mean the same."""
+    """The tokenizer's JSON. llguidance does not know a Metaspace decoder, such as T5's, so equal steps replace it."""
     source: str = tokenizer.backend.to_str()
-    if not isinstance(decoder := tokenizer.backend.decoder, tokenizers.decoders.Metaspace):
+    decoder = tokenizer.backend.decoder
+    if not isinstance(decoder, tokenizers.decoders.Metaspace):
         return source
     spaces = {"type": "Replace", "pattern": {"String": decoder.replacement}, "content": " "}
     steps = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]}
     return json.dumps(json.loads(source) | {"decoder": steps})
 
 
-def _spaced(spellings: list[bytes]) -> NDArray[np.uint32]:
+def _starts_with_space(spellings: list[bytes]) -> NDArray[np.uint32]:
     bits = [spelling.startswith(b" ") for spelling in spellings]
     bits += [False] * (32 - len(bits) % 32)  # llguidance's masks have a bit to spare
     return np.packbits(bits, bitorder="little").view(np.uint32)

@@ -1,5 +1,7 @@
-"""The schema of a Pydantic class, for generating. Pydantic's own describes input: it allows what the class drops, and
-leaves out some of what the class refuses."""
+"""Makes the schema under which a Pydantic class's values are generated.
+
+Pydantic's own schema describes input: it allows what the class drops, and leaves out some of what the class refuses.
+"""
 
 from typing import Any
 
@@ -55,11 +57,11 @@ class _Generator(GenerateJsonSchema):
         return {REFUSAL: f"this field's type has no JSON form ({error_info}). Give it another type."}
 
     def default_schema(self, schema: Any) -> Node:
-        """A default constrains nothing, and may be no JSON, as infinity is not."""
+        """Leaves the default out. It constrains nothing, and may have no JSON form, like infinity."""
         return self.generate_inner(schema["schema"])
 
     def set_schema(self, schema: Any) -> Node:
-        """The class drops repeats."""
+        """llguidance has no uniqueItems, and none is needed, since the class drops repeats."""
         return super().set_schema(schema) | {"uniqueItems": False}
 
     def frozenset_schema(self, schema: Any) -> Node:
@@ -108,7 +110,9 @@ class _Generator(GenerateJsonSchema):
         pattern = _KEY_PATTERNS.get(str(keys.get("format", keys.get("type"))))
         if "minLength" in keys or "maxLength" in keys:
             pattern = f"^(?s:.){{{keys.get('minLength', 0)},{keys.get('maxLength', '')}}}$"
-        return part | ({"patternProperties": {pattern: values}} if pattern else {"additionalProperties": values})
+        if pattern:
+            return part | {"patternProperties": {pattern: values}}
+        return part | {"additionalProperties": values}
 
 
 def _zone(schema: Any) -> str:
@@ -125,15 +129,19 @@ def _require_tags(value: Any, definitions: Node) -> None:
         discriminator = value.get("discriminator")
         if isinstance(discriminator, dict) and "propertyName" in discriminator:
             _require(discriminator["propertyName"], value, definitions)
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
+        for member in value.values():
+            _require_tags(member, definitions)
+    elif isinstance(value, list):
+        for member in value:
             _require_tags(member, definitions)
 
 
 def _require(tag: str, part: Node, definitions: Node) -> None:
     if "$ref" in part:
         part = definitions[part["$ref"].rpartition("/")[2]]
-    if tag in part.get("properties", ()) and tag not in part.setdefault("required", []):
-        part["required"].append(tag)
+    if tag in part.get("properties", ()):
+        required = part.setdefault("required", [])
+        if tag not in required:
+            required.append(tag)
     for member in part.get("anyOf", ()):
         _require(tag, member, definitions)

@@ -3,7 +3,7 @@
 import copy
 
 from genloop.errors import InputError
-from genloop.sampling.compiler import fault_in
+from genloop.sampling.compiler import compile_error
 from genloop.sampling.schemas import formats, keywords, numbers
 from genloop.sampling.schemas.keywords import Node
 from genloop.sampling.schemas.reading import Schema, refusal
@@ -14,7 +14,10 @@ SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 
 
 def restated(schema: Schema, options: Node, *, is_validated: bool) -> Node:
-    """A schema for llguidance, under which it generates the values that `schema` allows. It is known to compile."""
+    """A schema for llguidance, under which it generates the values that `schema` allows. It is known to compile.
+
+    `options` are llguidance's. `is_validated` says whether the output is checked against `schema` afterwards.
+    """
     schema = copy.deepcopy(schema)
     own = schema.root.get("x-guidance", {})
     if not isinstance(own, dict):
@@ -24,9 +27,9 @@ def restated(schema: Schema, options: Node, *, is_validated: bool) -> Node:
         _restate_format(part)
         _resolve_alternatives(part)
     schema.root["x-guidance"] = _ESCAPES | options | own
-    reason = fault_in({"json_schema": schema.root})
+    reason = compile_error({"json_schema": schema.root})
     if reason:
-        raise _located(schema, reason)
+        raise _located_refusal(schema, reason)
     return schema.root
 
 
@@ -38,7 +41,10 @@ def _restate_format(part: Node) -> None:
 
 
 def _resolve_alternatives(part: Node) -> None:
-    """llguidance must prove a oneOf's members disjoint, and looks behind a `$ref` only to merge something with it."""
+    """Gives a oneOf a `type` that allows every value, which makes llguidance resolve the `$ref`s among its members.
+
+    llguidance must prove the members disjoint, and looks behind a `$ref` only when it has something to merge with it.
+    """
     if "oneOf" in part and "type" not in part:
         stated = part.copy()
         part.clear()
@@ -46,17 +52,19 @@ def _resolve_alternatives(part: Node) -> None:
         part.update(stated)
 
 
-def _located(schema: Schema, reason: str) -> InputError:
+def _located_refusal(schema: Schema, reason: str) -> InputError:
     """llguidance does not say where a fault is, so the parts are tried one by one."""
     for place, part in schema.parts:
-        alone = {key: _emptied(key, value) for key, value in part.items() if key not in ("$ref", "$defs", "oneOf")}
-        own = fault_in({"json_schema": alone})
+        alone = {
+            key: _without_subschemas(key, value) for key, value in part.items() if key not in ("$ref", "$defs", "oneOf")
+        }
+        own = compile_error({"json_schema": alone})
         if own and own in reason:
             return refusal(place, f"{own}. Change that part.")
     return refusal("", f"{reason}. Change that part.")
 
 
-def _emptied(key: str, value: object) -> object:
+def _without_subschemas(key: str, value: object) -> object:
     if key in keywords.HOLD_MAPS and isinstance(value, dict):
         return dict.fromkeys(value, True)
     if key in keywords.HOLD_LISTS:

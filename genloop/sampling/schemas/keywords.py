@@ -7,10 +7,12 @@ Node = dict[str, Any]
 
 MAX_PROPERTIES = 4096  # llguidance recurses once for each
 
+# An applicator holds subschemas. They describe the same value, an array's items, or an object's members.
 SAME_VALUE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else", "dependentSchemas")
 ITEMS = ("items", "prefixItems", "contains", "unevaluatedItems")
 _MEMBERS = ("properties", "patternProperties", "additionalProperties", "propertyNames", "unevaluatedProperties")
 APPLICATORS = (*SAME_VALUE, *ITEMS, *_MEMBERS)
+# These hold a list of subschemas, or a dict of them. The other applicators hold one.
 HOLD_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 HOLD_MAPS = ("properties", "patternProperties", "dependentSchemas")
 _ASSERTIONS = """
@@ -48,7 +50,7 @@ def modern(part: Node) -> Node:
 
 
 def typed(part: Node) -> Node:
-    """By the standard, any number fits `properties` alone. Whoever writes that wants an object."""
+    """Adds the `type` that `properties` or `items` implies. By the standard, any number would fit those alone."""
     if _TYPED_BY & part.keys():
         return part
     if "properties" in part:
@@ -58,14 +60,14 @@ def typed(part: Node) -> Node:
     return part
 
 
-def fault(part: Node, *, slips: bool) -> str | None:
-    """Why this part is refused. With `slips`, also for any unknown key, which may have been meant to constrain."""
+def fault(part: Node, *, check_unknown: bool) -> str | None:
+    """Why this part is refused, or None. With `check_unknown`, an unknown key is refused as a likely mistake."""
     for key, value in part.items():
         if key in _UNSUPPORTED:
             return f"{key} is not implemented. Change that part."
         if key in ("properties", "required") and isinstance(value, dict | list) and len(value) > MAX_PROPERTIES:
             return f"it has more than {MAX_PROPERTIES:,} properties. Split it."
-        if not slips or key in _KNOWN or key.startswith(("$", "x-")):
+        if not check_unknown or key in _KNOWN or key.startswith(("$", "x-")):
             continue
         close = difflib.get_close_matches(key, _KNOWN, n=1, cutoff=0.8)
         if close and close[0] in CONSTRAINING:
@@ -79,4 +81,6 @@ def fault(part: Node, *, slips: bool) -> str | None:
 
 
 def _is_field(value: Any) -> bool:
-    return (value.get("type") if isinstance(value, dict) else value) in TYPES
+    """Whether it looks like a property's schema, or like its type."""
+    kind = value.get("type") if isinstance(value, dict) else value
+    return kind in TYPES

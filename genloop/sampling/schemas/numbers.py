@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from decimal import Context, Decimal
 from typing import Any
 
-from genloop.sampling.compiler import fault_in
+from genloop.sampling.compiler import compile_error
 from genloop.sampling.schemas.keywords import Node
 from genloop.sampling.schemas.reading import refusal
 
@@ -22,7 +22,7 @@ _MAX_PLACES = 4  # llguidance cannot read every finer multipleOf
 
 
 def restate(part: Node, place: str, *, is_validated: bool) -> None:
-    """A bound that a float cannot hold is loosened if the value `is_validated` afterwards, and else refused."""
+    """Edits `part` in place. A bound that no float holds is loosened if the output `is_validated`, or else refused."""
     for number in _numbers([part.get("const"), part.get("enum")]):
         if not _is_exact(number):
             raise refusal(place, f"{number} is past 2^53, where it cannot be generated exactly. Make it a string.")
@@ -57,7 +57,7 @@ def _allows_only_integers(part: Node) -> bool:
 
 
 def _restate_large(part: Node, key: str, place: str, is_integer: bool, is_validated: bool) -> None:
-    """Such a bound mostly says that the value fits a machine's type, as 2^63 - 1 and 1e308 do."""
+    """For a bound from 2^53 on. Most only say that the value fits a machine's type, as 2^63 - 1 and 1e308 do."""
     stated = part.pop(key)
     inclusive = "minimum" if key.lower().endswith("minimum") else "maximum"
     outward = 1 if inclusive == "maximum" else -1
@@ -78,33 +78,34 @@ def _require(part: Node, condition: Node) -> None:
 
 
 def _restate_range(part: Node) -> None:
+    """Replaces the bounds by a union of inclusive ranges, split at zero, and the values that llguidance leaves out."""
     bounds = {key: part.pop(key) for key in _BOUNDS if _is_number(part.get(key))}
     if not bounds:
         return
     low = bounds.get("minimum", -math.inf)
     high = bounds.get("maximum", math.inf)
     if "exclusiveMinimum" in bounds:
-        low = max(low, _beside(bounds["exclusiveMinimum"], 1))
+        low = max(low, _next_number(bounds["exclusiveMinimum"], 1))
     if "exclusiveMaximum" in bounds:
-        high = min(high, _beside(bounds["exclusiveMaximum"], -1))
+        high = min(high, _next_number(bounds["exclusiveMaximum"], -1))
     ranges = [_range(low, high)]
     if low < 0 <= high:
         ranges = [_range(low, -_TINY), _range(0, high)]
-    for value in (*_beginnings(low), *_beginnings(high)):
+    for value in (*_digit_prefixes(low), *_digit_prefixes(high)):
         is_negative_zero = value.is_zero() and value.is_signed()
         if low <= float(value) <= high and not is_negative_zero:
             ranges += _spelled_as(value)
     _require(part, {"anyOf": ranges})
 
 
-def _beside(bound: float, direction: int) -> float:
+def _next_number(bound: float, direction: int) -> float:
     """The next number of 15 digits. llguidance rounds a longer one, perhaps to the bound itself."""
     if not bound:
         return _TINY * direction
     return float(_FIFTEEN_DIGITS.next_toward(Decimal(str(bound)), Decimal("Infinity") * direction))
 
 
-def _beginnings(bound: float) -> Iterator[Decimal]:
+def _digit_prefixes(bound: float) -> Iterator[Decimal]:
     """The values that a bound's digits pass through: 2, 2.5 and 2.50 for 2.507."""
     digits = format(Decimal(str(bound)), "f")
     if "." not in digits or abs(bound) == _TINY:
@@ -115,7 +116,10 @@ def _beginnings(bound: float) -> Iterator[Decimal]:
 
 
 def _spelled_as(value: Decimal) -> list[Node]:
-    """Allows that value alone. A last digit 0 takes a range in which it is free, and a step that pins the rest."""
+    """Alternatives that allow only this value, in these digits.
+
+    llguidance writes a trailing 0 only inside a range, so 2.50 also gets [2.50, 2.51) in steps of 0.01.
+    """
     exactly = [_range(float(value), float(value))]
     places = _places(value)
     if not 0 < places <= _MAX_PLACES or value.as_tuple().digits[-1] != 0:
@@ -129,7 +133,7 @@ def _spelled_as(value: Decimal) -> list[Node]:
 
 
 def _restate_step(part: Node) -> None:
-    """A multiple of 0.25 must have two places for llguidance, so 1.5 comes in as a multiple of 0.5."""
+    """Adds coarser steps to a multipleOf. llguidance writes multiples of 0.25 with two places, so 1.5 needs 0.5."""
     if not _is_number(part.get("multipleOf")) or part["multipleOf"] <= 0:
         return
     step = Decimal(str(part["multipleOf"]))
@@ -140,7 +144,7 @@ def _restate_step(part: Node) -> None:
     steps = [{"multipleOf": part.pop("multipleOf")}]
     for dropped in range(1, places):
         coarser = {"multipleOf": math.lcm(units, 10**dropped) / 10**places}
-        if not fault_in({"json_schema": coarser}):
+        if not compile_error({"json_schema": coarser}):
             steps.append(coarser)
     _require(part, {"anyOf": steps})
 

@@ -40,7 +40,7 @@ class Schema:
 
 
 def read(source: Mapping[str, Any], adjust: Callable[[Node], Node] | None = None) -> Schema:
-    """`adjust` rewrites each part of a schema that a program wrote. One that a person wrote is checked for slips."""
+    """`adjust` rewrites each part of a generated schema. Without it, a person wrote it: unknown keys are refused."""
     _refuse_nested(source, 1)
     try:
         text = json.dumps(source, default=_plain, allow_nan=False, ensure_ascii=False)
@@ -67,22 +67,26 @@ def _plain(value: Any) -> dict[str, Any]:
 
 @dataclass
 class _Definition:
-    name: str
+    """The root, or the target of a `$ref`."""
+
+    name: str  # its key in the result's $defs
     start: int = 0  # the depth at which it was first met
-    height: int = 0
-    size: int = 0
-    aliases: list["_Definition"] = field(default_factory=list)  # those that it applies to the same value
+    height: int = 0  # how many levels lie below it
+    size: int = 0  # its parts, with those of the references that llguidance merges into it
+    aliases: list["_Definition"] = field(default_factory=list)  # the definitions that it refers to for the same value
 
 
 @dataclass(frozen=True)
 class _Position:
+    """Where the reader is in the schema."""
+
     resolver: "Resolver[Any]"
     owner: _Definition  # the definition that this part is in
-    place: str = ""
+    place: str = ""  # for error messages, such as "pets[].name"
     depth: int = 0
     is_merged: bool = False  # whether another part speaks of the same value, and so may state its type
     is_nested: bool = False  # whether it describes a member of the owner's value, and not that value
-    is_target: bool = False  # whether the resolver has already entered it
+    is_entered: bool = False  # whether the resolver has already entered it
 
 
 class _Reader:
@@ -90,13 +94,13 @@ class _Reader:
         self._document = document
         self._adjust = adjust
         self._dialect: Specification[Any] = specification_with(str(document.get("$schema")), default=DRAFT202012)
-        self._definitions: dict[tuple[int, bool], _Definition] = {}
-        self._bodies: dict[str, Any] = {}
+        self._definitions: dict[tuple[int, bool], _Definition] = {}  # by the target's id() and `is_merged`
+        self._bodies: dict[str, Any] = {}  # the result's $defs
         self._parts: list[tuple[str, Node]] = []
 
     def read(self) -> Schema:
         resolver = self._resolve("", lambda: Registry().resolver_with_root(self._resource(self._document)))
-        root = self._part(self._document, _Position(resolver, _Definition(""), is_target=True))
+        root = self._part(self._document, _Position(resolver, _Definition(""), is_entered=True))
         cleared: set[str] = set()
         for definition in self._definitions.values():
             _refuse_cycles(definition, (), cleared)
@@ -110,6 +114,7 @@ class _Reader:
         return self._dialect.create_resource(contents)
 
     def _resolve(self, place: str, step: Callable[[], Any]) -> Any:
+        """Runs a call into the `referencing` library, and turns its errors into refusals."""
         try:
             return step()
         except Unresolvable as error:
@@ -124,9 +129,9 @@ class _Reader:
         if not isinstance(source, dict):
             example = '{"type": "string"}'
             raise refusal(at.place, f"{reprlib.repr(source)} stands where a schema such as {example} belongs.")
-        _count(at, height=0, size=1)
+        _check_limits(at, height=0, size=1)
         resolver = at.resolver
-        if not at.is_target:
+        if not at.is_entered:
             resolver = self._resolve(at.place, lambda: at.resolver.in_subresource(self._resource(source)))
         stated = self._stated(source, at)
         part: Node = {}
@@ -141,8 +146,10 @@ class _Reader:
                 inner = _Position(resolver, at.owner, place, at.depth + 1, at.is_merged, is_nested=True)
             if key == "$ref":
                 part[key] = self._reference(value, inner)
+            elif key in keywords.APPLICATORS:
+                part[key] = self._children(key, value, inner)
             else:
-                part[key] = self._children(key, value, inner) if key in keywords.APPLICATORS else value
+                part[key] = value
         return part
 
     def _stated(self, source: Node, at: _Position) -> Node:
@@ -150,7 +157,7 @@ class _Reader:
         source = keywords.modern(source)
         if self._adjust:
             source = self._adjust(source)
-        reason = source.get(REFUSAL) or keywords.fault(source, slips=not self._adjust)
+        reason = source.get(REFUSAL) or keywords.fault(source, check_unknown=not self._adjust)
         if reason:
             raise refusal(at.place, str(reason))
         stated = {key: value for key, value in source.items() if key in keywords.CONSTRAINING}
@@ -178,15 +185,16 @@ class _Reader:
         if definition is None:
             definition = _Definition(str(len(self._definitions)), start=at.depth)
             self._definitions[key] = definition
-            inner = replace(at, resolver=target.resolver, owner=definition, is_nested=False, is_target=True)
+            inner = replace(at, resolver=target.resolver, owner=definition, is_nested=False, is_entered=True)
             self._bodies[definition.name] = self._part(target.contents, inner)
-        _count(at, definition.height, definition.size if at.is_merged else 0)
+        _check_limits(at, definition.height, definition.size if at.is_merged else 0)
         if not at.is_nested:
             at.owner.aliases.append(definition)
         return f"#/$defs/{definition.name}"
 
 
-def _count(at: _Position, height: int, size: int) -> None:
+def _check_limits(at: _Position, height: int, size: int) -> None:
+    """Adds a part's height and size to its definition's, and refuses a schema that is too deep or too large."""
     if at.depth + height > MAX_DEPTH:
         raise refusal("", f"it is more than {MAX_DEPTH} levels deep, counting each $ref as one. Flatten it.")
     at.owner.height = max(at.owner.height, at.depth + height - at.owner.start)

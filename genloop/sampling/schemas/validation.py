@@ -22,7 +22,10 @@ _LIBRARY_FORMATS = FormatChecker(["date", "email", "ipv4", "ipv6", "uuid"])  # i
 
 
 def load(text: str, schema: Schema, *, as_floats: bool) -> Any:
-    """The value of `text`, or a ValueError that says why it is invalid. `as_floats`: integers may become floats."""
+    """The value of `text`, or a ValueError that says why it is invalid.
+
+    With `as_floats`, an integer must fit a float too, since a Pydantic class may turn it into one.
+    """
     try:
         value = json.loads(text, parse_float=_finite, parse_int=_int_in_range if as_floats else int)
         error = best_match(_validator_for(schema).iter_errors(value))
@@ -66,7 +69,10 @@ def _string_matcher(keyword: str, value: str) -> LLMatcher:
 
 
 def _fits(keyword: str, value: str, text: str) -> bool:
-    """By llguidance's regexes. Python's have no \\p{L}, read \\w otherwise, and can take exponential time."""
+    """Whether `text` fits that pattern or format, by llguidance's regexes.
+
+    Python's have no \\p{L}, read \\w differently, and can take exponential time.
+    """
     spelled = list(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f").encode())
     matcher = _string_matcher(keyword, value).deep_copy()
     return not matcher.is_error() and matcher.validate_tokens(spelled) == len(spelled)
@@ -122,7 +128,7 @@ _KEYWORDS = {
 
 
 def _validator_for(schema: Schema) -> Any:
-    """For one value. Each part is checked once against a definition, or nested unions take exponential time."""
+    """A validator for one use. It remembers each `$ref`'s verdicts, or nested unions would take exponential time."""
     verdicts: dict[tuple[str, int], ValidationError | None] = {}
 
     def reference(validator: Any, target: str, instance: Any, part: Node) -> Iterator[ValidationError]:
