@@ -1,1 +1,5 @@
-"""Files of prompts, on one machine or on Ray."""
+"""Answers files of prompts, on one machine or on Ray.
+
+reading.py makes rows of the input, fields.py interprets each one, rows.py or ray.py answers them, and results.py writes
+the output and resumes it.
+"""

@@ -1,16 +1,22 @@
-"""A row's fields: which of them are options, and the values that their text stands for."""
+"""Interprets a row's fields: which of them are options, the values that their text stands for, and its images."""
 
+import contextlib
 import difflib
 import functools
+import json
+import os
 import re
 from collections.abc import Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
-from genloop.batch.images import IMAGE_COLUMNS
-from genloop.batch.records import parse_json
+from genloop.batch.reading import parse_json
 from genloop.errors import InputError
+from genloop.vision.messages import SOURCE_KEYS, image_list, is_url
 from genloop.vision.options import IMAGE_OPTIONS
+
+IMAGE_COLUMNS = ("image", "images")
 
 _INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")
@@ -43,7 +49,57 @@ _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, "no
 _INTEGER = re.compile(r"([+-]?\d{1,100})(?:[.,]0|\.00)?")
 _SCIENTIFIC = re.compile(r"\d[.,]\d{1,30}[eE]\+?\d{1,2}")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,200 is two numbers, by where one lives
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")  # 1,200 is 1200 or 1.2, depending on the locale
+
+
+def row_images(fields: Mapping[str, Any], folder: Path) -> list[Any]:
+    """Each column holds one image or a list, which in a CSV cell is written as JSON."""
+    images = []
+    for name in IMAGE_COLUMNS:
+        for image in image_list(_listed(fields.get(name))):
+            images.append(_image_path(image, folder))
+    return images
+
+
+def with_image_paths(messages: list[Any], folder: Path) -> tuple[list[Any], bool]:
+    """The messages with their images' paths resolved, and whether they have any. `prepare` reports malformed ones."""
+    resolved = []
+    has_images = False
+    for message in messages:
+        parts = message.get("content") if isinstance(message, Mapping) else None
+        if isinstance(parts, list) and any(map(_is_image, parts)):
+            message = {**message, "content": [_part_with_path(part, folder) for part in parts]}
+            has_images = True
+        resolved.append(message)
+    return resolved, has_images
+
+
+def _is_image(part: Any) -> bool:
+    return isinstance(part, Mapping) and part.get("type") == "image"
+
+
+def _part_with_path(part: Any, folder: Path) -> Any:
+    if not _is_image(part):
+        return part
+    return {key: _image_path(value, folder) if key in SOURCE_KEYS else value for key, value in part.items()}
+
+
+def _listed(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        with contextlib.suppress(ValueError, RecursionError):  # then it is a file's name
+            return json.loads(cell)
+    return cell
+
+
+def _image_path(image: Any, folder: Path) -> Any:
+    """A path is relative to `folder`. Anything else, such as a URL or an array, is returned as it is."""
+    if not isinstance(image, str) or not image.strip() or is_url(image.strip()):
+        return image
+    exact = folder / image
+    if os.path.lexists(exact):
+        return exact
+    tidied = image.strip().replace("\\", "/")  # a table may have been written on Windows
+    return folder / os.path.expanduser(tidied)  # noqa: PTH111
 
 
 def column_name(name: str) -> str:
@@ -52,7 +108,7 @@ def column_name(name: str) -> str:
 
 def given_fields(fields: Mapping[str, Any], *, lenient: bool = False) -> dict[str, Any]:
     """The filled fields that mean something here, under their usual names. `lenient` reads them as format 1 did."""
-    spellings: dict[str, str] = {}
+    spellings: dict[str, str] = {}  # each known column's name, as the row spells it
     others = []
     for spelt, value in fields.items():
         if value is None or (isinstance(value, str) and not value):
@@ -60,8 +116,10 @@ def given_fields(fields: Mapping[str, Any], *, lenient: bool = False) -> dict[st
         name = column_name(spelt)
         if name not in _COLUMNS or (lenient and name in TEMPLATE_OPTIONS):
             others.append(spelt)
-        elif spellings.setdefault(name, spelt) != spelt:
+        elif name in spellings:
             raise InputError(f"{spellings[name]!r} and {spelt!r} are both the row's {name}. Rename one.")
+        else:
+            spellings[name] = spelt
     if not lenient:
         _refuse_misspelt(others, {column_name(spelt) for spelt in fields})
     return {name: fields[spelt] for name, spelt in spellings.items()}
@@ -72,7 +130,7 @@ def _refuse_misspelt(others: list[str], present: set[str]) -> None:
     if present & {"prompt", "messages"}:
         present = present | {"prompt", "messages"}
     for spelt in others:
-        meant = _meant(column_name(spelt)[:64])
+        meant = _intended_column(column_name(spelt)[:64])
         if meant and meant not in present:
             raise InputError(
                 f"There is no option {spelt!r}. Did you mean {meant!r}? If the field is your own, rename it."
@@ -80,7 +138,8 @@ def _refuse_misspelt(others: list[str], present: set[str]) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _meant(name: str) -> str | None:
+def _intended_column(name: str) -> str | None:
+    """The column that `name` is another runtime's word for, or a likely misspelling of."""
     if name in _OTHER_NAMES:
         return _OTHER_NAMES[name]
     letters = name.replace("_", "")
@@ -95,7 +154,7 @@ def _meant(name: str) -> str | None:
 
 
 def typed(name: str, value: Any, is_tabular: bool) -> Any:
-    """A CSV cell is text, and a table's integers may have become floats."""
+    """An option's value in its proper type. A CSV cell is text, and a table's integers may have become floats."""
     if name in _INTEGERS and isinstance(value, float) and value.is_integer():
         return int(value)
     if not isinstance(value, str):

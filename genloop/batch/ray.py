@@ -4,22 +4,23 @@ import hashlib
 import itertools
 import json
 import logging
+import math
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from genloop.batch.fields import column_name
-from genloop.batch.images import IMAGE_COLUMNS
+from genloop.batch.fields import IMAGE_COLUMNS, column_name
 from genloop.batch.reading import Row
-from genloop.batch.results import carried
+from genloop.batch.results import carried_fields
 from genloop.batch.rows import Answer, RowRunner
 from genloop.errors import GenloopError
 from genloop.loader import load
 
 _WINDOW = 50_000  # rows handed to Ray at a time
-_BLOCK = 64
+_BLOCK = 64  # rows in one call of an actor
 _STRUCTS = ("messages", "tools", "chat_template_kwargs")
 
 
@@ -35,15 +36,15 @@ class Generate:
         self._runner = RowRunner(load(model, **(load_options or {})), **options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        rows = (_row(dict(zip(batch, cells, strict=True))) for cells in zip(*batch.values(), strict=True))
+        cells_by_row = zip(*batch.values(), strict=True)
+        rows = (_row(dict(zip(batch, cells, strict=True))) for cells in cells_by_row)
         answers = [answer for _, answer in self._runner.answers(rows)]
+        columns = carried_fields(dict(batch))
         # No value is None, since a column of nothing but None has another type than in the next block.
-        texts = {
-            name: np.array([a.get(name, "") for a in answers], object) for name in ("text", "finish_reason", "error")
-        }
-        return (
-            carried(dict(batch)) | texts | {"new_tokens": np.array([a.get("new_tokens", 0) for a in answers], np.int64)}
-        )
+        for name in ("text", "finish_reason", "error"):
+            columns[name] = np.array([answer.get(name, "") for answer in answers], object)
+        columns["new_tokens"] = np.array([answer.get("new_tokens", 0) for answer in answers], np.int64)
+        return columns
 
 
 class _GenerateRows(Generate):
@@ -57,7 +58,7 @@ class _GenerateRows(Generate):
 def _row(cells: Mapping[str, Any]) -> Row:
     try:
         fields = {name: _cell(column_name(name), value) for name, value in cells.items()}
-        return Row(_stream_of(fields), 0, _without_padding(fields), is_tabular=True)
+        return Row(_random_stream_index(fields), 0, _without_padding(fields), is_tabular=True)
     except RecursionError:
         return Row(0, 0, {}, "It is nested too deeply. Flatten it.")
 
@@ -89,17 +90,19 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, dict):
         return {name: _plain(member) for name, member in value.items()}
-    return None if isinstance(value, float) and value != value else value
+    return None if isinstance(value, float) and math.isnan(value) else value
 
 
 def _image_cell(value: Any) -> Any:
-    """Pixels stay an array."""
+    """An array of pixels stays an array. Any other array is a list of images."""
     if isinstance(value, np.ndarray):
-        return value if value.dtype.kind in "biuf" and value.ndim > 1 else list(map(_image_cell, value))
+        is_pixels = value.dtype.kind in "biuf" and value.ndim > 1
+        return value if is_pixels else list(map(_image_cell, value))
     return _plain(value)
 
 
-def _stream_of(fields: Mapping[str, Any]) -> int:
+def _random_stream_index(fields: Mapping[str, Any]) -> int:
+    """The index for `Sampler.spawn`: the row's `id` if that is a natural number, or else a hash of its content."""
     fields = {column_name(name): value for name, value in fields.items()}
     if isinstance(fields.get("id"), int) and fields["id"] >= 0:
         return int(fields["id"])
@@ -110,7 +113,7 @@ def _stream_of(fields: Mapping[str, Any]) -> int:
 def answers_on_ray(
     rows: Iterable[Row], address: str, actors: int, model: str, **options: Any
 ) -> Iterator[tuple[Row, Answer]]:
-    """In the rows' order. The address "local" starts a Ray on this machine."""
+    """Yields each row with its answer, in order. The address "local" starts a Ray on this machine."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     try:
         import ray
@@ -122,30 +125,42 @@ def answers_on_ray(
         local = {"include_dashboard": False} if address == "local" else {}
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
         context = ray.data.DataContext.get_current()
-        context.enable_progress_bars, context.execution_options.preserve_order = False, True
+        context.enable_progress_bars = False
+        context.execution_options.preserve_order = True
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         cores = max(int(ray.cluster_resources().get("CPU", 1)), 1)
-        loading = options["load_options"] = dict(options.get("load_options") or {})
-        loading["threads"] = loading.get("threads") or max(min(cores // actors, os.cpu_count() or 1), 1)
-        while window := {row.index: row for row in itertools.islice(source, _WINDOW)}:
-            items = [{"row": json.dumps(vars(row))} for row in window.values()]
-            answered = ray.data.from_items(items, override_num_blocks=-(-len(items) // _BLOCK)).map_batches(
+        loading = dict(options.get("load_options") or {})
+        if not loading.get("threads"):
+            loading["threads"] = max(min(cores // actors, os.cpu_count() or 1), 1)
+        options["load_options"] = loading
+        uses_cuda = str(loading.get("device")).startswith("cuda")
+        while window := list(itertools.islice(source, _WINDOW)):
+            items = [{"row": json.dumps(vars(row))} for row in window]
+            dataset = ray.data.from_items(items, override_num_blocks=math.ceil(len(items) / _BLOCK))
+            answered = dataset.map_batches(
                 _GenerateRows,
                 batch_size=_BLOCK,
                 fn_constructor_args=[model],
                 fn_constructor_kwargs=options,
                 compute=ray.data.ActorPoolStrategy(size=actors),
                 num_cpus=min(loading["threads"], cores / actors) if cores >= actors else 0,
-                num_gpus=float(str(loading.get("device")).startswith("cuda")),
+                num_gpus=1.0 if uses_cuda else 0.0,
             )
-            order, early = iter(list(window)), dict[int, Answer]()
-            due = next(order)
-            for batch in answered.iter_batches(batch_size=None):
-                early |= dict(map(json.loads, batch["pair"]))
-                while due in early:
-                    yield window[due], early.pop(due)
-                    due = next(order, -1)
+            yield from _in_order(window, answered.iter_batches(batch_size=None))
     except (ray.exceptions.RayError, ConnectionError) as error:
         raise GenloopError(f"Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:
         ray.shutdown()
+
+
+def _in_order(rows: list[Row], batches: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Row, Answer]]:
+    """Pairs the rows with the answers from `_GenerateRows`. An answer that comes early waits for its turn."""
+    waiting = deque(rows)
+    arrived: dict[int, Answer] = {}  # by the row's index
+    for batch in batches:
+        for pair in batch["pair"]:
+            index, answer = json.loads(pair)
+            arrived[index] = answer
+        while waiting and waiting[0].index in arrived:
+            row = waiting.popleft()
+            yield row, arrived.pop(row.index)

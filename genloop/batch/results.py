@@ -2,38 +2,47 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from genloop.batch.output_files import check_output, locked, not_an_answer, real_path
+from genloop.batch.output_files import (
+    apply_retries,
+    check_output,
+    line_digest,
+    locked,
+    not_an_answer,
+    note_retry,
+    read_run_file,
+    real_path,
+    write_run_file,
+)
 from genloop.batch.reading import Row
-from genloop.batch.retries import apply_retries, line_digest, note_retry
-from genloop.batch.run_file import read_run_file, write_run_file
 from genloop.errors import InputError
 
-_OURS = ("line", "text", "finish_reason", "new_tokens", "parsed", "error")
+_RESULT_FIELDS = ("line", "text", "finish_reason", "new_tokens", "parsed", "error")
 
 
-def carried(fields: dict[str, Any]) -> dict[str, Any]:
-    """A row's fields. One that is named like a result's gets `input_` before its name."""
+def carried_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """A row's fields as the output repeats them. One that is named like a result's gets the prefix `input_`."""
     kept = {}
     for name, value in fields.items():
         free = name
-        while free in _OURS or (free != name and free in fields):
+        while free in _RESULT_FIELDS or (free != name and free in fields):
             free = f"input_{free}"
         kept[free] = value
     return kept
 
 
 class Results:
-    """Nothing in the file changes until all of it is known to belong to this input."""
+    """An open output file. Nothing in it changes until all of it is known to belong to this input."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file = file
         self._path = path
         self._real_path = real_path(path)
-        self._begun = read_run_file(path)
+        self._run_file = read_run_file(path)
         self._failed: dict[int, str] = {}  # the rows that an earlier run failed, and their lines' digests
         self.count = 0  # lines in the file
         self.errors = 0  # those of them with an error
@@ -42,12 +51,12 @@ class Results:
     def skip_done(self, rows: Iterator[Row], source: str = "") -> None:
         """Takes from `rows` those that have a line, and cuts off a line that a kill left unfinished.
 
-        A row that failed may have been corrected since, if an answer or the input's name, `source`, shows whose
-        output this is.
+        Each line must repeat its row's fields. A row that failed may have been corrected since, but only if something
+        else shows that this is the input's output: a matching answer, or its name, `source`, in the `.run` file.
         """
-        is_known = self._begun is not None and self._begun.input == source
-        first_corrected = None
-        end = 0
+        is_known = self._run_file is not None and self._run_file.input == source
+        first_corrected = None  # the number of the first line whose failed row has changed
+        end = 0  # in bytes, of the lines that are kept
         lacks_newline = False
         self._file.seek(0)
         for line in self._file:
@@ -57,7 +66,7 @@ class Results:
                 break
             if row is None or record is None or record["line"] != row.line:
                 raise not_an_answer(self._path, self.count + 1)
-            is_unchanged = _filled(carried(row.fields)) == _filled(_inputs(record))
+            is_unchanged = _filled(carried_fields(row.fields)) == _filled(_inputs(record))
             if "error" in record:
                 self._failed[row.index] = line_digest(line)
                 is_still_unreadable = row.error is not None and not _inputs(record)
@@ -73,19 +82,22 @@ class Results:
         if first_corrected and not is_known:
             raise not_an_answer(self._path, first_corrected)
         self.errors = len(self._failed)
-        if self._file.seek(0, 2) > end:
+        size = self._file.seek(0, os.SEEK_END)
+        if size > end:
             self._file.truncate(end)
         if lacks_newline:
             self._file.write(b"\n")
 
-    def keep_to(self, settings: dict[str, Any], source: str, lenient_table: bool) -> None:
+    def require_same_settings(self, settings: dict[str, Any], source: str, lenient_table: bool) -> None:
         """Refuses to go on with answers that had other settings, and notes these in the `.run` file."""
         has_answers = self.count > self.errors
-        if self._begun and has_answers and (changes := self._begun.changes(settings)):
-            raise InputError(
-                f"{self._path} was begun with other settings: {'; '.join(changes)}. "
-                f"Choose another output, or remove {self._begun.path} to go on anyway."
-            )
+        if self._run_file and has_answers:
+            changes = self._run_file.changes(settings)
+            if changes:
+                raise InputError(
+                    f"{self._path} was begun with other settings: {'; '.join(changes)}. "
+                    f"Choose another output, or remove {self._run_file.path} to go on anyway."
+                )
         write_run_file(self._path, settings, source, lenient_table)
 
     def unanswered(self, rows: Iterable[Row]) -> Iterator[Row]:
@@ -94,7 +106,8 @@ class Results:
         return (row for row in rows if row.index >= done or row.index in self._failed)
 
     def write(self, row: Row, answer: dict[str, Any]) -> None:
-        line = _encoded({"line": row.line, **carried(row.fields), **answer}) + b"\n"
+        """Appends a new row's line. The line of a row that had failed waits in the `.retried` file."""
+        line = _encoded({"line": row.line, **carried_fields(row.fields), **answer}) + b"\n"
         replaced = self._failed.pop(row.index, None)
         if replaced is None:
             self._file.write(line)
@@ -134,7 +147,7 @@ def _is_unfinished(line: bytes, row: Row) -> bool:
     with contextlib.suppress(ValueError, RecursionError):
         json.loads(line)
         return False
-    fields = carried(row.fields)
+    fields = carried_fields(row.fields)
     for record in ({**fields, "text": ""}, {**fields, "error": ""}, {"error": ""}):
         start = _encoded({"line": row.line, **record}).removesuffix(b'"}')
         if start.startswith(line[: len(start)]):
@@ -143,11 +156,11 @@ def _is_unfinished(line: bytes, row: Row) -> bool:
 
 
 def _inputs(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name not in _OURS}
+    return {name: value for name, value in record.items() if name not in _RESULT_FIELDS}
 
 
 def _filled(fields: dict[str, Any]) -> dict[str, Any]:
-    """Empty cells do not count, so a column may be renamed while no answered row has a value in it."""
+    """The fields that have a value. Only these are compared, so an empty column may be renamed between runs."""
     return {name: value for name, value in fields.items() if value is not None and value != ""}
 
 

@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from genloop import arguments
-from genloop.batch.fields import OPTIONS, TEMPLATE_OPTIONS, given_fields, typed
-from genloop.batch.images import row_images, with_located_images
-from genloop.batch.reading import Row
-from genloop.batch.records import parse_json
+from genloop.batch.fields import OPTIONS, TEMPLATE_OPTIONS, given_fields, row_images, typed, with_image_paths
+from genloop.batch.reading import Row, parse_json
 from genloop.decoding.options import Options, named_options
 from genloop.engine import Engine, Request
 from genloop.errors import GenloopError, InputError
@@ -54,16 +52,17 @@ class RowRunner:
     def answers(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Answer]]:
         engine = self._engine
         source = iter(rows)
-        window: deque[tuple[Row, Request | str]] = deque()
+        window: deque[tuple[Row, Request | str]] = deque()  # in order: each row, and its request or its error
         while True:
             while engine.pending <= engine.max_batch and len(window) < _WINDOW * engine.max_batch:
-                if (row := next(source, None)) is None:
+                row = next(source, None)
+                if row is None:
                     break
                 window.append((row, row.error or self._submit(row)))
             if not window:
                 return
             engine.step()
-            while window and (isinstance(window[0][1], str) or window[0][1].done):
+            while window and _is_done(window[0][1]):
                 row, outcome = window.popleft()
                 yield row, _answer(outcome)
 
@@ -83,7 +82,7 @@ class RowRunner:
         names = [name for name in (*OPTIONS, "messages") if name in given and name not in IMAGE_OPTIONS]
         own = {name: typed(name, given[name], row.is_tabular) for name in names}
         settings = self._settings_with(own)
-        stream = None if "seed" in own else row.index
+        stream = None if "seed" in own else row.index  # rows that share a seed each get a random stream of their own
         options = named_options(settings, stream) | {"constraint": _constraint(settings)}
         Options(**options)  # a bad one is reported before any image is read
         if ("prompt" in given) == ("messages" in given):
@@ -100,9 +99,9 @@ class RowRunner:
         has_system = any(isinstance(message, Mapping) and message.get("role") == "system" for message in messages)
         if "system" in settings and not has_system:
             messages.insert(0, {"role": "system", "content": settings["system"]})
-        messages, in_parts = with_located_images(messages, self._image_folder)
+        messages, has_image_parts = with_image_paths(messages, self._image_folder)
         preparing = {name: settings[name] for name in TEMPLATE_OPTIONS if name in settings}
-        if images or in_parts:  # without any, a column named resolution is no option
+        if images or has_image_parts:  # without any, a column named resolution is no option
             preparing["images"] = images
             for name in IMAGE_OPTIONS:
                 preparing[name] = typed(name, given.get(name, settings.get(name)), row.is_tabular)
@@ -132,14 +131,22 @@ def _constraint(settings: Mapping[str, Any]) -> Any:
     kinds = [kind for kind in ("regex", "json_schema") if kind in settings]
     if len(kinds) > 1:
         raise InputError("Give a regex or a json_schema, not both.")
-    return _compiled(kinds[0], json.dumps(settings[kinds[0]])) if kinds else None
+    if not kinds:
+        return None
+    kind = kinds[0]
+    return _compiled(kind, json.dumps(settings[kind]))  # as JSON, so that it can be the cache's key
 
 
 @functools.lru_cache(maxsize=32)
 def _compiled(kind: str, source: str) -> Any:
     from genloop.sampling.constraints import JsonSchema, Regex
 
-    return (Regex if kind == "regex" else JsonSchema)(json.loads(source))
+    value = json.loads(source)
+    return Regex(value) if kind == "regex" else JsonSchema(value)
+
+
+def _is_done(outcome: Request | str) -> bool:
+    return isinstance(outcome, str) or outcome.done
 
 
 def _answer(outcome: Request | str) -> Answer:

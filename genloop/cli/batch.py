@@ -1,4 +1,4 @@
-"""`genloop batch`"""
+"""`genloop batch`: answers a file of prompts, and resumes where an earlier run stopped."""
 
 import argparse
 import contextlib
@@ -10,14 +10,13 @@ from typing import Any
 
 from genloop import arguments
 from genloop.batch.fields import OPTIONS
-from genloop.batch.output_files import check_output
+from genloop.batch.output_files import check_output, read_run_file
 from genloop.batch.reading import read_rows
 from genloop.batch.results import open_results
 from genloop.batch.rows import RowRunner
-from genloop.batch.run_file import read_run_file
 from genloop.cli.generating import load_text_model
+from genloop.cli.inputs import template_options
 from genloop.cli.main import load_options
-from genloop.cli.prompts import template_options
 from genloop.cli.streams import report
 from genloop.errors import GenloopError, InputError
 from genloop.progress import track_stream
@@ -27,24 +26,26 @@ def execute(args: argparse.Namespace) -> None:
     source = Path(args.input)
     target = Path(args.output)
     _check_input(source, target)
-    lenient_table = check_output(target) and _has_lenient_table(target)
+    is_resuming = check_output(target)
+    lenient_table = is_resuming and _has_lenient_table(target)
     read = functools.partial(read_rows, source, args.format, args.encoding, lenient_table=lenient_table)
     total = sum(1 for _ in read())  # also finds a file that cannot be read at all
     options: dict[str, Any] = {name: getattr(args, name, None) for name in OPTIONS}
     options |= template_options(args)
     options |= {"raw": args.raw, "max_batch": args.max_batch, "image_folder": source.absolute().parent}
-    runner = RowRunner(load_text_model(args), **options)  # with Ray too: it converts once, and explains a failure
+    # The model is loaded here with Ray too, so that it is converted only once, and a failure is reported plainly.
+    runner = RowRunner(load_text_model(args), **options)
     settings = runner.settings
 
     with open_results(target) as results, contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices
         results.skip_done(read(), source.name)
-        results.keep_to(settings, source.name, lenient_table)
+        results.require_same_settings(settings, source.name, lenient_table)
         resumed = results.count - results.errors
         rows = results.unanswered(read())
         if args.ray and resumed < total:
             from genloop.batch.ray import answers_on_ray
 
-            del runner
+            del runner  # frees the model, since each actor loads its own
             model = str(Path(args.model).absolute()) if os.path.lexists(args.model) else args.model
             actors = arguments.integer("--actors", args.actors, least=1)
             answers = answers_on_ray(rows, args.ray, actors, model, load_options=load_options(args), **options)
@@ -71,5 +72,5 @@ def _check_input(source: Path, target: Path) -> None:
 
 
 def _has_lenient_table(target: Path) -> bool:
-    begun = read_run_file(target)
-    return begun is not None and begun.lenient_table
+    run_file = read_run_file(target)
+    return run_file is not None and run_file.lenient_table

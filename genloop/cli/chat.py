@@ -1,4 +1,4 @@
-"""`genloop chat`"""
+"""`genloop chat`: a conversation in the terminal, or over a pipe."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any
 
 from genloop.chat import Chat
 from genloop.cli.generating import generation_options, load_text_model, print_stream
-from genloop.cli.images import Part, image_part, read_images, require_vision, user_content
+from genloop.cli.inputs import Part, image_part, read_images, require_vision, user_content
 from genloop.cli.streams import report
 from genloop.errors import InputError
 
@@ -21,7 +21,8 @@ _HELP = (
 
 
 def execute(args: argparse.Namespace) -> None:
-    options, images = generation_options(args), read_images(args)
+    options = generation_options(args)
+    images = read_images(args)
     chat = Chat(load_text_model(args), system=args.system)
     if images:
         require_vision(chat.model)
@@ -30,9 +31,10 @@ def execute(args: argparse.Namespace) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 (gives input() line editing)
         print(_HELP, file=sys.stderr)
+    prompt = "> " if interactive and sys.stdout.isatty() else ""
     while True:
         try:
-            line = input("> " if interactive and sys.stdout.isatty() else "").removeprefix("\ufeff").rstrip("\r")
+            line = input(prompt).removeprefix("\ufeff").rstrip("\r")
         except EOFError:
             return
         except UnicodeDecodeError as error:
@@ -56,13 +58,14 @@ def _typed_path(text: str) -> str:
     """A terminal puts quotes or backslashes in the name of a file that is dropped on it."""
     if not os.path.lexists(text):
         with contextlib.suppress(ValueError):
-            if len(words := shlex.split(text, posix=os.name != "nt")) == 1:
+            words = shlex.split(text, posix=os.name != "nt")
+            if len(words) == 1:
                 return words[0].strip('"')
     return text
 
 
 def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) -> None:
-    """`images` are those that wait for a message."""
+    """Runs a slash command, or sends the line. `images` are those that wait for the next message."""
     command = line.strip()
     if command == "/undo" and images:
         images.clear()

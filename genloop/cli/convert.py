@@ -1,4 +1,4 @@
-"""`genloop convert`"""
+"""`genloop convert`: writes a checkpoint as an ONNX folder, and prints its path."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""What `run` and `chat` share."""
+"""What the commands share: loading the model, the options of a generation, and printing its result."""
 
 import argparse
 import sys
@@ -29,7 +29,7 @@ def load_text_model(args: argparse.Namespace) -> Model:
 
 
 def drafter_named(name: str, **load_options: Any) -> Drafter:
-    """`lookup`, or a model."""
+    """`name` is "lookup", or a model to load."""
     return PromptLookup() if name == "lookup" else DraftModel(load(name, **load_options))
 
 

@@ -1,4 +1,4 @@
-"""`genloop inspect`"""
+"""`genloop inspect`: prints what a model is and how it runs, or lists the devices."""
 
 import argparse
 import re
@@ -65,6 +65,8 @@ def _folded(specs: Iterable[TensorSpec]) -> Iterator[tuple[str, str]]:
     """Tensors that differ only in their layer's number share a line."""
     groups: dict[tuple[str, str], list[str]] = {}
     for spec in specs:
-        groups.setdefault((re.sub(r"\d+", "*", spec.name, count=1), str(spec)), []).append(spec.name)
+        pattern = re.sub(r"\d+", "*", spec.name, count=1)
+        groups.setdefault((pattern, str(spec)), []).append(spec.name)
     for (pattern, description), names in groups.items():
-        yield (names[0] if len(names) == 1 else f"{pattern} (x{len(names)})"), description
+        label = names[0] if len(names) == 1 else f"{pattern} (x{len(names)})"
+        yield label, description

@@ -108,7 +108,27 @@ def _parser() -> Parser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=summary, description=summary)
 
-    run = command("run", "stream the answer to one prompt")
+    _define_run(command("run", "stream the answer to one prompt"))
+    _define_chat(
+        command("chat", "talk to a model; /image, /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
+    )
+    _define_batch(command("batch", "answer a file of prompts; run it again to resume"))
+    _define_transcribe(command("transcribe", "write down the speech in an audio or video file"))
+    _define_convert(command("convert", "convert a safetensors checkpoint to an ONNX folder"))
+    _define_inspect(
+        command("inspect", "show a model's stages, tensors, cache and rewrites; or, with no model, the devices")
+    )
+    add_bench_options(command("bench", "measure genloop beside a plain loop on the same file"))
+    return parser
+
+
+def _add_encoding_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--encoding", type=_codec, metavar="NAME", help="of the file, such as cp1252; default: UTF-8 or UTF-16"
+    )
+
+
+def _define_run(run: argparse.ArgumentParser) -> None:
     run.add_argument("model", help=_MODEL_HELP)
     run.add_argument("prompt", nargs="?", help="the prompt, or - to read it from stdin")
     run.add_argument("-f", "--prompt-file", metavar="FILE", help="read the prompt from a file")
@@ -121,9 +141,21 @@ def _parser() -> Parser:
     shapes = run.add_mutually_exclusive_group()
     shapes.add_argument("--json-schema", metavar="SCHEMA", help="answer in JSON that fits this schema: a file, or JSON")
     shapes.add_argument("--regex", metavar="PATTERN", help="answer with text that matches this pattern")
-    chat = command("chat", "talk to a model; /image, /undo, /retry and /exit are commands, and Ctrl-C stops a reply")
+    _add_encoding_option(run)
+    _add_template_options(run, prefills=True)
+    _add_generation_options(run)
+    _add_image_options(run, attaches=True)
+    add_load_options(run)
+
+
+def _define_chat(chat: argparse.ArgumentParser) -> None:
     chat.add_argument("model", help=_MODEL_HELP)
-    batch = command("batch", "answer a file of prompts; run it again to resume")
+    _add_generation_options(chat)
+    _add_image_options(chat, attaches=True)
+    add_load_options(chat)
+
+
+def _define_batch(batch: argparse.ArgumentParser) -> None:
     batch.add_argument("model", help=_MODEL_HELP)
     batch.add_argument("input", help="JSONL, CSV or plain lines")
     batch.add_argument("output", help="the JSONL file to write")
@@ -132,16 +164,14 @@ def _parser() -> Parser:
     batch.add_argument("--max-batch", type=int, default=8, metavar="N", help="rows that share a pass (default: 8)")
     batch.add_argument("--ray", nargs="?", const="local", metavar="ADDRESS", help="run on a new local Ray, or join one")
     batch.add_argument("--actors", type=int, default=2, metavar="N", help="models that Ray runs (default: 2)")
-    for reading in (run, batch):
-        reading.add_argument(
-            "--encoding", type=_codec, metavar="NAME", help="of the file, such as cp1252; default: UTF-8 or UTF-16"
-        )
-        _add_template_options(reading, prefills=reading is run)
-    for generating in (run, chat, batch):
-        _add_generation_options(generating)
-        _add_image_options(generating, attaches=generating is not batch)
+    _add_encoding_option(batch)
+    _add_template_options(batch, prefills=False)
+    _add_generation_options(batch)
+    _add_image_options(batch, attaches=False)
+    add_load_options(batch)
 
-    transcribe = command("transcribe", "write down the speech in an audio or video file")
+
+def _define_transcribe(transcribe: argparse.ArgumentParser) -> None:
     transcribe.add_argument("model", help=_MODEL_HELP)
     transcribe.add_argument("audio", help="WAV, FLAC, MP3, Ogg, M4A, WebM, MP4 and so on, or - to read it from stdin")
     transcribe.add_argument("-o", "--output", metavar="FILE", help="default: stdout")
@@ -156,7 +186,8 @@ def _parser() -> Parser:
     transcribe.add_argument("--beams", type=int, metavar="N", help="search with N beams")
     add_load_options(transcribe)
 
-    convert = command("convert", "convert a safetensors checkpoint to an ONNX folder")
+
+def _define_convert(convert: argparse.ArgumentParser) -> None:
     convert.add_argument("source", help="a folder or a hub id")
     convert.add_argument("output", help="the folder to make")
     convert.add_argument("--precision", default="int8", help="int8 (the default), int4, fp32, fp16 or bf16")
@@ -165,12 +196,10 @@ def _parser() -> Parser:
     )
     _add_source_options(convert)
 
-    inspect = command("inspect", "show a model's stages, tensors, cache and rewrites; or, with no model, the devices")
+
+def _define_inspect(inspect: argparse.ArgumentParser) -> None:
     inspect.add_argument("model", nargs="?", help=_MODEL_HELP)
-    for loading in (run, chat, batch, inspect):
-        add_load_options(loading)
-    add_bench_options(command("bench", "measure genloop beside a plain loop on the same file"))
-    return parser
+    add_load_options(inspect)
 
 
 def guarded(command: Callable[[], None]) -> int:
@@ -180,7 +209,7 @@ def guarded(command: Callable[[], None]) -> int:
             command()
             sys.stdout.flush()
         except BrokenPipeError:  # the reader has gone, as with `| head`
-            return 141
+            return 141  # a shell's status for SIGPIPE
         except (GenloopError, OSError) as error:
             report(f"genloop: {error}")
             return 1
@@ -189,17 +218,20 @@ def guarded(command: Callable[[], None]) -> int:
             return 1
         except KeyboardInterrupt:
             print(file=sys.stderr)
-            return 130
+            return 130  # a shell's status for SIGINT
     return 0
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)
-    escaped = rest[:1] == ["--"]
-    rest = rest[escaped:]
-    if args.command == "run" and args.prompt is None and len(rest) == 1 and (escaped or not _is_flag(rest[0])):
-        args.prompt = rest.pop()  # argparse does not fill an optional positional that follows a flag
+    after_dashes = rest[:1] == ["--"]
+    if after_dashes:
+        rest = rest[1:]
+    # argparse does not fill an optional positional that follows a flag, as in `run MODEL --raw PROMPT`.
+    lacks_prompt = args.command == "run" and args.prompt is None
+    if lacks_prompt and len(rest) == 1 and (after_dashes or not _is_flag(rest[0])):
+        args.prompt = rest.pop()
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if args.command is None:

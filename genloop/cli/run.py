@@ -1,4 +1,4 @@
-"""`genloop run`"""
+"""`genloop run`: streams the answer to one prompt."""
 
 import argparse
 import math
@@ -10,8 +10,7 @@ import numpy as np
 
 from genloop import arguments
 from genloop.cli.generating import drafter_named, generation_options, load_text_model, print_figures, print_stream
-from genloop.cli.images import read_images, require_vision, user_content
-from genloop.cli.prompts import read_json_flag, read_prompt, template_options
+from genloop.cli.inputs import read_images, read_json_flag, read_prompt, require_vision, template_options, user_content
 from genloop.decoding.run import Stream
 from genloop.errors import InputError
 from genloop.model import Model, sequence_for_prompt
@@ -25,9 +24,8 @@ def execute(args: argparse.Namespace) -> None:
     templating = template_options(args)
     arguments.integer("--alternatives", args.alternatives, least=0)
     options["constraint"] = _constraint(args)
-    if args.beams is not None and (
-        args.draft or args.alternatives or args.min_tokens or options["sampler"].temperature
-    ):
+    excludes_beams = args.draft or args.alternatives or args.min_tokens or options["sampler"].temperature
+    if args.beams is not None and excludes_beams:
         raise InputError("--beams does not go with --draft, --alternatives, --min-tokens or sampling. Leave those out.")
     if args.image and args.raw:
         raise InputError("--image needs the chat template, which gives an image its place. Leave out --raw.")
@@ -89,7 +87,8 @@ def _print_alternatives(model: Model, sequence: Sequence, stream: Stream, count:
 
     while stream.result is None:
         logits = sequence.logits()
-        step, normalizer = next(stream), log_normalizer(logits)
+        step = next(stream)
+        normalizer = log_normalizer(logits)
         likeliest = np.argsort(-logits, kind="stable")[:count]
         others = " ".join(cell(token, logits[token] - normalizer) for token in likeliest)
         print(f"{cell(step.token, step.logprob)} | {others}".rstrip(), flush=True)

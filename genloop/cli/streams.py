@@ -28,6 +28,8 @@ def report(message: str) -> None:
 
 
 class _Terminal:
+    """Wraps stdout when it is a terminal, and spells out the control characters in all that is written."""
+
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -44,7 +46,7 @@ class _Terminal:
 
 
 class _Closed(io.TextIOBase):
-    """Python has None for a closed stream, and `print` then drops its text in silence."""
+    """Stands for a closed stream, and raises on use. Python has None there, and `print` drops its text in silence."""
 
     def __init__(self, message: str) -> None:
         self._message = message
@@ -86,7 +88,10 @@ def standard_streams() -> Iterator[None]:
 
 
 def _fill_closed_descriptors() -> None:
-    """Otherwise the next file that is opened gets that number, and with it whatever a native library prints."""
+    """Opens the null device on any of 0, 1 and 2 that is closed.
+
+    Otherwise the next file that is opened gets that number, and with it whatever a native library prints.
+    """
     descriptor = os.open(os.devnull, os.O_RDWR)
     while descriptor <= 2:
         descriptor = os.open(os.devnull, os.O_RDWR)
@@ -94,7 +99,7 @@ def _fill_closed_descriptors() -> None:
 
 
 def _use_utf_8() -> None:
-    """A pipe on Windows would have the ANSI code page."""
+    """Makes pipes and files UTF-8. On Windows they would have the ANSI code page."""
     for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "strict"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper) and not stream.closed and not stream.isatty():
             with contextlib.suppress(io.UnsupportedOperation):  # the caller has read from it already

@@ -1,4 +1,4 @@
-"""`genloop transcribe`"""
+"""`genloop transcribe`: writes the speech in a recording as text, subtitles or JSON."""
 
 import argparse
 import codecs
@@ -34,10 +34,11 @@ def execute(args: argparse.Namespace) -> None:
             audio.read(0, 1)  # so that a wrong file is reported before a model is downloaded
     if target and target.is_file():
         _require_replaceable(target, args)
-    options: dict[str, Any] = {
-        name: value for name in ("prompt", "beams") if (value := getattr(args, name)) is not None
-    }
-    options |= {"language": args.language, "task": args.task, "timestamps": kind != "text"}
+    options: dict[str, Any] = {"language": args.language, "task": args.task, "timestamps": kind != "text"}
+    if args.prompt is not None:
+        options["prompt"] = args.prompt
+    if args.beams is not None:
+        options["beams"] = args.beams
     with _writing(target) as content:
         model = load_model(args)
         with _bar() as progress:

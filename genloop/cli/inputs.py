@@ -1,4 +1,4 @@
-"""Prompts and JSON values that the command line names."""
+"""Reads the prompts, JSON values and images that the command line names."""
 
 import argparse
 import json
@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from genloop.batch.reading import not_text, refuse_other_bom
-from genloop.batch.records import parse_json
+from genloop.batch.reading import not_text, parse_json, refuse_other_bom
 from genloop.errors import InputError
+from genloop.model import Model
 from genloop.storage.files import decode_text
+from genloop.vision.options import IMAGE_OPTIONS, image_options
 
 MAX_PROMPT_BYTES = 64 << 20
+
+Part = dict[str, Any]
 
 
 def read_prompt(args: argparse.Namespace) -> str:
@@ -73,3 +76,31 @@ def _read(path: str) -> bytes:
     if len(data) > MAX_PROMPT_BYTES:
         raise InputError(f"{_name(path)} is larger than the limit of {MAX_PROMPT_BYTES >> 20} MiB.")
     return data
+
+
+def read_images(args: argparse.Namespace) -> list[Part]:
+    """Checked here, so that a mistake is reported before a model is loaded."""
+    image_options(_sizes(args))
+    return [image_part(path, args) for path in args.image]
+
+
+def image_part(path: str, args: argparse.Namespace) -> Part:
+    """A message's part for this image. It holds the file's content, so later turns do not depend on the file."""
+    from genloop.vision.images import snapshot
+
+    image = snapshot(path)
+    image.rgb()  # decodes it, so that a damaged file is reported now
+    return {"type": "image", "image": image, **_sizes(args)}
+
+
+def user_content(images: list[Part], text: str) -> Any:
+    return [*images, {"type": "text", "text": text}] if images else text
+
+
+def require_vision(model: Model) -> None:
+    if "vision" not in model.stages:
+        raise InputError("This model takes no images. Use one that does, such as HuggingFaceTB/SmolVLM-256M-Instruct.")
+
+
+def _sizes(args: argparse.Namespace) -> dict[str, int | None]:
+    return {name: getattr(args, name) for name in IMAGE_OPTIONS}
