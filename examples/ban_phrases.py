@@ -14,7 +14,8 @@ PHRASES = ["paris", "the capital"]
 
 model = genloop.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
 seq = model.sequence(model.prepare("What is the capital of France?"))
-start, retreats = len(seq), 0
+start = len(seq)
+retreats = 0
 banned = defaultdict(list)  # the reply so far -> tokens that led from there into a phrase
 
 
@@ -28,6 +29,7 @@ while len(seq) - start < 30 and seq.tokens[-1] not in model.eos_ids:
     seq.append(logits.argmax())
     reply = seq.tokens[start:]
     if has_phrase(reply):
+        # The phrase begins at the last token from which the reply still holds it.
         first = max(index for index in range(len(reply)) if has_phrase(reply[index:]))
         banned[reply[:first]].append(reply[first])
         seq.rewind(to=start + first)

@@ -15,7 +15,13 @@ import genloop
 
 def adapted(processor):
     """Theirs take a batch of torch tensors; ours take one row of NumPy."""
-    return lambda tokens, logits: processor(torch.tensor(tokens)[None], torch.from_numpy(logits)[None])[0].numpy()
+
+    def process(tokens, logits):
+        input_ids = torch.tensor(tokens)[None]  # [1, length]
+        scores = torch.from_numpy(logits)[None]  # [1, vocab]
+        return processor(input_ids, scores)[0].numpy()
+
+    return process
 
 
 name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -34,6 +40,5 @@ print(repr(answer("What is the capital of France?", no_paris)))
 with torch.device("meta"):
     shell = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(name))
 wrapped = outlines.from_transformers(shell, transformers.AutoTokenizer.from_pretrained(name))
-print(
-    repr(answer("In which year did the Second World War end?", get_regex_logits_processor(None, wrapped, "[0-9]{4}")))
-)
+four_digits = get_regex_logits_processor(None, wrapped, "[0-9]{4}")
+print(repr(answer("In which year did the Second World War end?", four_digits)))

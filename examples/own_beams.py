@@ -9,22 +9,26 @@ import numpy as np
 
 import genloop
 
-WIDTH, STEPS = 3, 8
+WIDTH = 3
+STEPS = 8
 
 model = genloop.load(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct")
-beams, totals = [model.sequence("The best thing about the sea is")], np.zeros(1)
+beams = [model.sequence("The best thing about the sea is")]
+totals = np.zeros(1)  # [beams]: the sum of each beam's log-probabilities
 
 for _ in range(STEPS):
-    logits = model.logits(beams)
+    logits = model.logits(beams)  # [beams, vocab]
     logits[:, model.eos_ids] = -np.inf
     scores = totals[:, None] + logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    parents, tokens = np.unravel_index(np.argsort(-scores, axis=None)[:WIDTH], scores.shape)
+    best = np.argsort(-scores, axis=None)[:WIDTH]
+    parents, tokens = np.unravel_index(best, scores.shape)
     children = [beams[parent].fork() for parent in parents]
     for beam in beams:
         beam.close()  # the next forks take over these rows, and copy only what differs
     for child, token in zip(children, tokens, strict=True):
         child.append(token)
-    beams, totals = children, scores[parents, tokens]
+    beams = children
+    totals = scores[parents, tokens]
 
 for beam, total in zip(beams, totals, strict=True):
     print(f"{total:7.2f} {beam.text!r}")

@@ -10,7 +10,9 @@ import genloop
 names = sys.argv[1:] or ["HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 model, small = map(genloop.load, names)
 seq = model.sequence(model.prepare("Count from one to twenty in words."))
-draft, start, passes = small.sequence(seq.tokens), len(seq), 0
+draft = small.sequence(seq.tokens)
+start = len(seq)
+passes = 0
 
 while len(seq) - start < 40 and seq.tokens[-1] not in model.eos_ids:
     guesses = draft.generate(max_tokens=4).tokens
