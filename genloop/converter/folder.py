@@ -73,7 +73,8 @@ def _check_tokenizer(source: Path) -> None:
 
 def _special_tokens(source: Path, architecture: Architecture) -> dict[str, Any]:
     special = {key: token for key, token in architecture.special_tokens().items() if type(token) is int}
-    if ends := end_tokens(source, architecture.config.values):
+    generation_config = read_json(source / "generation_config.json", optional=True)
+    if ends := end_tokens(source, architecture.config.values, generation_config):
         return {"pad_token_id": ends[0], **special, "eos_token_id": ends if len(ends) > 1 else ends[0]}
     return special
 

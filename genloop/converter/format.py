@@ -54,13 +54,13 @@ def log_kept(folder: Path) -> None:
             logging.getLogger("genloop").info("The %s %s stage keeps %s, for quality.", stage["precision"], role, kept)
 
 
-def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
-    """Every id that `config` or the folder's generation_config.json names as an end of text.
+def end_tokens(folder: Path, config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:
+    """Every id that the two configs name as an end of text. An error names `folder`, which they were read from.
 
     A text_config counts only if they name none: its ids are left over from before the model was trained on pictures.
     """
     ends: list[int] = []
-    for settings in (config, read_json(folder / "generation_config.json", optional=True)):
+    for settings in (config, generation_config):
         value = settings.get("eos_token_id")
         if value is None:
             continue
@@ -70,5 +70,5 @@ def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
         ends += ids
     text_config = config.get("text_config")
     if not ends and isinstance(text_config, dict):
-        return end_tokens(folder, text_config)
+        return end_tokens(folder, text_config, generation_config)
     return list(dict.fromkeys(ends))

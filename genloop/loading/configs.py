@@ -9,6 +9,10 @@ from genloop.storage.files import damaged, positive_setting, read_json
 
 CONFIG = "config.json"
 GENAI_CONFIG = "genai_config.json"
+GENERATION_CONFIG = "generation_config.json"
+PREPROCESSOR_CONFIG = "preprocessor_config.json"
+IMAGE_CONFIGS = ("processor_config.json", GENAI_CONFIG, CONFIG, "image_processor.json", PREPROCESSOR_CONFIG)
+WHISPER_CONFIGS = (CONFIG, PREPROCESSOR_CONFIG, GENERATION_CONFIG)
 WHISPER_START = "<|startoftranscript|>"
 _PHI3_THRESHOLD = 4096  # transformers' default, which it leaves out of a text_config
 _LONG_ROPE_KEYS = ("short_factor", "long_factor", "short_mscale", "long_mscale")
@@ -20,6 +24,7 @@ class ModelConfigs:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._parsed: dict[str, dict[str, Any]] = {}
         self._neighbours: dict[Path, ModelConfigs] = {}
 
     def at(self, folder: Path) -> "ModelConfigs":
@@ -28,20 +33,23 @@ class ModelConfigs:
             return self
         return self._neighbours.setdefault(folder, ModelConfigs(folder))
 
-    @cached_property
+    def file(self, name: str) -> dict[str, Any]:
+        """The JSON file of that name, or empty if there is none."""
+        if name not in self._parsed:
+            self._parsed[name] = read_json(self.folder / name, optional=True)
+        return self._parsed[name]
+
+    @property
     def config(self) -> dict[str, Any]:
-        """config.json, or empty."""
-        return read_json(self.folder / CONFIG, optional=True)
+        return self.file(CONFIG)
 
-    @cached_property
+    @property
     def genai(self) -> dict[str, Any]:
-        """genai_config.json, or empty."""
-        return read_json(self.folder / GENAI_CONFIG, optional=True)
+        return self.file(GENAI_CONFIG)
 
-    @cached_property
+    @property
     def generation(self) -> dict[str, Any]:
-        """generation_config.json, or empty."""
-        return read_json(self.folder / "generation_config.json", optional=True)
+        return self.file(GENERATION_CONFIG)
 
     @cached_property
     def text(self) -> dict[str, Any]:
@@ -68,7 +76,7 @@ class ModelConfigs:
 
     def end_ids(self, config: dict[str, Any], vocab_size: int) -> tuple[int, ...]:
         """The end tokens of `config` and generation_config.json that the model can give. `vocab_size` may be 0."""
-        tokens = end_tokens(self.folder, config)
+        tokens = end_tokens(self.folder, config, self.generation)
         return tuple(token for token in tokens if token >= 0 and (token < vocab_size or not vocab_size))
 
     def start_id(self) -> int:

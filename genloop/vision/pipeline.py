@@ -58,7 +58,7 @@ class Vision:
                 f"{manifest.folder} has a vision stage, but images cannot be prepared for the model type "
                 f"{manifest.family!r}. The supported types are {', '.join(FAMILIES)}."
             )
-        image_settings = ImageSettings(manifest.folder)
+        image_settings = ImageSettings(manifest)
         family_of = functools.partial(FAMILIES[manifest.family], image_settings, tokenizer)
         open_on = functools.partial(open_stage, "vision", manifest, settings=settings, edit=feature_rows)
         self.stage = checked_stage(open_on, device, lambda stage: _probe(family_of(Encoder(stage)), template))

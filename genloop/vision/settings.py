@@ -1,6 +1,5 @@
 """How a folder wants its images prepared, from whichever of its configs says so."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from genloop.errors import ModelError
-from genloop.storage.files import read_json
+from genloop.manifest import Manifest
 
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _GENAI_NAMES = {"mean": "image_mean", "std": "image_std", "rescale_factor": "rescale_factor", "num_crops": "num_crops"}
@@ -17,18 +16,16 @@ _GENAI_NAMES = {"mean": "image_mean", "std": "image_std", "rescale_factor": "res
 class ImageSettings:
     """Under the names that transformers uses."""
 
-    def __init__(self, folder: Path) -> None:
-        def read(name: str) -> dict[str, Any]:
-            return read_json(folder / f"{name}.json", optional=True)
-
-        self._folder = folder
-        processor = read("processor_config")
+    def __init__(self, manifest: Manifest) -> None:
+        self._folder = manifest.folder
+        configs = manifest.media_configs
+        processor = configs["processor_config.json"]
         sources = [  # a later one overrules
-            _section(read("genai_config"), "model"),
-            read("config"),
-            _genai_transforms(read("image_processor")),
+            _section(configs["genai_config.json"], "model"),
+            configs["config.json"],
+            _genai_transforms(configs["image_processor.json"]),
             _genai_transforms(processor),
-            read("preprocessor_config"),
+            configs["preprocessor_config.json"],
             processor,
             _section(processor, "image_processor"),
         ]

@@ -1,5 +1,7 @@
 """A model's weights and identity are those of its load, whatever happens to its files, or it is a ModelError."""
 
+import math
+import re
 import shutil
 
 import pytest
@@ -11,7 +13,9 @@ from genloop.storage import files, store
 from genloop.storage.watching import watching
 from genloop.text import tokenizer_file
 from tests.support import kinds
+from tests.support.architectures import write_architecture
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, python
+from tests.support.parakeet import melody, tuned_weights, write_parakeet
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
 
@@ -164,6 +168,64 @@ def test_a_checkpoint_overwritten_after_the_load(checkpoint, other_checkpoint, m
     assert_fresh(model.restore(tmp_path / "saved"), plain)
     with pytest.raises(genloop.ModelError, match="another model"):
         newer.restore(tmp_path / "saved")
+
+
+@pytest.fixture(scope="module")
+def whisper_folder(tmp_path_factory):
+    checkpoint = write_architecture(tmp_path_factory.mktemp("whisper"), "whisper", max_source_positions=500)
+    return genloop.convert(checkpoint, tmp_path_factory.mktemp("whisper fp32"), precision="fp32")
+
+
+def overwrite_with_rubbish(folder):
+    for path in folder.iterdir():
+        path.write_text("rubbish")
+
+
+@pytest.mark.parametrize("change", [shutil.rmtree, overwrite_with_rubbish])
+def test_whisper_keeps_the_configs_of_its_load(whisper_folder, tmp_path, change):
+    audio = melody([0, 1, 2, 3] * 3)
+    unedited = load(whisper_folder)
+    a, b = unedited.encode("a") + unedited.encode("b")
+
+    def a_unless_suppressed(tokens, logits):
+        return b if logits[a] == -math.inf else a
+
+    def transcribe(model):
+        return model.transcribe(audio, 16000, max_tokens=3, sampler=a_unless_suppressed)
+
+    usual = transcribe(unedited)
+    assert usual.text == "aaa"
+    assert usual.language != "de"
+
+    source = copy_of(whisper_folder, tmp_path)
+    files.write_json(source / "generation_config.json", {"language": "de", "suppress_tokens": [a]})
+    want = transcribe(load(source))
+    assert (want.text, want.language) == ("bbb", "de")
+    want_logits = load(source).sequence(source=audio, sample_rate=16000).logits()
+
+    model = load(source)
+    change(source)
+    assert transcribe(model) == want
+    assert_close(model.sequence(source=audio, sample_rate=16000).logits(), want_logits)
+
+
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json", "preprocessor_config.json"])
+def test_a_damaged_config_of_whisper_is_named(whisper_folder, tmp_path, name):
+    source = copy_of(whisper_folder, tmp_path)
+    (source / name).write_text("rubbish")
+    with pytest.raises(genloop.ModelError, match=re.escape(f"{source / name} is damaged")):
+        load(source)
+
+
+@pytest.mark.parametrize("layout", ["onnx-asr", "sherpa-onnx", "genai"])
+def test_parakeet_deleted_after_the_load(tmp_path, layout):
+    audio = melody([0, 1, 2, 3] * 3)
+    source = write_parakeet(tmp_path, layout, tuned_weights("tdt"))
+    want = genloop.load(source, device="cpu").transcribe(audio, 16000)
+    model = genloop.load(source, device="cpu")
+    shutil.rmtree(source)
+    assert want.text
+    assert model.transcribe(audio, 16000) == want
 
 
 def test_a_saved_cache_is_not_used_when_other_layers_slide(folder, tmp_path):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from genloop.errors import ModelError
-from genloop.loading.configs import CONFIG, GENAI_CONFIG, ModelConfigs
+from genloop.loading.configs import CONFIG, GENAI_CONFIG, IMAGE_CONFIGS, WHISPER_CONFIGS, ModelConfigs
 from genloop.loading.layouts.frames import ONNX_ASR, SHERPA_ONNX
 from genloop.loading.layouts.genai import GENAI, MOBIUS
 from genloop.loading.layouts.layout import ExportQuery, Files, Graphs, Layout
@@ -31,7 +31,9 @@ class Export:
         manifest = self.layout.read(configs, self.graphs)
         if manifest.walks_frames:
             return manifest
-        return with_stated_windows(manifest, configs.at(manifest.folder))
+        configs = configs.at(manifest.folder)
+        manifest = with_stated_windows(manifest, configs)
+        return _with_media_configs(manifest, configs)
 
     def within(self, parent: str) -> "Export":
         """The same export, seen from above the folder that was listed."""
@@ -56,6 +58,15 @@ def choose(source: object, files: Files, query: ExportQuery, layouts: tuple[Layo
         names = ", ".join(sorted([export.folder, *tied]))
         raise ModelError(f"{source} holds several models: {names}. Pass one of them as subfolder=.")
     return export
+
+
+def _with_media_configs(manifest: Manifest, configs: ModelConfigs) -> Manifest:
+    """Adds the configs that vision/ and speech/ use, since the folder may be gone by the time they need them."""
+    if "vision" in manifest.stages:
+        return replace(manifest, media_configs={name: configs.file(name) for name in IMAGE_CONFIGS})
+    if manifest.family == "whisper":
+        return replace(manifest, media_configs={name: configs.file(name) for name in WHISPER_CONFIGS})
+    return manifest
 
 
 def _configured_subfolders(files: Files) -> dict[str, Files]:

@@ -7,7 +7,7 @@ from genloop.errors import InputError, ModelError
 from genloop.manifest import Manifest
 from genloop.speech.audio import RATE, Audio, AudioSource, Samples
 from genloop.speech.features import HOP, Features, whisper_features
-from genloop.storage.files import damaged, positive_setting, read_json
+from genloop.storage.files import damaged, positive_setting
 
 _LARGE_V3_VOCABULARY = 51866  # the models that have it are those with 128 mels
 _MAX_MELS, _MAX_POSITIONS = 512, 32768
@@ -27,8 +27,9 @@ class Window:
                 f"{manifest.title} holds a {manifest.family or 'text'} model, which does not take audio. "
                 "Load a Whisper or Parakeet model, such as openai/whisper-base."
             )
-        config = read_json(path := manifest.folder / "config.json", optional=True)
-        extractor = read_json(manifest.folder / "preprocessor_config.json", optional=True)
+        path = manifest.folder / "config.json"  # for errors
+        config = manifest.media_configs["config.json"]
+        extractor = manifest.media_configs["preprocessor_config.json"]
         mels = positive_setting(
             extractor, "feature_size", path, 80 if manifest.vocab_size < _LARGE_V3_VOCABULARY else 128
         )

@@ -6,7 +6,7 @@ from typing import Any
 from genloop.errors import InputError, ModelError
 from genloop.manifest import Manifest
 from genloop.speech.whisper.languages import language_code
-from genloop.storage.files import damaged, read_json
+from genloop.storage.files import damaged
 
 TASKS = ("transcribe", "translate")
 _ENGLISH_ONLY_END = 50256  # GPT-2's. Those models have the language tokens too, but were never taught them
@@ -22,8 +22,8 @@ _ANNOTATIONS = (
 class Vocabulary:
     def __init__(self, manifest: Manifest, tokenizer: Any) -> None:
         self._folder, self._tokenizer, self._size = manifest.folder, tokenizer, manifest.vocab_size
-        self._model_config = read_json(manifest.folder / "config.json", optional=True)
-        generation = read_json(manifest.folder / "generation_config.json", optional=True)
+        self._model_config = manifest.media_configs["config.json"]
+        generation = manifest.media_configs["generation_config.json"]
         self._generation_config = {key: value for key, value in generation.items() if value is not None}
         self._config = self._model_config | self._generation_config
         self.end, self.start = self._id("endoftext"), self._id("startoftranscript")  # text tokens lie below `end`
