@@ -17,7 +17,7 @@ from genloop.cli.main import _parser
 from genloop.decoding.options import Options
 from genloop.speech import whisper
 from genloop.speech.parakeet.recognizer import Recognizer
-from genloop.speech.whisper.attempts import GENERATE_OPTIONS
+from genloop.speech.whisper.decoding import GENERATE_OPTIONS
 from genloop.vision.options import IMAGE_OPTIONS
 
 RECORD = Path(__file__).with_name("public_api.txt")

@@ -15,11 +15,12 @@ from genloop import arguments
 from genloop.errors import InputError
 
 RATE = 16_000
-MIN_RATE, MAX_RATE = 1_000, 1_536_000
+MIN_RATE = 1_000
+MAX_RATE = 1_536_000
 MAX_CHANNELS = 64
 MAX_PEAK = 100  # floats may clip well past 1, but not by as much as integers that were never scaled
 _BLOCK_FRAMES = 1 << 16
-_OPPOSITE = -0.5  # a channel whose correlation with the others is below this would cancel them
+_OPPOSITE_CORRELATION = -0.5  # a channel whose correlation with the others is below this would cancel them
 
 Samples = NDArray[np.float32]
 AudioSource = str | os.PathLike[str] | bytes | IO[bytes] | ArrayLike
@@ -27,12 +28,14 @@ Block = tuple[NDArray[Any], float]  # [frames, channels], and their rate
 
 
 class Audio:
-    """Reads forward only. Close it, or use `with`."""
+    """A stream of samples that is read forward only. Close it, or use `with`."""
 
     def __init__(self, source: AudioSource, sample_rate: float | None = None) -> None:
         self._given_rate = None if sample_rate is None else _checked_rate("sample_rate", sample_rate)
-        self._name, self._stated_seconds = "The audio", 0.0
-        self._held, self._offset = np.empty(0, np.float32), 0
+        self._name = "The audio"  # for errors
+        self._stated_seconds = 0.0  # the length that the file's header or the array gives
+        self._held = np.empty(0, np.float32)  # the decoded samples from `_offset` on
+        self._offset = 0
         is_file = isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
         self._source = self._file_blocks(source) if is_file else self._array_blocks(source)
         self._blocks = self._resampled(self._source)
@@ -56,12 +59,16 @@ class Audio:
         assert self._offset <= start <= self._offset + len(self._held)
         pieces = [self._held[start - self._offset :]]
         missing = count - len(pieces[0])
-        while missing > 0 and (block := next(self._blocks, None)) is not None:
+        while missing > 0:
+            block = next(self._blocks, None)
+            if block is None:
+                break
             pieces.append(block)
             missing -= len(block)
         if missing > 0:
             self._stated_seconds = 0.0  # it was an estimate, and all has been read
-        self._held, self._offset = np.concatenate(pieces), start
+        self._held = np.concatenate(pieces)
+        self._offset = start
         if not start and not len(self._held):
             raise InputError(f"{self._name} is empty: it has no samples.")
         return self._held[:count]
@@ -73,7 +80,8 @@ class Audio:
             if isinstance(source, str) and re.match(r"[a-zA-Z][\w+.-]+://", source):
                 raise InputError(f"The audio {source[:60]!r} is a URL, and none is fetched. Pass a path or the bytes.")
             if isinstance(source, str | os.PathLike):
-                self._name = str(path := arguments.path("audio", source))
+                path = arguments.path("audio", source)
+                self._name = str(path)
                 try:
                     source = stack.enter_context(path.open("rb"))
                 except (OSError, ValueError) as error:
@@ -107,10 +115,13 @@ class Audio:
     def _resampled(self, blocks: Iterable[Block]) -> Iterator[Samples]:
         for rate, run in itertools.groupby(blocks, lambda block: block[1]):  # joined streams may differ in rate
             mono = (self._mono(block) for block, _ in run)
-            yield from mono if rate == RATE else _resample(mono, round(rate))
+            if rate == RATE:
+                yield from mono
+            else:
+                yield from _resample(mono, round(rate))
 
     def _mono(self, block: NDArray[Any]) -> Samples:
-        """The mean of the channels, each turned over first if it is in opposite phase to those before it."""
+        """The mean of the channels, each inverted first if it is in opposite phase to those before it."""
         mono = self._floats(block[:, 0])
         for index in range(1, block.shape[1]):
             channel = self._floats(block[:, index])
@@ -124,7 +135,8 @@ class Audio:
             floats: Samples = channel.astype(np.float32)
         if channel.dtype.kind in "iu":
             floats /= 2.0 ** (8 * channel.dtype.itemsize - 1)
-            floats -= channel.dtype.kind == "u"
+        if channel.dtype.kind == "u":
+            floats -= 1
         peak = np.abs(floats).max()
         if not np.isfinite(peak):
             raise InputError(f"{self._name} holds NaN or infinite samples. Repair them, as with numpy.nan_to_num.")
@@ -139,7 +151,7 @@ class Audio:
 def _are_opposite(first: Samples, second: Samples) -> bool:
     first = first - first.mean()
     second = second - second.mean()
-    return bool((first * second).mean() < _OPPOSITE * first.std() * second.std())
+    return bool((first * second).mean() < _OPPOSITE_CORRELATION * first.std() * second.std())
 
 
 def _resample(blocks: Iterable[Samples], rate: int) -> Iterator[Samples]:
@@ -161,6 +173,7 @@ def _checked_rate(name: str, value: Any) -> float:
 
 
 def _frames_by_channels(source: Any) -> NDArray[Any]:
+    """The caller's array, checked, as `[frames, channels]`."""
     try:
         array = np.asarray(source)
     except (ValueError, TypeError, RuntimeError):  # ragged, or on a GPU
@@ -170,7 +183,8 @@ def _frames_by_channels(source: Any) -> NDArray[Any]:
         raise InputError(f"Audio must be a path, bytes, a binary file or an array of samples, not {kind}.")
     if not array.size:
         raise InputError("The audio is empty: it has no samples.")
-    shape, array = list(array.shape), np.atleast_2d(array.squeeze())
+    shape = list(array.shape)
+    array = np.atleast_2d(array.squeeze())
     if array.ndim > 2 or min(array.shape) > MAX_CHANNELS:
         raise InputError(
             f"Audio of shape {shape} is not one recording. Pass [samples], [samples, channels] or [channels, samples], "

@@ -20,7 +20,7 @@ from genloop.speech.damage import DamageCheck, DamageError, length_of
 
 BLOCK_FRAMES = 1 << 16
 MAX_GAP_SECONDS = 3600
-_LEAST_GAP_SECONDS = 0.5  # timestamps jitter by less
+_MIN_GAP_SECONDS = 0.5  # timestamps jitter by less
 # FFmpeg's demuxers for recordings. Its others include playlists and scripts, which name further files and URLs.
 _DEMUXERS = "wav,w64,aiff,au,caf,nistsphere,flac,mp3,aac,ac3,amr,ogg,mov,matroska,asf,avi,flv,mpeg,mpegts"
 _REMEDY = "Fetch it again, or convert it with `ffmpeg -i FILE audio.wav`."
@@ -28,7 +28,7 @@ _REMEDY = "Fetch it again, or convert it with `ffmpeg -i FILE audio.wav`."
 Block = tuple[NDArray[Any], int]  # [frames, channels], and their rate
 
 
-class _View:
+class _FileView:
     """A file from `start` on, for FFmpeg's callbacks. It has no name, so the content alone tells the format.
 
     A callback cannot raise, so a failure is kept for later.
@@ -45,7 +45,8 @@ class _View:
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self.size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}
+        position = origins[whence] + offset
         if not 0 <= position < 2**43:  # some file systems refuse to seek as far as a damaged header may point
             return -1
         self._position = position
@@ -75,7 +76,8 @@ class AudioFile:
         self.seconds = 0.0
 
     def blocks(self) -> Generator[Block]:
-        # On another thread, since a Ctrl-C inside one of PyAV's callbacks would pass for the end of the file.
+        # Decoding runs on another thread, since a Ctrl-C inside one of PyAV's callbacks would pass for
+        # the end of the file.
         with contextlib.closing(self._blocks()) as blocks, ThreadPoolExecutor(1) as worker:
             while block := worker.submit(next, blocks, None).result():
                 yield block
@@ -83,7 +85,7 @@ class AudioFile:
     def _blocks(self) -> Generator[Block]:
         try:
             with self._seekable() as file, contextlib.closing(self._pieces(file)) as pieces:
-                yield from _gathered(pieces)
+                yield from _joined(pieces)
         except av.error.PatchWelcomeError as error:
             raise InputError(
                 f"{self._name} joins recordings that differ in rate or channels, or is damaged. Pass them one by one."
@@ -109,6 +111,7 @@ class AudioFile:
             yield copy
 
     def _pieces(self, file: IO[bytes]) -> Generator[Block]:
+        """The samples in the small frames that the codec gives."""
         start = file.tell()
         head = file.read(1)
         if not isinstance(head, bytes):
@@ -116,20 +119,20 @@ class AudioFile:
         if not head:
             raise InputError(f"{self._name} is empty. Pass a file that holds audio.")
         file.seek(0, os.SEEK_END)
-        view = _View(file, start, file.tell() - start)
+        view = _FileView(file, start, file.tell() - start)
         try:
             with self._open(view) as container:
                 stream = self._audio_stream(container)
                 self.seconds = length_of(container, stream.index)
-                check = DamageCheck(container, stream, view.size, lambda size: _View(file, start, size).open())
-                yield from _timed(check.frames(), (container.start_time or 0) / av.time_base)
+                check = DamageCheck(container, stream, view.size, lambda size: _FileView(file, start, size).open())
+                yield from _with_gaps_filled(check.frames(), (container.start_time or 0) / av.time_base)
                 file.seek(max(start + view.size - check.TAIL_BYTES, start))
                 check.finish(file.read(check.TAIL_BYTES))
         finally:
             if view.failure:
                 raise view.failure
 
-    def _open(self, view: _View) -> InputContainer:
+    def _open(self, view: _FileView) -> InputContainer:
         try:
             return view.open()
         except av.FFmpegError as error:
@@ -148,25 +151,26 @@ class AudioFile:
         return max(streams, key=lambda stream: av.stream.Disposition.default in stream.disposition)
 
 
-def _timed(frames: Iterable[av.AudioFrame], origin: float) -> Iterator[Block]:
-    """Where timestamps leave a gap there is silence, so that a transcript's times are those of a player."""
+def _with_gaps_filled(frames: Iterable[av.AudioFrame], origin: float) -> Iterator[Block]:
+    """Fills gaps in the timestamps with silence, so that a transcript's times are those that a player shows."""
     now = origin
     for frame in frames:
         gap = 0.0 if frame.time is None else frame.time - now
         if gap > MAX_GAP_SECONDS:
             raise DamageError(f"its time jumps by {gap:,.0f} seconds, past the limit of {MAX_GAP_SECONDS:,}")
-        if gap > _LEAST_GAP_SECONDS:
+        if gap > _MIN_GAP_SECONDS:
             missing = round(gap * frame.sample_rate)
             for start in range(0, missing, BLOCK_FRAMES):
                 yield np.zeros((min(missing - start, BLOCK_FRAMES), 1), np.float32), frame.sample_rate
             now += gap
         now += frame.samples / frame.sample_rate
         array = frame.to_ndarray()
-        yield array.T if frame.format.is_planar else array.reshape(frame.samples, -1), frame.sample_rate
+        samples = array.T if frame.format.is_planar else array.reshape(frame.samples, -1)
+        yield samples, frame.sample_rate
 
 
-def _gathered(pieces: Iterable[Block]) -> Iterator[Block]:
-    """Joins neighbours of one kind into blocks of at least BLOCK_FRAMES."""
+def _joined(pieces: Iterable[Block]) -> Iterator[Block]:
+    """Joins neighbours with the same rate, channels and type into blocks of at least BLOCK_FRAMES."""
     for (rate, _, _), run in itertools.groupby(pieces, lambda piece: (piece[1], piece[0].shape[1], piece[0].dtype)):
         held = []
         frames = 0

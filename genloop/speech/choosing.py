@@ -1,4 +1,4 @@
-"""Puts processors before any sampler."""
+"""Runs logits processors before any sampler, for the decoding loops of Whisper and Parakeet."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ from genloop.arrays import Logits, Tokens
 from genloop.sampling.sampler import Chooser, Processor, process
 
 
-def processed(processors: Iterable[Processor], sampler: Chooser) -> Chooser:
+def with_processors(processors: Iterable[Processor], sampler: Chooser) -> Chooser:
     chain = tuple(processors)
 
     def choose(tokens: Tokens, logits: Logits) -> Any:

@@ -7,11 +7,12 @@ import av
 from av.audio.stream import AudioStream
 from av.container import InputContainer
 
-_WITHOUT_LENGTH = ("ogg", "aac", "ac3", "amr", "mpeg", "mpegts")
+_WITHOUT_LENGTH = ("ogg", "aac", "ac3", "amr", "mpeg", "mpegts")  # formats whose header states no length
 _SLACK_SECONDS = 0.1  # encoders differ by a frame in what they count
 _CONTAINER_SLACK_SECONDS = 1.0  # a length for all streams together may come from the recorder's clock
 _HEADER_BYTES = 512  # the most that lies between two packets of an intact Matroska or Ogg stream
 _PADDING_BYTES = 4096
+_OGG_HEADER_BYTES = 27
 _TAGS = (b"ID3", b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 
 
@@ -20,7 +21,10 @@ class DamageError(Exception):
 
 
 class DamageCheck:
-    """`reopen` opens the same bytes as a file that claims another size."""
+    """Decodes a stream, and raises `DamageError` if any of it is missing.
+
+    `reopen(size)` opens the same bytes again, and tells FFmpeg that the file has that size.
+    """
 
     TAIL_BYTES = 1 << 16  # holds an Ogg page
 
@@ -35,11 +39,11 @@ class DamageCheck:
         self._reached = 0.0  # the time at which the packets so far end
         self._packets_end = 0
         self._bytes_were_skipped = False
-        if self._format == "wav":  # its size tells at once
+        if self._format == "wav":  # its size shows a truncation before anything is decoded
             self._require_length(length_of(container, stream.index))
 
     def frames(self) -> Iterator[av.AudioFrame]:
-        """A jump in time is damage where bytes were skipped too. Without that, the recorder sent nothing a while."""
+        """A jump in time is damage if the demuxer skipped bytes too. Otherwise the recorder only paused."""
         end = None
         for frame in self._decoded():
             yield frame
@@ -51,7 +55,7 @@ class DamageCheck:
             end = frame.time + frame.samples / frame.sample_rate
 
     def finish(self, tail: bytes) -> None:
-        """`tail` is the end of the file."""
+        """The checks after the last frame. `tail` is the file's last TAIL_BYTES."""
         self._require_length(self._reached)
         if self._format == "ogg" and not _ends_with_ogg_page(tail):
             raise DamageError("it is truncated")
@@ -78,7 +82,8 @@ class DamageCheck:
             try:
                 frames = decoder.decode(packet)
             except av.FFmpegError:
-                undecoded += 0 if bytes(packet).startswith(_TAGS) else packet.size
+                if not bytes(packet).startswith(_TAGS):
+                    undecoded += packet.size
                 if self._format not in ("mp3", "wav") or undecoded > _PADDING_BYTES:
                     raise
                 continue
@@ -88,7 +93,7 @@ class DamageCheck:
         yield from decoder.decode(None)
 
     def _packets(self) -> Iterator["av.Packet[Any]"]:
-        """Those of the audio stream."""
+        """The audio stream's packets. Those of all streams count toward how far the file reaches."""
         for packet in self._container.demux():
             if not packet.size:
                 continue
@@ -108,15 +113,16 @@ class DamageCheck:
     def _stated_seconds(self, reopen: Callable[[int], InputContainer]) -> float:
         """The length in the header, or 0.
 
-        FFmpeg puts a guess from the file's size in its place. A size of one byte leaves it no guess, and it believes
-        the header of a WAV or AVI if the size has room for that.
+        FFmpeg may report a guess from the file's size instead, so the file is opened again with a false size. Told one
+        byte, FFmpeg cannot guess. It believes a WAV's or AVI's header only if the size has room, so those get 1 TiB.
         """
         if self._format in _WITHOUT_LENGTH:
             return 0.0
         if self._format == "mov":
             return length_of(self._container, self._stream.index)
+        false_size = 2**40 if self._format in ("wav", "w64", "avi") else 1
         try:
-            with reopen(2**40 if self._format in ("wav", "w64", "avi") else 1) as header:
+            with reopen(false_size) as header:
                 seconds = length_of(header, self._stream.index)
         except (av.FFmpegError, IndexError):
             return 0.0
@@ -127,7 +133,7 @@ class DamageCheck:
 
 
 def length_of(container: InputContainer, index: int) -> float:
-    """In seconds: that of one stream, or else of all, or else 0."""
+    """The seconds of stream `index`, or else of the whole container, or else 0."""
     stream = container.streams[index]
     if stream.duration is not None and stream.time_base:
         return float(stream.duration * stream.time_base)
@@ -138,7 +144,10 @@ def _ends_with_ogg_page(tail: bytes) -> bool:
     """Ogg states no length. A tag may follow a page that is marked as the last."""
     _, magic, rest = tail.rpartition(b"OggS\0")
     page = magic + rest
-    if not magic or len(page) < 27:
+    if not magic or len(page) < _OGG_HEADER_BYTES:
         return False
-    size = 27 + page[26] + sum(page[27 : 27 + page[26]])
-    return size == len(page) or (size < len(page) and bool(page[5] & 4))
+    segment_count = page[_OGG_HEADER_BYTES - 1]
+    segment_sizes = page[_OGG_HEADER_BYTES : _OGG_HEADER_BYTES + segment_count]
+    size = _OGG_HEADER_BYTES + segment_count + sum(segment_sizes)
+    is_marked_last = bool(page[5] & 4)
+    return size == len(page) or (size < len(page) and is_marked_last)

@@ -47,17 +47,20 @@ class Transcript:
     def format(self, kind: str = "text") -> str:
         """The content of a "text", "srt", "vtt" or "json" file."""
         if arguments.choice("The format", kind, FORMATS) == "text":
-            return self.text and self.text + "\n"
+            return self.text + "\n" if self.text else ""
         if kind == "json":
             segments = list(map(dataclasses.asdict, self.segments))
             content = {"text": self.text, "language": self.language, "duration": self.duration, "segments": segments}
             return json.dumps(content | {"skipped": self.skipped}, ensure_ascii=False) + "\n"
-        mark, escape = (",", _srt_text) if kind == "srt" else (".", _vtt_text)
-        cues = [
-            f"{_clock(segment.start, mark)} --> {_clock(max(segment.end, segment.start + 0.001), mark)}\n{text}\n\n"
-            for segment in self.segments
-            if (text := escape(" ".join(without_controls(segment.text).split())))  # an empty line would end the cue
-        ]
+        decimal_mark = "," if kind == "srt" else "."
+        escape = _srt_text if kind == "srt" else _vtt_text
+        cues = []
+        for segment in self.segments:
+            line = " ".join(without_controls(segment.text).split())  # one line, since an empty one would end the cue
+            if line:
+                start = _clock(segment.start, decimal_mark)
+                end = _clock(max(segment.end, segment.start + 0.001), decimal_mark)
+                cues.append(f"{start} --> {end}\n{escape(line)}\n\n")
         if kind == "vtt":
             return "WEBVTT\n\n" + "".join(cues)
         return "".join(f"{number}\n{cue}" for number, cue in enumerate(cues, 1))
@@ -91,9 +94,9 @@ def checked_progress(progress: OnProgress | None) -> OnProgress:
     return progress or (lambda done, total: None)
 
 
-def _clock(seconds: float, mark: str) -> str:
+def _clock(seconds: float, decimal_mark: str) -> str:
     whole, milliseconds = divmod(round(seconds * 1000), 1000)
-    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{mark}{milliseconds:03}"
+    return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{milliseconds:03}"
 
 
 def _vtt_text(text: str) -> str:

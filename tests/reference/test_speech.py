@@ -11,7 +11,7 @@ import genloop
 from genloop.executor.conditioning import array_digest
 from genloop.model import parts_of
 from genloop.speech.features import ParakeetFeatures, whisper_features
-from genloop.speech.whisper.vocabulary import Vocabulary
+from genloop.speech.whisper.tokens import WhisperTokens
 from scripts import exports
 from scripts.environments import reference
 from tests.support.speech import read_clips, word_errors
@@ -70,14 +70,16 @@ def test_the_front_ends(clips, mels):
 @pytest.mark.parametrize("source", FOLDERS)
 def test_whisper_gives_the_tokens_of_transformers(clips, source):
     model, results = genloop.load(FOLDERS[source](), device="cpu", precision="fp32"), made("whisper", clips, WHISPER)[1]
-    vocabulary = Vocabulary(parts_of(model).manifest, model.tokenizer)
+    vocabulary = WhisperTokens(parts_of(model).manifest, model.tokenizer)
     for name, cases in CASES.items():
         for case, options in cases.items() if source == "converter" else PLAIN.items():
             result, want = model.transcribe(clips[name][0], fallback=(), **options), results[f"{name}-{case}"]
             assert list(result.tokens) == [token for token in want if token < vocabulary.end], (name, case)
             assert result.language == options.get("language", "en")
             times = [
-                round((token - vocabulary.first_time) * 0.02, 2) for token in want if token >= vocabulary.first_time
+                round((token - vocabulary.timestamp_begin) * 0.02, 2)
+                for token in want
+                if token >= vocabulary.timestamp_begin
             ]
             assert not times or [time for each in result.segments for time in (each.start, each.end)] == times
 
@@ -86,7 +88,7 @@ def test_whisper_gives_the_tokens_of_transformers(clips, source):
 def test_suppressed_tokens_are_derived_where_no_config_lists_them(source):
     model = genloop.load(folder := FOLDERS[source](), device="cpu")
     assert not (folder / "generation_config.json").exists()
-    vocabulary = Vocabulary(parts_of(model).manifest, model.tokenizer)
+    vocabulary = WhisperTokens(parts_of(model).manifest, model.tokenizer)
     stated = json.loads((FOLDERS["optimum"]() / "generation_config.json").read_text())
     assert vocabulary.suppressed == stated["suppress_tokens"]
     assert vocabulary.suppressed_first == stated["begin_suppress_tokens"]

@@ -6,7 +6,7 @@ import pytest
 
 import genloop
 from genloop import InputError, ModelError, NumericsError
-from genloop.speech.parakeet import encoding
+from genloop.speech.parakeet.encoder import FrameEncoder
 from tests.support.helpers import python
 from tests.support.hub import LocalHub
 from tests.support.parakeet import BLANK, PIECES, melody, plain_steps, random_weights, tuned_weights, write_parakeet
@@ -93,13 +93,13 @@ def test_chunks_lose_and_double_nothing(tuned, seconds):
 
 
 def test_chunks_that_disagree_about_times_are_joined_at_a_token(tuned, monkeypatch):
-    def drifting(self, samples, encode=encoding.Encoder.encode):
+    def drifting(self, samples, encode=FrameEncoder.encode):
         """As the real model does: late by some frames at a chunk's start, and early at its end."""
         frames = encode(self, samples)
         places = np.arange(len(frames))
         return frames[np.clip(places - np.round(3 - 6 * places / len(frames)).astype(int), 0, len(frames) - 1)]
 
-    monkeypatch.setattr(encoding.Encoder, "encode", drifting)
+    monkeypatch.setattr(FrameEncoder, "encode", drifting)
     for seconds in (6, 7, 8, 13):
         result = tuned.transcribe(np.pad(melody(TUNE), 8000), 16000, chunk_seconds=seconds)
         assert list(result.tokens) == TUNE

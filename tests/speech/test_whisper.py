@@ -9,7 +9,7 @@ import pytest
 import genloop
 from genloop import ContextLengthError, InputError, ModelError
 from genloop.speech.features import whisper_features
-from genloop.speech.whisper import attempts, listener
+from genloop.speech.whisper import decoding
 from tests.support.architectures import write_architecture
 from tests.support.helpers import copy_of, edit_json
 from tests.support.parakeet import melody
@@ -67,7 +67,7 @@ class Script:
 @pytest.fixture
 def trusting(monkeypatch):
     """Random weights find any script unlikely."""
-    monkeypatch.setattr(attempts, "UNSURE", -1e9)
+    monkeypatch.setattr(decoding, "LOGPROB_THRESHOLD", -1e9)
 
 
 def cues(transcript):
@@ -260,7 +260,7 @@ def test_a_window_without_words_is_listed_as_skipped(whisper, trusting):
 
 
 def test_fallback_is_seeded_and_shares_the_encoding(whisper, encodings, monkeypatch):
-    monkeypatch.setattr(listener, "is_unsure", lambda result: False)
+    monkeypatch.setattr(decoding, "is_unsure", lambda result: False)
     calls = itertools.count()
 
     def looping(tokens, logits):

@@ -1,7 +1,7 @@
-"""Audio of any length as runs of encoder frames, to be walked one after another.
+"""Encodes audio of any length in overlapping chunks, and picks the frames of each that are to be decoded.
 
-Chunks overlap. A model hears a token some frames late near a chunk's start, and early near its end, so no one frame is
-a safe place to change from one chunk to the next. The change is made just before a token that both chunks hear:
+A model emits a token some frames late near a chunk's start, and early near its end, so no fixed frame is a safe place
+to change from one chunk to the next. The seam (:) is put just before a token that both chunks emit:
 
     chunk 1   ... take  away  your : f re ed om  to |
     chunk 2                  |   your : f re ed om  to  sh are ...
@@ -12,66 +12,103 @@ from collections.abc import Callable, Iterator
 
 from genloop.speech.audio import RATE, Audio
 from genloop.speech.loudness import is_silent
-from genloop.speech.parakeet.encoding import Encoder, Frames
-from genloop.speech.parakeet.walks import Heard
+from genloop.speech.parakeet.decoding import Hypothesis
+from genloop.speech.parakeet.encoder import FrameEncoder, Frames
 from genloop.speech.transcript import SkippedSpans
 
-_LEAST_OVERLAP = 2.4  # seconds
-_MOST_DRIFT = 0.8  # seconds, between the times that two chunks give one token
-_NEIGHBOURS = 3  # on each side of a token, that are compared
+_MIN_OVERLAP_SECONDS = 2.4
+_MAX_DRIFT_SECONDS = 0.8  # between the times that two chunks give one token
+_NEIGHBOURS = 3  # how many tokens on each side of a seam are compared
 
 
-def runs(
-    audio: Audio, encoder: Encoder, chunk_seconds: float, scout: Callable[[Frames], Heard], skipped: SkippedSpans
+def encode_in_chunks(
+    audio: Audio,
+    encoder: FrameEncoder,
+    chunk_seconds: float,
+    decode_alone: Callable[[Frames], Hypothesis],
+    skipped: SkippedSpans,
 ) -> Iterator[tuple[int, Frames]]:
-    """Each run with the index of its first frame. `scout` decodes some frames by themselves. Silence is not encoded."""
-    step = encoder.settings.frame_samples
-    length = max(round(chunk_seconds * RATE / step), 2)
-    stride = length - min(max(length // 5, round(_LEAST_OVERLAP * RATE / step)), length // 2)
-    held = None  # the last chunk's frames from `first` on
-    for first in itertools.count(0, stride):
-        samples = audio.read(first * step, length * step + 1)
-        is_last, samples, resume = len(samples) <= length * step, samples[: length * step], 0
-        is_heard = len(samples) >= 2 * encoder.settings.features.hop and not is_silent(samples)
-        frames = encoder.encode(samples) if is_heard else None
-        if frames is None:
-            skipped.add(first * step / RATE, (first * step + len(samples)) / RATE)
-        if held is not None:
-            leave = len(held)
+    """Yields runs of frames in order, each after the index of its first frame in the whole recording.
+
+    A silent chunk is not encoded, and is added to `skipped`.
+    """
+    frame_samples = encoder.settings.frame_samples
+    chunk_frames = max(round(chunk_seconds * RATE / frame_samples), 2)
+    chunk_samples = chunk_frames * frame_samples
+    min_overlap = round(_MIN_OVERLAP_SECONDS * RATE / frame_samples)
+    overlap = min(max(chunk_frames // 5, min_overlap), chunk_frames // 2)
+    stride = chunk_frames - overlap
+    max_drift = _MAX_DRIFT_SECONDS * RATE / frame_samples
+
+    tail = None  # the previous chunk's frames that overlap this chunk
+    for first_frame in itertools.count(0, stride):
+        start = first_frame * frame_samples
+        samples = audio.read(start, chunk_samples + 1)  # one more sample tells whether the audio goes on
+        is_last = len(samples) <= chunk_samples
+        samples = samples[:chunk_samples]
+        if len(samples) >= 2 * encoder.settings.features.hop and not is_silent(samples):
+            frames = encoder.encode(samples)
+        else:
+            frames = None
+            skipped.add(start / RATE, (start + len(samples)) / RATE)
+
+        resume = 0
+        if tail is not None:
+            leave = len(tail)
             if frames is not None:
-                leave, resume = _seam(scout(held), scout(frames[:leave]), leave, _MOST_DRIFT * RATE / step)
-            yield first, held[:leave]
+                earlier = decode_alone(tail)
+                later = decode_alone(frames[: len(tail)])
+                leave, resume = _seam(earlier, later, len(tail), max_drift)
+            yield first_frame, tail[:leave]
         if frames is not None:
-            yield first + resume, frames[resume : None if is_last else stride]
+            end = len(frames) if is_last else stride
+            yield first_frame + resume, frames[resume:end]
         if is_last:
             return
-        held = None if frames is None else frames[stride:]
+        tail = None if frames is None else frames[stride:]
 
 
-def _seam(earlier: Heard, later: Heard, count: int, drift: float) -> tuple[int, int]:
-    """The frames, of the `count` in the overlap, at which to leave the earlier chunk and to take up the later one."""
-    ours, theirs = earlier.tokens, later.tokens
+def _seam(earlier: Hypothesis, later: Hypothesis, overlap: int, max_drift: float) -> tuple[int, int]:
+    """The frames at which to leave the earlier chunk and to resume in the later one, counted from the overlap's start.
+
+    `earlier` and `later` are what each chunk alone makes of the `overlap` frames.
+    """
+    earlier_tokens = earlier.tokens
+    later_tokens = later.tokens
 
     def merit(pair: tuple[int, int]) -> tuple[int, float]:
+        """First the neighbouring tokens should agree. Then the times should, and lie near the overlap's middle."""
         a, b = pair
-        around = range(-min(a, b, _NEIGHBOURS), min(len(ours) - a, len(theirs) - b, _NEIGHBOURS))
-        agreement = sum(1 if ours[a + shift] == theirs[b + shift] else -1 for shift in around)
-        return agreement, -abs(earlier.starts[a] - later.starts[b]) - abs(earlier.starts[a] - count / 2) / 8
+        before = min(a, b, _NEIGHBOURS)
+        after = min(len(earlier_tokens) - a, len(later_tokens) - b, _NEIGHBOURS)
+        matches = [earlier_tokens[a + shift] == later_tokens[b + shift] for shift in range(-before, after)]
+        drift = abs(earlier.starts[a] - later.starts[b])
+        off_centre = abs(earlier.starts[a] - overlap / 2)
+        return matches.count(True) - matches.count(False), -drift - off_centre / 8
 
+    # The indices, in each hypothesis, of a token that both have at about the same time.
     pairs = [
         (a, b)
-        for a, b in itertools.product(_first_at_frame(earlier), _first_at_frame(later))
-        if ours[a] == theirs[b] and abs(earlier.starts[a] - later.starts[b]) <= drift
+        for a, b in itertools.product(_first_at_each_frame(earlier), _first_at_each_frame(later))
+        if earlier_tokens[a] == later_tokens[b] and abs(earlier.starts[a] - later.starts[b]) <= max_drift
     ]
-    if not pairs:  # the middle of the longest stretch in which neither hears anything
-        marks = sorted([0, *earlier.starts, *later.starts, count])
-        middle = sum(max(itertools.pairwise(marks), key=lambda gap: gap[1] - gap[0])) // 2
+    if not pairs:  # use the middle of the longest stretch in which neither chunk emits anything
+        bounds = sorted([0, *earlier.starts, *later.starts, overlap])
+        gap_start, gap_end = max(itertools.pairwise(bounds), key=lambda gap: gap[1] - gap[0])
+        middle = (gap_start + gap_end) // 2
         return middle, middle
     a, b = max(pairs, key=merit)
-    gap = min(heard.starts[at] - (heard.ends[at - 1] if at else 0) for heard, at in ((earlier, a), (later, b)))
-    return earlier.starts[a] - max(gap, 0) // 2, later.starts[b] - max(gap, 0) // 2
+    pause = min(_pause_before(earlier, a), _pause_before(later, b))
+    return earlier.starts[a] - pause // 2, later.starts[b] - pause // 2
 
 
-def _first_at_frame(heard: Heard) -> list[int]:
-    """A transducer may say several tokens at one frame, and no seam can lie between those."""
-    return [at for at, start in enumerate(heard.starts) if not at or heard.starts[at - 1] < start]
+def _pause_before(hypothesis: Hypothesis, index: int) -> int:
+    """How many frames lie between a token and the one before it."""
+    previous_end = hypothesis.ends[index - 1] if index else 0
+    return max(hypothesis.starts[index] - previous_end, 0)
+
+
+def _first_at_each_frame(hypothesis: Hypothesis) -> list[int]:
+    """Indices of tokens. A transducer may emit several at one frame, and no seam can lie between those."""
+    starts = hypothesis.starts
+    return [index for index, start in enumerate(starts) if index == 0 or starts[index - 1] < start]

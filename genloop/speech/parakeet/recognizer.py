@@ -1,7 +1,8 @@
-"""A model that walks audio frames, by CTC or with a transducer. It has no sequences."""
+"""A loaded CTC or transducer model: opens its stages, transcribes, and groups the timed tokens into segments."""
 
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 
 from genloop import arguments
 from genloop.core.self_check import checked_stage
@@ -15,14 +16,16 @@ from genloop.runtime.device import Device
 from genloop.runtime.library import choose_library
 from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
 from genloop.speech.audio import RATE, Audio, AudioSource
-from genloop.speech.choosing import processed
-from genloop.speech.parakeet.chunks import runs
-from genloop.speech.parakeet.encoding import Encoder, probe
-from genloop.speech.parakeet.loops import Loop
+from genloop.speech.choosing import with_processors
+from genloop.speech.parakeet.chunks import encode_in_chunks
+from genloop.speech.parakeet.decoding import FrameDecoder, Hypothesis
+from genloop.speech.parakeet.encoder import FrameEncoder, probe
 from genloop.speech.parakeet.pieces import Pieces
-from genloop.speech.parakeet.segments import segments
-from genloop.speech.parakeet.walks import Heard
-from genloop.speech.transcript import OnProgress, SkippedSpans, Transcript, checked_progress
+from genloop.speech.transcript import OnProgress, Segment, SkippedSpans, Transcript, checked_progress
+
+_PAUSE_SECONDS = 0.8  # a pause of this length ends a segment
+_LONGEST_SEGMENT_SECONDS = 8.0
+_SENTENCE_ENDS = (".", "?", "!", "\u3002", "\uff1f", "\uff01")
 
 
 class Recognizer:
@@ -32,16 +35,18 @@ class Recognizer:
         assert isinstance(manifest, FrameManifest)
         self.manifest = manifest
         open_on = functools.partial(open_stage, "encoder", manifest, settings=settings)
-        self._encoder = Encoder(manifest, checked_stage(open_on, device, functools.partial(probe, manifest)))
+        encoder_stage = checked_stage(open_on, device, functools.partial(probe, manifest))
+        self._encoder = FrameEncoder(manifest, encoder_stage)
         self.pieces = Pieces(manifest.pieces, self._encoder.settings.blank)
-        # Each step waits for the one before, and is too small to be worth a trip to a GPU.
-        steps = {role: open_stage(role, manifest, Device(), settings) for role in manifest.stages if role != "encoder"}
-        self.stages = {"encoder": self._encoder.stage, **steps}
+        # A transducer's steps run on the CPU: each waits for the one before, and is too small to gain from a GPU.
+        step_roles = [role for role in manifest.stages if role != "encoder"]
+        step_stages = {role: open_stage(role, manifest, Device(), settings) for role in step_roles}
+        self.stages = {"encoder": encoder_stage, **step_stages}
         is_native = any(stage.is_native for stage in self.stages.values())
         if settings.kernels == "native" and not is_native:
             raise ModelError(f"The native kernels cover no operator in {manifest.folder}. Use kernels='stock'.")
         self.library = choose_library(settings.kernels) if is_native else None
-        self.loop = Loop(manifest, self._encoder, steps, self.pieces)
+        self.loop = FrameDecoder(manifest, self._encoder, step_stages, self.pieces)
 
     @arguments.explains_options
     def transcribe(
@@ -61,16 +66,56 @@ class Recognizer:
         if language is not None or task != "transcribe":
             raise InputError("This model writes down what it hears, and takes no language or task. Leave them out.")
         chunk = arguments.number("chunk_seconds", chunk_seconds, "from 5 to 400", lambda value: 5 <= value <= 400)
-        report, sampler = checked_progress(progress), Options(sampler=sampler).sampler
-        chain = checked_processors(processors)
-        heard = Heard(processed(chain, sampler or greedy) if chain else sampler)
-        walk, frame_seconds, done = self.loop.start(heard), self._encoder.settings.frame_samples / RATE, 0.0
+        report = checked_progress(progress)
+        sampler = Options(sampler=sampler).sampler  # Options checks it
+        processors = checked_processors(processors)
+        if processors:
+            sampler = with_processors(processors, sampler or greedy)
+
+        hypothesis = Hypothesis(sampler)
+        loop = self.loop.start(hypothesis)
+        frame_seconds = self._encoder.settings.frame_samples / RATE
         skipped = SkippedSpans()
+        seconds_done = 0.0
         with Audio(audio, sample_rate) as stream:
-            for first, frames in runs(stream, self._encoder, chunk, self.loop.scout, skipped):
-                walk.walk(first, frames)
-                done = max(done, min((first + len(frames)) * frame_seconds, stream.seconds))
-                report(done, stream.seconds)
+            for first_frame, frames in encode_in_chunks(stream, self._encoder, chunk, self.loop.decode_alone, skipped):
+                loop.decode(first_frame, frames)
+                reached = min((first_frame + len(frames)) * frame_seconds, stream.seconds)
+                seconds_done = max(seconds_done, reached)
+                report(seconds_done, stream.seconds)
             report(stream.seconds, stream.seconds)
-        found = tuple(segments(heard, self.pieces, frame_seconds, stream.seconds))
-        return Transcript(self.pieces.decode(heard.tokens), found, None, stream.seconds, skipped=skipped.spans)
+        segments = tuple(_segments(hypothesis, self.pieces, frame_seconds, stream.seconds))
+        return Transcript(self.pieces.decode(hypothesis.tokens), segments, None, stream.seconds, skipped=skipped.spans)
+
+
+def _segments(hypothesis: Hypothesis, pieces: Pieces, frame_seconds: float, duration: float) -> Iterator[Segment]:
+    """Segments that suit subtitles. One ends with a sentence, at a pause, or when it is long, but never in a word."""
+    tokens = hypothesis.tokens
+    if not tokens:
+        return
+
+    def seconds(frame: int) -> float:
+        return min(round(frame * frame_seconds, 3), duration)
+
+    starts = [seconds(frame) for frame in hypothesis.starts]
+    ends = [seconds(frame) for frame in hypothesis.ends]
+    firsts = [0]  # the index of each segment's first token
+    for index in range(1, len(tokens)):
+        if pieces.starts_word(tokens[index]) and (
+            pieces.spellings[tokens[index - 1]].endswith(_SENTENCE_ENDS)
+            or starts[index] - ends[index - 1] >= _PAUSE_SECONDS
+            or starts[index] - starts[firsts[-1]] >= _LONGEST_SEGMENT_SECONDS
+        ):
+            firsts.append(index)
+    for first, stop in itertools.pairwise([*firsts, len(tokens)]):
+        end = ends[stop - 1]
+        if stop < len(tokens):  # segments do not overlap
+            end = min(end, starts[stop])
+        yield Segment(
+            start=starts[first],
+            end=end,
+            text=pieces.decode(tokens[first:stop]),
+            tokens=tuple(tokens[first:stop]),
+            logprobs=tuple(hypothesis.logprobs[first:stop]),
+            token_times=tuple(starts[first:stop]),
+        )

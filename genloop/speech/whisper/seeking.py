@@ -1,4 +1,4 @@
-"""Where a window starts and ends, and how much of its result stands.
+"""Where a window starts and ends, and how much of its result is accepted.
 
 A window ends at a pause, so that no word lies across a border. The next one starts earlier than that if the model left
 its last segment unfinished, or passed over speech, as it tends to when a phrase recurs.
@@ -10,16 +10,16 @@ from genloop.decoding.results import Generation
 from genloop.speech.audio import RATE, Samples
 from genloop.speech.loudness import Voicing, is_silent, leading_background, leading_silence, quietest
 
-TICK = RATE // 50  # between one timestamp and the next
-_LATEST_START = RATE  # the model cannot say that a window's speech starts later
-_LEAD_IN = RATE // 2
-_LEAST = RATE // 2  # by which a window moves on, and that is worth another window at the end
-_TOKEN_SECONDS = 0.28  # of voice that one token accounts for, in slow speech
-_MISSED_SECONDS = 1.5
+TIMESTAMP_SAMPLES = RATE // 50  # between one timestamp and the next
+_MAX_INITIAL_SAMPLES = RATE  # the first timestamp cannot be later, so longer leading silence has to be cut off
+_LEAD_IN_SAMPLES = RATE // 2  # of that silence, which are kept
+_MIN_ADVANCE_SAMPLES = RATE // 2  # a window moves on by at least this, and a shorter rest gets no window of its own
+_SECONDS_PER_TOKEN = 0.28  # of voice that one token accounts for, in slow speech
+_MAX_MISSED_SECONDS = 1.5  # of voice that no token accounts for. More means that the model passed over speech
 
 
 @dataclass(frozen=True)
-class Settled:
+class Accepted:
     """How many of a window's tokens are final, and how many of its samples they account for."""
 
     tokens: int
@@ -27,54 +27,69 @@ class Settled:
     missed_speech: bool = False
 
 
-def to_skip(samples: Samples, *, timed: bool) -> int:
-    """How many samples need not be heard. Whether a wholly steady window is only noise is left to the model."""
+def samples_to_skip(samples: Samples, *, timed: bool) -> int:
+    """How much leading silence or steady noise to pass over. The model judges a window that is steady throughout."""
     quiet = leading_silence(samples)
     if quiet == len(samples):
         return quiet
-    if timed and (steady := leading_background(samples)) < len(samples):
+    if not timed:
+        return 0
+    steady = leading_background(samples)
+    if steady < len(samples):
         quiet = max(quiet, steady)
-    return quiet - _LEAD_IN if timed and quiet > _LATEST_START else 0
+    return quiet - _LEAD_IN_SAMPLES if quiet > _MAX_INITIAL_SAMPLES else 0
 
 
 def up_to_pause(samples: Samples, size: int) -> Samples:
-    """All of them if they fit, and otherwise up to the best pause in the last quarter of what fits."""
-    least = size - size // 4
-    return samples if len(samples) <= size else samples[: least + quietest(samples[least:size])]
+    """All the samples if they fit in `size`, and otherwise those up to the best pause in its last quarter."""
+    if len(samples) <= size:
+        return samples
+    last_quarter = size - size // 4
+    return samples[: last_quarter + quietest(samples[last_quarter:size])]
 
 
-def settled(result: Generation, samples: Samples, zero: int, *, may_retry: bool) -> Settled:
-    """`zero` is the first timestamp's id. With `may_retry`, the answer can be that nothing stands."""
-    tokens = result.tokens[:-1] if result.finish_reason == "eos" else result.tokens
-    whole, nothing = Settled(len(result.tokens), len(samples)), Settled(0, 0, missed_speech=True)
-    if may_retry and result.finish_reason == "context" and max(tokens[1:], default=0) < zero:
-        return nothing  # some scripts take more tokens than the context holds
-    if not tokens or tokens[0] < zero:
+def accepted_part(result: Generation, samples: Samples, timestamp_begin: int, *, may_retry: bool) -> Accepted:
+    """With `may_retry`, the answer can be that nothing is accepted. The caller then tries a shorter window."""
+    has_ended = result.finish_reason == "eos"
+    tokens = result.tokens[:-1] if has_ended else result.tokens
+    whole = Accepted(len(result.tokens), len(samples))
+    nothing = Accepted(0, 0, missed_speech=True)
+    if may_retry and result.finish_reason == "context" and max(tokens[1:], default=0) < timestamp_begin:
+        return nothing  # the context was full before a segment ended, as happens in scripts that take many tokens
+    if not tokens or tokens[0] < timestamp_begin:  # decoded without timestamps
         return whole
+
     voicing = Voicing(samples)
-    done = Settled(0, 0)
-    trusted = done  # up to the last segment whose words account for all its voice. A later end may lie past lost words
+    finished = Accepted(0, 0)  # up to the end of the last finished segment
+    # Up to the last segment whose words account for all its voice. A later one's end may lie past words that were lost.
+    trusted = finished
     for index in range(1, len(tokens)):
-        if tokens[index] >= zero > tokens[index - 1]:
-            end = min(max((tokens[index] - zero) * TICK, _LEAST), len(samples))
-            missed = voicing.seconds(done.samples, end) - _TOKEN_SECONDS * (index - done.tokens)
-            if missed > _MISSED_SECONDS and (done.samples or may_retry):
-                return _resumed(done, trusted, missed_speech=True)
-            done = Settled(index + 1, end)
-            if missed <= 0:
-                trusted = done
-    if not done.samples and may_retry and result.finish_reason == "eos":  # it gave up inside its first segment
-        missed = voicing.seconds(0, len(samples)) - _TOKEN_SECONDS * len(tokens)
-        return nothing if missed > _MISSED_SECONDS else whole
-    if not done.samples or done.samples >= len(samples) - _LEAST or is_silent(samples[done.samples :]):
+        ends_segment = tokens[index] >= timestamp_begin > tokens[index - 1]
+        if not ends_segment:
+            continue
+        stated_end = (tokens[index] - timestamp_begin) * TIMESTAMP_SAMPLES
+        end = min(max(stated_end, _MIN_ADVANCE_SAMPLES), len(samples))
+        missed = voicing.seconds(finished.samples, end) - _SECONDS_PER_TOKEN * (index - finished.tokens)
+        if missed > _MAX_MISSED_SECONDS and (finished.samples or may_retry):
+            return _resume_after(finished, trusted, missed_speech=True)
+        finished = Accepted(index + 1, end)
+        if missed <= 0:
+            trusted = finished
+
+    if not finished.samples:
+        if may_retry and has_ended:  # the model gave up inside its first segment
+            missed = voicing.seconds(0, len(samples)) - _SECONDS_PER_TOKEN * len(tokens)
+            return nothing if missed > _MAX_MISSED_SECONDS else whole
         return whole
-    if done.tokens < len(tokens) or result.finish_reason != "eos":
-        return _resumed(done, trusted, missed_speech=False)
-    missed = voicing.seconds(done.samples, len(samples))
-    return _resumed(done, trusted, missed_speech=True) if missed > _MISSED_SECONDS else whole
+    if finished.samples >= len(samples) - _MIN_ADVANCE_SAMPLES or is_silent(samples[finished.samples :]):
+        return whole
+    if finished.tokens < len(tokens) or not has_ended:  # the last segment is unfinished
+        return _resume_after(finished, trusted, missed_speech=False)
+    missed = voicing.seconds(finished.samples, len(samples))
+    return _resume_after(finished, trusted, missed_speech=True) if missed > _MAX_MISSED_SECONDS else whole
 
 
-def _resumed(done: Settled, trusted: Settled, *, missed_speech: bool) -> Settled:
-    """For a window that the next one takes up in the middle."""
-    part = trusted if trusted.samples else done
-    return Settled(part.tokens, part.samples, missed_speech)
+def _resume_after(finished: Accepted, trusted: Accepted, *, missed_speech: bool) -> Accepted:
+    """What is accepted of a window if the next one starts inside it."""
+    part = trusted if trusted.samples else finished
+    return Accepted(part.tokens, part.samples, missed_speech)

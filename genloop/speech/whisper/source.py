@@ -1,4 +1,4 @@
-"""From audio to the encoder's input."""
+"""From audio to the input of Whisper's encoder: the log-mel features of one window."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,15 +10,16 @@ from genloop.speech.features import HOP, Features, whisper_features
 from genloop.storage.files import damaged, positive_setting
 
 _LARGE_V3_VOCABULARY = 51866  # the models that have it are those with 128 mels
-_MAX_MELS, _MAX_POSITIONS = 512, 32768
+_MAX_MELS = 512
+_MAX_POSITIONS = 32768
 
 
 @dataclass(frozen=True)
 class Window:
-    """What the encoder hears at once."""
+    """The size of the encoder's input, which is 30 s in the published models."""
 
     mels: int
-    frames: int
+    frames: int  # of the features. The encoder has one position for every two
 
     @classmethod
     def of(cls, manifest: Manifest) -> Self:
@@ -30,9 +31,8 @@ class Window:
         path = manifest.folder / "config.json"  # for errors
         config = manifest.media_configs["config.json"]
         extractor = manifest.media_configs["preprocessor_config.json"]
-        mels = positive_setting(
-            extractor, "feature_size", path, 80 if manifest.vocab_size < _LARGE_V3_VOCABULARY else 128
-        )
+        default_mels = 80 if manifest.vocab_size < _LARGE_V3_VOCABULARY else 128
+        mels = positive_setting(extractor, "feature_size", path, default_mels)
         positions = positive_setting(config, "max_source_positions", path, 1500)
         mels = positive_setting(config, "num_mel_bins", path, mels)
         if mels > _MAX_MELS or positions > _MAX_POSITIONS:
@@ -47,10 +47,12 @@ class Window:
         return self.frames * HOP
 
     def inputs(self, samples: Samples) -> dict[str, Features]:
+        """The features are `[1, mels, frames]`."""
         return {"input_features": whisper_features(samples, self.mels, self.frames)[None]}
 
 
 def source_inputs(manifest: Manifest, source: AudioSource, sample_rate: float | None) -> dict[str, Features]:
+    """The encoder's inputs for `model.sequence(source=audio)`."""
     window = Window.of(manifest)
     with Audio(source, sample_rate) as audio:
         samples = audio.read(0, window.samples + 1)
