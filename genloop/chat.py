@@ -186,8 +186,7 @@ class Chat:
             raise InputError("A message's content must be a str or a list of parts, not None.")
         if self._parts.vision:
             from genloop.vision.images import snapshot
-            from genloop.vision.messages import image_list
-            from genloop.vision.options import IMAGE_OPTIONS
+            from genloop.vision.messages import IMAGE_OPTIONS, image_list
 
             # Each is kept as it is now: a file or an array may change before the next turn.
             sizes = {name: options.pop(name) for name in IMAGE_OPTIONS if name in options}

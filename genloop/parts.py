@@ -58,7 +58,7 @@ class ModelParts:
         decoder_stages = [stage for stage in (self.decoder.first_pass, self.decoder.stage) if stage]
         self.stages = {stage.name: stage for stage in other_stages + decoder_stages}
 
-        encode_images = self.vision.split if self.vision else None
+        encode_images = self.vision.encode_images if self.vision else None
         self.context = Context(self.decoder, route, self.tokenizer, encode_images, settings.prefix_reuse)
         self.conditioner = Conditioner(self.context, encoder, functools.partial(_read_audio, manifest))
         self.identity = Identity(self.decoder, other_stages, route)

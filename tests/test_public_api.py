@@ -18,7 +18,7 @@ from genloop.decoding.options import Options
 from genloop.speech import whisper
 from genloop.speech.parakeet.recognizer import Recognizer
 from genloop.speech.whisper.decoding import GENERATE_OPTIONS
-from genloop.vision.options import IMAGE_OPTIONS
+from genloop.vision.messages import IMAGE_OPTIONS
 
 RECORD = Path(__file__).with_name("public_api.txt")
 CHANGELOG = Path(__file__).parent.parent / "CHANGELOG.md"

@@ -10,7 +10,7 @@ from typing import Any
 from genloop.batch.images import IMAGE_COLUMNS
 from genloop.batch.records import parse_json
 from genloop.errors import InputError
-from genloop.vision.options import IMAGE_OPTIONS
+from genloop.vision.messages import IMAGE_OPTIONS
 
 _INTEGERS = ("max_tokens", "min_tokens", "top_k", "seed", *IMAGE_OPTIONS)
 _NUMBERS = ("temperature", "top_p", "min_p", "repetition_penalty")

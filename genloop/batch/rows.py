@@ -16,7 +16,7 @@ from genloop.decoding.options import Options, named_options
 from genloop.engine import Engine, Request
 from genloop.errors import GenloopError, InputError
 from genloop.model import Model, parts_of
-from genloop.vision.options import IMAGE_OPTIONS, image_options
+from genloop.vision.messages import IMAGE_OPTIONS, image_options
 
 _WINDOW = 64  # rows held for each place in the batch, while an earlier row is still running
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from genloop.errors import InputError
 from genloop.model import Model
-from genloop.vision.options import IMAGE_OPTIONS, image_options
+from genloop.vision.messages import IMAGE_OPTIONS, image_options
 
 Part = dict[str, Any]
 

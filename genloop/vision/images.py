@@ -1,4 +1,4 @@
-"""Reads an image, however it was saved, as the upright RGB picture that a viewer shows."""
+"""Reads an image from a file or an array, however it was saved, as the upright RGB picture that a viewer shows."""
 
 import contextlib
 import hashlib
@@ -12,33 +12,34 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from genloop import arguments
 from genloop.errors import GenloopError, InputError
 from genloop.executor.conditioning import array_digest
-from genloop.vision.arrays import as_array, channels_last, eight_bits
 from genloop.vision.messages import is_url
 
 MAX_PIXELS = 120_000_000
 MAX_BYTES = 512 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # some of Pillow's others start programs
-_FILTERS = threading.Lock()  # warning filters belong to the whole process
+_WARNINGS_LOCK = threading.Lock()  # warning filters belong to the whole process
+_FLOAT_SLACK = 0.01  # by which float pixels may pass 0 or 1
 
 
 @dataclass(frozen=True)
 class Snapshot:
     """An image as it was when it was read. A file stays undecoded, so that one seen before costs only its digest."""
 
-    name: str
-    key: str = field(repr=False)
+    name: str  # for errors
+    key: str = field(repr=False)  # a digest of the content
     content: bytes | Image.Image = field(repr=False)
 
     def rgb(self) -> Image.Image:
         if not isinstance(self.content, bytes):
             return self.content
         with _decoding(self.name):
-            return _as_shown(self.name, _open(self.content))
+            return _upright_rgb(self.name, _open(self.content))
 
 
 def snapshot(source: Any, name: str = "The image") -> Snapshot:
@@ -47,7 +48,7 @@ def snapshot(source: Any, name: str = "The image") -> Snapshot:
         return source
     if isinstance(source, Image.Image):
         with _decoding(name):
-            return _of_pixels(name, _as_shown(name, source))
+            return _snapshot_of_pixels(name, _upright_rgb(name, source))
     if isinstance(source, str | os.PathLike):
         name, data = _read_path(source)
     elif isinstance(source, bytes | bytearray | memoryview):
@@ -55,7 +56,7 @@ def snapshot(source: Any, name: str = "The image") -> Snapshot:
     elif hasattr(source, "read"):
         data = _read_file(name, source)
     elif hasattr(source, "__array__"):
-        return _of_pixels(name, _over_white(_of_array(name, as_array(name, source))))
+        return _snapshot_of_pixels(name, _over_white(_from_array(name, as_array(name, source))))
     else:
         raise InputError(f"{name} must be a path, bytes, a file, a PIL image or an array, not {reprlib.repr(source)}.")
     if len(data) > MAX_BYTES:
@@ -65,7 +66,7 @@ def snapshot(source: Any, name: str = "The image") -> Snapshot:
     return Snapshot(name, hashlib.sha256(data).hexdigest(), data)
 
 
-def _of_pixels(name: str, image: Image.Image) -> Snapshot:
+def _snapshot_of_pixels(name: str, image: Image.Image) -> Snapshot:
     return Snapshot(name, array_digest({"rgb": np.asarray(image)}), image)
 
 
@@ -86,14 +87,17 @@ def _read_path(source: str | os.PathLike[str]) -> tuple[str, bytes]:
 
 
 def _read_file(name: str, file: Any) -> bytes:
-    """From the start where that is possible, as the file may just have been written or read."""
+    """Reads from the start if the file can seek, since the file may just have been written or read."""
     if isinstance(file, io.TextIOBase):
         raise InputError(f"{name} is a file in text mode. Open it with 'rb'.")
     try:
         with contextlib.suppress(AttributeError, OSError):
             file.seek(0)
         data = bytearray()
-        while len(data) <= MAX_BYTES and (chunk := file.read(1 << 20)):  # a pipe gives what it has
+        while len(data) <= MAX_BYTES:
+            chunk = file.read(1 << 20)  # a pipe may give less before its end
+            if not chunk:
+                break
             data += chunk
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{name} cannot be read: {str(error).rstrip('.')}. Pass an open binary file.") from error
@@ -130,62 +134,114 @@ def _decoding(name: str) -> Iterator[None]:
 def _open(data: bytes) -> Image.Image:
     """Reads only the header."""
     Image.init()
-    with _FILTERS, warnings.catch_warnings(action="ignore"):  # about Pillow's own pixel limit, and odd metadata
+    with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):  # about Pillow's own pixel limit, and odd metadata
         return Image.open(io.BytesIO(data), formats=[name for name in FORMATS if name in Image.OPEN])
 
 
-def _as_shown(name: str, image: Image.Image) -> Image.Image:
-    """Always a new image. Of an animation, it is the current frame."""
+def _upright_rgb(name: str, image: Image.Image) -> Image.Image:
+    """Always returns a new image. Of an animation, it takes the current frame."""
     _check_size(name, *image.size)
-    image.load()  # first, since this already turns a TIFF
+    image.load()  # before the orientation is read, since loading a TIFF applies it
     if image.mode.startswith(("I", "F")):
-        shown = _of_deep_grey(name, image)
+        shown = _grey_to_8_bits(name, image)
     elif image.mode == "CMYK":
-        shown = _of_inks(image)
+        shown = _apply_cmyk_profile(image)
     else:
         shown = image
     shown = _over_white(shown)
     # Only the orientation is handed on: Pillow writes the other tags back, and fails on some that cameras store.
+    # Broken EXIF data is ignored.
     shown.info = {}
-    with contextlib.suppress(Exception), _FILTERS, warnings.catch_warnings(action="ignore"):  # broken EXIF says nothing
+    with contextlib.suppress(Exception), _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):
         shown.getexif()[ExifTags.Base.Orientation] = image.getexif()[ExifTags.Base.Orientation]
     ImageOps.exif_transpose(shown, in_place=True)
     return shown
 
 
-def _of_deep_grey(name: str, image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips these at 255."""
-    stored = levels = np.asarray(image)
+def _grey_to_8_bits(name: str, image: Image.Image) -> Image.Image:
+    """For grey images of 12 to 32 bits, which Pillow's own conversion would clip at 255."""
+    stored = np.asarray(image)
+    levels = stored
     if getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (12,):
         levels = stored / np.float32(4095)
     elif image.mode == "I" and stored.min() >= 0 and stored.max() < 65536:  # how Pillow holds some 16-bit files
-        levels = stored.astype(np.uint16) if image.format in ("PPM", "PNG") or stored.max() > 255 else stored
-    grey = eight_bits(name, levels)
+        is_16_bit = image.format in ("PPM", "PNG") or stored.max() > 255
+        levels = stored.astype(np.uint16) if is_16_bit else stored
+    grey = _to_uint8(name, levels)
     if "transparency" in image.info:
         grey[stored == image.info["transparency"]] = 255
     return Image.fromarray(grey)
 
 
-def _of_inks(image: Image.Image) -> Image.Image:
-    """Through the file's colour profile, if it has a usable one: inks mean little without it."""
+def _apply_cmyk_profile(image: Image.Image) -> Image.Image:
+    """Converts to sRGB if the file has a usable colour profile. CMYK values mean little without one."""
     if profile := image.info.get("icc_profile"):
         with contextlib.suppress(Exception):
             from PIL import ImageCms
 
-            inks, screen = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-            return ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+            cmyk = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            srgb = ImageCms.createProfile("sRGB")
+            return ImageCms.profileToProfile(image, cmyk, srgb, outputMode="RGB") or image
     return image
 
 
-def _of_array(name: str, array: Any) -> Image.Image:
-    array = channels_last(name, array)
+def _from_array(name: str, array: Any) -> Image.Image:
+    array = _channels_last(name, array)
     _check_size(name, array.shape[1], array.shape[0])
-    pixels = np.ascontiguousarray(eight_bits(name, array))
+    pixels = np.ascontiguousarray(_to_uint8(name, array))
     return Image.fromarray(pixels[:, :, 0] if pixels.shape[2] == 1 else pixels)
 
 
 def _over_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image.convert("RGB")
-    layer = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), layer).convert("RGB")
+    if image.mode == "La":  # premultiplied alpha, which Pillow converts only to LA
+        image = image.convert("LA")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """Takes a NumPy array, nested lists, or a torch tensor of any type and device."""
+    try:
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            value = value.float() if value.is_floating_point() else value  # NumPy cannot take its bfloat16
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{name} must be one rectangular array: {error}") from error
+    if array.dtype.name == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must be an array of numbers, not of {array.dtype}.")
+    return array
+
+
+def _channels_last(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """A view as `[height, width, channels]`."""
+    if array.ndim == 2:
+        return array[:, :, None]
+    if array.ndim == 3 and 1 <= array.shape[2] <= 4:
+        return array
+    if array.ndim == 3 and 1 <= array.shape[0] <= 4:
+        return array.transpose(1, 2, 0)
+    raise InputError(
+        f"{name} has the shape {list(array.shape)}. An image is [height, width], or has 1 to 4 channels first or last."
+    )
+
+
+def _to_uint8(name: str, array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Full scale is 65535 for uint16, 1 for floats and bools, and 255 for other whole numbers."""
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind == "u" and array.dtype.itemsize == 2:
+        return ((array.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    low, high = float(array.min()), float(array.max())
+    if array.dtype.kind in "fb" and low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
+        array = np.rint(array.astype(np.float32).clip(0, 1) * 255)
+    elif not (low >= 0 and high <= 255) or (array.dtype.kind == "f" and (array != np.rint(array)).any()):
+        raise InputError(
+            f"{name} holds {array.dtype} values from {low:g} to {high:g}. "
+            "Pass uint8, uint16, or floats from 0 to 1, without normalizing them."
+        )
+    return array.astype(np.uint8)

@@ -10,8 +10,8 @@ from PIL import Image
 import genloop
 from genloop import InputError, ModelError, NumericsError
 from genloop.model import parts_of
+from genloop.vision.encoder import LruCache
 from genloop.vision.families.idefics3 import Idefics3
-from genloop.vision.recent import Recent
 from tests.support.helpers import assert_close, copy_of, edit_json
 from tests.support.vision import IMAGE, PHI_IMAGE, ROLES, TYPES, picture, write_pipeline
 
@@ -76,8 +76,8 @@ def test_pixels_as_lists_and_in_16_bits(tiled):
 
 
 def test_an_image_is_encoded_once_and_an_edited_one_anew(tiled, encoded, monkeypatch, tmp_path):
-    model, cuts, cut = tiled.model, [], Idefics3.cut
-    monkeypatch.setattr(Idefics3, "cut", lambda *args: cuts.append(args) or cut(*args))
+    model, cuts, cut = tiled.model, [], Idefics3.preprocess
+    monkeypatch.setattr(Idefics3, "preprocess", lambda *args: cuts.append(args) or cut(*args))
     Image.fromarray(picture(20)).save(path := tmp_path / "a.png")
     runs, first = encoded(model), model.prepare("Who?", images=[path])
     seq, want = model.sequence(first), tiled.plain.of(first)[-1]
@@ -92,7 +92,7 @@ def test_an_image_is_encoded_once_and_an_edited_one_anew(tiled, encoded, monkeyp
 
 
 def test_the_caches_are_bounded():
-    recent, made = Recent(10, len), []
+    recent, made = LruCache(10, len), []
     for key in ["aaaa", "bbbb", "aaaa", "cccc", "aaaa", "bbbb", "x" * 20, "x" * 20, "bbbb"]:
         assert recent.get(key, lambda key=key: made.append(key[0]) or key) == key
     assert "".join(made) == "abcbxb"

@@ -9,38 +9,42 @@ from PIL import Image
 
 from genloop.executor.conditioning import IMAGE_MASK
 from genloop.vision.encoder import PIXELS
-from genloop.vision.families.base import Family, Ids, Placed, Tiled
-from genloop.vision.options import ImageOptions
+from genloop.vision.families.base import Family, Ids, PlacedImage, TiledImage
+from genloop.vision.messages import ImageOptions
 
-_AROUND = "<fake_token_around_image>"
+_BOUNDARY_TOKEN = "<fake_token_around_image>"
 
 
 class Idefics(Family):
     cross_attends = True
 
-    def cut(self, image: Image.Image, options: ImageOptions) -> Tiled:
+    def preprocess(self, image: Image.Image, options: ImageOptions) -> TiledImage:
         side = self.settings.count("image_size") or self.settings.count("size.height", self.encoder.tile_side or 224)
         self.refuse_resolution(options, side, side)
-        return Tiled(self.normalized([image.resize((side, side), self.settings.resampling(Image.Resampling.BICUBIC))]))
+        resampling = self.settings.resampling(Image.Resampling.BICUBIC)
+        return TiledImage(self.normalized([image.resize((side, side), resampling)]))
 
     def stated_tile_tokens(self) -> int:
         return 1
 
-    def spelled(self, image: Tiled) -> str:
-        return f"{_AROUND}{self.token}{_AROUND}"
+    def placeholder(self, image: TiledImage) -> str:
+        return f"{_BOUNDARY_TOKEN}{self.token}{_BOUNDARY_TOKEN}"
 
-    def joined(self, texts: list[str], images: list[Tiled]) -> str:
+    def with_placeholders(self, texts: list[str], images: list[TiledImage]) -> str:
         """Neighbouring images share the token between them."""
-        return re.sub(f"({_AROUND})+", _AROUND, super().joined(texts, images))
+        return re.sub(f"({_BOUNDARY_TOKEN})+", _BOUNDARY_TOKEN, super().with_placeholders(texts, images))
 
-    def tensors(self, images: list[Tiled], ids: Ids) -> dict[str, NDArray[Any]]:
-        """A token sees the latest image."""
-        mask = np.cumsum(ids == self.token_id)[:, None] == np.arange(1, len(images) + 1)
-        return {PIXELS: np.stack([image.pixels for image in images], 1), IMAGE_MASK: mask[None].astype(np.int64)}
+    def tensors(self, images: list[TiledImage], ids: Ids) -> dict[str, NDArray[Any]]:
+        """The mask lets each token attend to the latest image before it."""
+        images_so_far = np.cumsum(ids == self.token_id)  # [tokens]
+        mask = images_so_far[:, None] == np.arange(1, len(images) + 1)  # [tokens, images]
+        pixels = np.stack([image.pixels for image in images], 1)  # [1, images, 3, height, width]
+        return {PIXELS: pixels, IMAGE_MASK: mask[None].astype(np.int64)}
 
-    def take(self, inputs: dict[str, Any], ids: NDArray[Any]) -> list[Placed]:
-        """transformers pads with images of zeros, also a prompt that has none."""
-        tiles, count = self.take_tiles(inputs), int((ids == self.token_id).sum())
+    def extract_images(self, inputs: dict[str, Any], ids: NDArray[Any]) -> list[PlacedImage]:
+        """Drops the all-zero images with which transformers pads a prompt, even one that has no image."""
+        tiles = self.pop_tiles(inputs)
+        count = int((ids == self.token_id).sum())
         if len(tiles) > count and not tiles[count:].any():
             tiles = tiles[:count]
-        return super().take({PIXELS: tiles}, ids)
+        return super().extract_images({PIXELS: tiles}, ids)
