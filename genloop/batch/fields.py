@@ -13,8 +13,7 @@ from typing import Any
 
 from genloop.batch.reading import parse_json
 from genloop.errors import InputError
-from genloop.vision.messages import SOURCE_KEYS, image_list, is_url
-from genloop.vision.options import IMAGE_OPTIONS
+from genloop.vision.messages import IMAGE_OPTIONS, SOURCE_KEYS, image_list, is_url
 
 IMAGE_COLUMNS = ("image", "images")
 

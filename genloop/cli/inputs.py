@@ -10,7 +10,7 @@ from genloop.batch.reading import not_text, parse_json, refuse_other_bom
 from genloop.errors import InputError
 from genloop.model import Model
 from genloop.storage.files import decode_text
-from genloop.vision.options import IMAGE_OPTIONS, image_options
+from genloop.vision.messages import IMAGE_OPTIONS, image_options
 
 MAX_PROMPT_BYTES = 64 << 20
 
