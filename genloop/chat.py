@@ -13,7 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from genloop import arguments
-from genloop.core.content import checked_inputs, token_ids
+from genloop.core.content import content_of_inputs, token_ids
 from genloop.core.state import CheckedContent
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation, Step
@@ -308,7 +308,7 @@ class Chat:
         tail = rendered[offset:]
         if vision:
             unseen = pictures[vision.count_pictures(rendered[:offset]) :]
-            rest = checked_inputs(parts.context, vision.encode(tail, unseen, continuation=offset > 0))
+            rest = content_of_inputs(parts.context, vision.encode(tail, unseen, continuation=offset > 0))
         else:
             ids = parts.template.encode(tail, continuation=offset > 0)
             rest = CheckedContent(token_ids(ids, parts.context.vocab_size))

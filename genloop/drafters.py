@@ -80,7 +80,7 @@ class DraftModel:
         self.model = model
         self._parts = parts_of(model)
         # An encoder-decoder has to wait for the source of the sequence that it drafts for.
-        conditioning = UNCONDITIONED if "encoder" in model.stages else self._parts.conditioner.make()
+        conditioning = UNCONDITIONED if "encoder" in model.stages else self._parts.conditioning_builder.make()
         self._state = self._parts.context.new_state(conditioning)
         self._vocab_size = model.vocab_size  # the two models may pad their vocabularies differently
         self._lock = threading.Lock()
@@ -101,7 +101,7 @@ class DraftModel:
         if "encoder" in self.model.stages:
             encoded = state.conditioning.encoder_output
             with self._lock:
-                conditioning = self._parts.conditioner.make(source=encoded.source if encoded else None)
+                conditioning = self._parts.conditioning_builder.make(source=encoded.source if encoded else None)
                 self._state = self._parts.context.new_state(conditioning)
 
     def propose(self, tokens: ArrayLike, limit: int) -> list[int]:

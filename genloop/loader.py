@@ -66,7 +66,7 @@ def _load(origin: Origin, device: Device, settings: Settings) -> Model:
     if settings.kernels == "native" and not device.runs_native_kernels:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
     with origin.opened(device.kind, settings.precision) as manifest:
-        if manifest.walks_frames:
+        if manifest.decodes_frames:
             from genloop.speech.parakeet.recognizer import Recognizer
 
             return Model(Recognizer(manifest, device, settings))

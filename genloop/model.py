@@ -140,8 +140,8 @@ class Model:
             source: an encoder's text, its audio (with `sample_rate`, for an array), or its inputs by name.
         """
         parts = parts_of(self)
-        state = parts.context.new_state(parts.conditioner.make(adapter, inputs, source, sample_rate), outputs)
-        sequence = Sequence(parts.context, state, parts.identity)
+        state = parts.context.new_state(parts.conditioning_builder.make(adapter, inputs, source, sample_rate), outputs)
+        sequence = Sequence(parts.context, state, parts.fingerprint)
         if content is not None:
             sequence.append(content)
         elif source is not None:
@@ -165,7 +165,7 @@ class Model:
             raise ModelError(f"{backend.manifest.title} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 
-        return transcribe(backend.conditioner, audio, sample_rate, language, task, timestamps, **options)
+        return transcribe(backend.conditioning_builder, audio, sample_rate, language, task, timestamps, **options)
 
     def generate(
         self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
@@ -202,8 +202,8 @@ class Model:
         from genloop.core.saving import restore
 
         parts = parts_of(self)
-        state = restore(parts.conditioner, arguments.path("path", path), parts.identity, adapter, inputs)
-        return Sequence(parts.context, state, parts.identity)
+        state = restore(parts.conditioning_builder, arguments.path("path", path), parts.fingerprint, adapter, inputs)
+        return Sequence(parts.context, state, parts.fingerprint)
 
     def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
         """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together."""

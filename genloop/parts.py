@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.core.conditioner import Conditioner
+from genloop.core.conditioning_builder import ConditioningBuilder
 from genloop.core.context import Context
-from genloop.core.identity import Identity
+from genloop.core.fingerprint import Fingerprint
 from genloop.core.logits import next_logits
 from genloop.core.self_check import checked_route, checked_stage
 from genloop.errors import InputError, NumericsError
@@ -60,8 +60,8 @@ class ModelParts:
 
         encode_images = self.vision.encode_images if self.vision else None
         self.context = Context(self.decoder, route, self.tokenizer, encode_images, settings.prefix_reuse)
-        self.conditioner = Conditioner(self.context, encoder, functools.partial(_read_audio, manifest))
-        self.identity = Identity(self.decoder, other_stages, route)
+        self.conditioning_builder = ConditioningBuilder(self.context, encoder, functools.partial(_read_audio, manifest))
+        self.fingerprint = Fingerprint(self.decoder, other_stages, route)
         if "native matmuls" in self.decoder.prepared.rewrites and not self.context.io.inputs:
             self._page_weights_in()
 
@@ -74,7 +74,7 @@ class ModelParts:
             )
 
     def _page_weights_in(self) -> None:
-        """They are mapped. After one pass, the first sequence is as quick and as small as later ones."""
+        """The weights are memory-mapped. After one pass, the first sequence is as quick and as small as later ones."""
         context = Context(self.decoder, self.context.route, self.tokenizer)
         state = context.new_state()
         state.append(0)

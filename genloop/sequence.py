@@ -11,7 +11,7 @@ from genloop import arguments
 from genloop.arrays import Logits
 from genloop.core.content import Content, checked_content
 from genloop.core.context import Context
-from genloop.core.identity import Identity
+from genloop.core.fingerprint import Fingerprint
 from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
 from genloop.core.state import SequenceState
 from genloop.decoding import beams, scoring
@@ -33,9 +33,9 @@ class Sequence:
     One thread uses a sequence at a time. Any number of threads may use a model's different sequences.
     """
 
-    def __init__(self, context: Context, state: SequenceState, identity: Identity) -> None:
+    def __init__(self, context: Context, state: SequenceState, fingerprint: Fingerprint) -> None:
         self._context = context
-        self._identity = identity
+        self._fingerprint = fingerprint
         self._state = state
 
     def __len__(self) -> int:
@@ -103,7 +103,7 @@ class Sequence:
     def fork(self) -> Self:
         """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
         self._context.require_open(self._state)
-        return type(self)(self._context, self._context.fork(self._state), self._identity)
+        return type(self)(self._context, self._context.fork(self._state), self._fingerprint)
 
     def close(self) -> None:
         """Gives the cache row back. The tokens stay readable."""
@@ -153,7 +153,7 @@ class Sequence:
         """Writes the tokens and their cache to one file, atomically, for `model.restore`."""
         from genloop.core.saving import save
 
-        save(self._context, self._state, arguments.path("path", path), self._identity)
+        save(self._context, self._state, arguments.path("path", path), self._fingerprint)
 
     def stream(self, max_tokens: int = 256, **options: Any) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""

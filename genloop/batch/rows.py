@@ -41,7 +41,7 @@ class RowRunner:
         """What shapes the answers, besides the rows themselves and the last bits of the arithmetic."""
         parts = parts_of(self._model)
         return {
-            "model": parts.identity.model,
+            "model": parts.fingerprint.model,
             "precision": self._model.precision,
             "tokenizer": parts.tokenizer.digest(self._model.eos_ids),
             "template": parts.template.digest,

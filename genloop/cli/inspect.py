@@ -26,7 +26,7 @@ def execute(args: argparse.Namespace) -> None:
         "kernels": f"native ({model.instruction_set})" if model.instruction_set else model.kernels,
         "vocabulary": f"{model.vocab_size} tokens",
     }
-    if not manifest.walks_frames:
+    if not manifest.decodes_frames:
         facts |= _decoder_facts(model)
     for name, value in facts.items():
         print(f"{name:<15} {value or 'none'}")

@@ -37,9 +37,9 @@ class Inputs(UserDict[str, NDArray[Any]]):
 def checked_content(context: Context, state: SequenceState, content: Content) -> CheckedContent:
     """`content` as it would continue that state, which stays as it is."""
     if isinstance(content, Mapping):
-        return checked_inputs(context, content, state.conditioning.inputs)
+        return content_of_inputs(context, content, state.conditioning.inputs)
     if isinstance(content, str):
-        context.tokenizer.refuse_oversize(content, context.length)
+        context.tokenizer.refuse_oversize(content, context.max_length)
         content = context.tokenizer.encode_after(state.history(), content)
     elif isinstance(content, Sized) and getattr(content, "ndim", 1) == 1 and not _are_floats(content):
         state.require_room(len(content))  # before a huge list is converted
@@ -78,7 +78,7 @@ def token_ids(value: Any, vocab_size: int) -> Tokens:
     return ids.astype(np.int64)
 
 
-def checked_inputs(context: Context, inputs: Mapping[str, Any], fixed: Container[str] = ()) -> CheckedContent:
+def content_of_inputs(context: Context, inputs: Mapping[str, Any], fixed: Container[str] = ()) -> CheckedContent:
     """The content of `Inputs`, or of what a transformers tokenizer or processor returns for one text.
 
     Its images are encoded now. `fixed` names the inputs that the sequence was given for its whole life.

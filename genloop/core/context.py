@@ -10,16 +10,16 @@ from typing import Any
 from numpy.typing import NDArray
 
 from genloop.arrays import Tokens
+from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
 from genloop.core.pass_cost import PassCost
 from genloop.core.planner import Planner
-from genloop.core.request import LogitsRequest
 from genloop.core.state import SequenceState
 from genloop.errors import InputError
+from genloop.executor.cache_placement import Route
 from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan
 from genloop.executor.executor import Executor
 from genloop.executor.passes import Chunk, Pass
-from genloop.executor.placement import Route
 from genloop.kv.cache import Cache
 from genloop.kv.prefixes import LivePrefixes, PrefixKeys
 from genloop.kv.recurrent import rewind_to_snapshot
@@ -27,7 +27,7 @@ from genloop.loading.decoder import Decoder
 from genloop.text.tokenizer import Tokenizer
 
 # Encodes the images among some inputs. Returns the other inputs, and the images.
-ImageEncoder = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[ImageSpan]]]
+EncodeImages = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[ImageSpan]]]
 
 
 class Context:
@@ -38,14 +38,14 @@ class Context:
         decoder: Decoder,
         route: Route,
         tokenizer: Tokenizer,
-        encode_images: ImageEncoder | None = None,
+        encode_images: EncodeImages | None = None,
         prefix_reuse: bool | str = "auto",
     ) -> None:
         self.decoder = decoder
         self.tokenizer = tokenizer
         self.encode_images = encode_images
         self.vocab_size = decoder.manifest.vocab_size
-        self.length = decoder.manifest.context_length
+        self.max_length = decoder.manifest.context_length
         self.eos_ids = decoder.manifest.eos_ids
 
         self._executor = Executor(decoder, route)
@@ -72,7 +72,7 @@ class Context:
         self.computed_tokens = 0
 
     def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
-        return SequenceState(self.length, conditioning, self.io.checked_outputs(outputs))
+        return SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs))
 
     def require_open(self, state: SequenceState) -> None:
         """Comes first in every operation that a user starts."""
@@ -113,7 +113,7 @@ class Context:
         state.slot.cached = position
         chunk = Chunk(state.slot, state.conditioning, request.tokens, position, None)
         self._prefixes.grown.add(state)
-        self._run(Pass([chunk], self.length))
+        self._run(Pass([chunk], self.max_length))
         state.slot.cached = position + 1
         state.passes += 1
         self.computed_tokens += 1

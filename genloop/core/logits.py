@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from genloop.arrays import Logits
 from genloop.core.context import Context
-from genloop.core.request import LogitsRequest
+from genloop.core.logits_request import LogitsRequest
 from genloop.core.state import SequenceState
 from genloop.runtime.device import Rows
 

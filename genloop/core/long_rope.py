@@ -10,7 +10,7 @@ long tables only in a pass that ends past the threshold, so a long sequence must
 
 import dataclasses
 
-from genloop.core.request import LogitsRequest
+from genloop.core.logits_request import LogitsRequest
 from genloop.errors import DeviceError, ModelError
 from genloop.executor.decoder_io import DecoderIO
 from genloop.kv.cache import Slot

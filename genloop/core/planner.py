@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable
 
+from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
-from genloop.core.request import LogitsRequest
 from genloop.executor.decoder_io import DecoderIO
 from genloop.executor.passes import PASS_TOKENS, Chunk
 from genloop.loading.decoder import Decoder

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from genloop.core.conditioner import Conditioner
+from genloop.core.conditioning_builder import ConditioningBuilder
 from genloop.core.content import token_ids
 from genloop.core.context import Context
-from genloop.core.identity import Identity
+from genloop.core.fingerprint import Fingerprint
 from genloop.core.logits import next_logits
 from genloop.core.state import CheckedContent, SequenceState
 from genloop.errors import InputError, ModelError
@@ -35,8 +35,8 @@ _MAX_HEADER = 1 << 24  # bytes
 Tensors = dict[str, NDArray[Any]]
 
 
-def save(context: Context, state: SequenceState, path: Path, identity: Identity) -> None:
-    metadata = {"format": FORMAT, "version": VERSION, "model": identity.model, "cache": identity.cache}
+def save(context: Context, state: SequenceState, path: Path, fingerprint: Fingerprint) -> None:
+    metadata = {"format": FORMAT, "version": VERSION, "model": fingerprint.model, "cache": fingerprint.cache}
     context.require_open(state)
     if state.length:
         next_logits(context, state)  # so that every token is cached
@@ -55,11 +55,13 @@ def save(context: Context, state: SequenceState, path: Path, identity: Identity)
         raise ModelError(f"Cannot write {path}: {cause}. Choose another path.") from error
 
 
-def restore(conditioner: Conditioner, path: Path, identity: Identity, adapter: Any, callbacks: Any) -> SequenceState:
+def restore(
+    conditioning_builder: ConditioningBuilder, path: Path, fingerprint: Fingerprint, adapter: Any, callbacks: Any
+) -> SequenceState:
     """`adapter` is where the saved adapter is now, or None. `callbacks` are the inputs that no file can hold."""
-    context = conditioner.context
-    saved = _SavedSequence(path, identity)
-    state = context.new_state(saved.conditioning(conditioner, adapter, callbacks), saved.outputs)
+    context = conditioning_builder.context
+    saved = _SavedSequence(path, fingerprint)
+    state = context.new_state(saved.conditioning(conditioning_builder, adapter, callbacks), saved.outputs)
     saved.fill(context, state)
     return state
 
@@ -101,10 +103,10 @@ def _conditioning_tensors(context: Context, state: SequenceState) -> Tensors:
 class _SavedSequence:
     """A file that has been read and checked."""
 
-    def __init__(self, path: Path, identity: Identity) -> None:
+    def __init__(self, path: Path, fingerprint: Fingerprint) -> None:
         self._path = path
-        self._tensors, metadata = _read(path, identity)
-        self._is_cache_usable = metadata.get("cache") == identity.cache
+        self._tensors, metadata = _read(path, fingerprint)
+        self._is_cache_usable = metadata.get("cache") == fingerprint.cache
         try:
             facts = json.loads(self._tensors[_FACTS].tobytes()) if _FACTS in self._tensors else {}
             adapter = facts.get("adapter")
@@ -119,7 +121,7 @@ class _SavedSequence:
             raise _damaged(path, "the key of an image is not a digest")
         self._check_names()
 
-    def conditioning(self, conditioner: Conditioner, adapter: Any, callbacks: Any) -> Conditioning:
+    def conditioning(self, conditioning_builder: ConditioningBuilder, adapter: Any, callbacks: Any) -> Conditioning:
         if not isinstance(callbacks, Mapping | None) or set(callbacks or ()) != set(self._callback_names):
             names = ", ".join(self._callback_names) or "there are none"
             raise InputError(f"inputs must hold the callbacks that {self._path} was saved with, and no more: {names}.")
@@ -130,7 +132,7 @@ class _SavedSequence:
                     f"{self._path} needs the adapter that was in {adapter}. Say where it is now, with adapter=."
                 )
         inputs = {**self._group("inputs"), **(callbacks or {})}
-        conditioning = conditioner.make(adapter, inputs or None, self._group("source") or None)
+        conditioning = conditioning_builder.make(adapter, inputs or None, self._group("source") or None)
         digest = conditioning.adapter.digest if conditioning.adapter else None
         if digest != self._adapter_digest:
             was = f"another adapter than is now in {adapter}" if self._adapter_digest else "no adapter"
@@ -179,7 +181,7 @@ class _SavedSequence:
         return ImageSpan(key, positions, device.upload(features))
 
 
-def _read(path: Path, identity: Identity) -> tuple[Tensors, dict[str, str]]:
+def _read(path: Path, fingerprint: Fingerprint) -> tuple[Tensors, dict[str, str]]:
     """The tensors and the metadata."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
@@ -187,7 +189,7 @@ def _read(path: Path, identity: Identity) -> tuple[Tensors, dict[str, str]]:
         require_file(path)
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            _check_header(path, metadata, identity)
+            _check_header(path, metadata, fingerprint)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
     except FileNotFoundError as error:
         raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
@@ -213,14 +215,14 @@ def _fits(content: CheckedContent, context: Context) -> bool:
     return not content.images
 
 
-def _check_header(path: Path, metadata: dict[str, str], identity: Identity) -> None:
+def _check_header(path: Path, metadata: dict[str, str], fingerprint: Fingerprint) -> None:
     if metadata.get("format") != FORMAT:
         raise ModelError(f"{path} is not a saved sequence. Pass a file that seq.save() wrote.")
     if metadata.get("version") not in _READABLE_VERSIONS:
         raise ModelError(
             f"{path} has format {metadata.get('version')}, and this release reads up to {VERSION}. Upgrade genloop."
         )
-    if metadata.get("model") != identity.model:
+    if metadata.get("model") != fingerprint.model:
         raise ModelError(f"{path} was saved from another model. Restore it with the model that saved it.")
 
 

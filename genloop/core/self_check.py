@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 
 from genloop.arrays import Logits, Tokens
 from genloop.core.context import Context
-from genloop.core.request import LogitsRequest
+from genloop.core.logits_request import LogitsRequest
 from genloop.core.state import SequenceState
 from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError
+from genloop.executor.cache_placement import Route
 from genloop.executor.conditioning import UNCONDITIONED, Conditioning
-from genloop.executor.placement import Route
 from genloop.loading.decoder import Decoder
 from genloop.manifest import TOTAL_LENGTH
 from genloop.runtime.device import Device

@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from genloop.arrays import Logits
 from genloop.errors import NumericsError
+from genloop.executor.cache_placement import CachePlacement, Route
 from genloop.executor.conditioning import Conditioning
 from genloop.executor.passes import Chunk, Pass
-from genloop.executor.placement import Placement, Route
 from genloop.kv.cache import Cache, Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.loading.decoder import Decoder
@@ -28,7 +28,7 @@ class Executor:
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self._decoder = decoder
         self._logit_limit = decoder.logit_limit
-        self._placement = Placement(decoder, route)
+        self._placement = CachePlacement(decoder, route)
         self._main_runner = self._placement.main_runner
         self.route = route
         self.device = self._placement.device  # of the caches and the logits

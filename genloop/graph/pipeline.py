@@ -133,7 +133,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
 
 def read_stage(role: str, manifest: Manifest) -> GraphFile:
     """The graph that `rewrite_stage` starts from."""
-    if role == "encoder" and not manifest.walks_frames:
+    if role == "encoder" and not manifest.decodes_frames:
         return encoder_for_decoder(manifest)
     return GraphFile(manifest.stages.get(role, manifest.decoder))
 

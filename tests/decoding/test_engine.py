@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.executor import placement
+from genloop.executor import cache_placement
 from genloop.kv import cache
 from genloop.model import parts_of
 from genloop.runtime.device import Device
@@ -179,7 +179,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
 def tiered(folder, monkeypatch):
     """Loads a model whose cache is kept as a GPU's is."""
     monkeypatch.setattr(Device, "pages_are_lazy", False)
-    monkeypatch.setattr(placement, "FIRST_TIER", 32)
+    monkeypatch.setattr(cache_placement, "FIRST_TIER", 32)
     monkeypatch.setattr(Device, "reads_inputs_in_place", False)
     return lambda: genloop.load(folder, device="cpu", kernels="stock")
 

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.model import parts_of
 from genloop.runtime import webgpu
 from genloop.runtime.cuda import CudaDevice

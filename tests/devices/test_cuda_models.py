@@ -6,7 +6,7 @@ import pytest
 
 import genloop
 from genloop.bench import sampling
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.model import parts_of
 from genloop.runtime.cuda import CudaDevice
 from tests.support.devices import assert_near, count_replays, walk

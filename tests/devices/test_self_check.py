@@ -7,7 +7,7 @@ import onnxruntime as ort
 import pytest
 
 import genloop
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.executor.runner import Runner
 from genloop.model import parts_of
 from genloop.runtime import webgpu

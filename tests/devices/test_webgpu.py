@@ -11,7 +11,7 @@ import pytest
 
 import genloop
 from genloop.executor.bindings import CacheBindings
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.model import parts_of
 from genloop.runtime.devices import open_device
 from genloop.runtime.stage import NO_CAPTURE

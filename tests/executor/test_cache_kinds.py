@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import genloop
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.kv.recurrent import MAX_SNAPSHOTS
 from genloop.model import parts_of
 from genloop.sequence import state_of

@@ -29,7 +29,7 @@ class Export:
         """`root` has the configs of the folder that was listed."""
         configs = root.at(root.folder / self.folder)
         manifest = self.layout.read(configs, self.graphs)
-        if manifest.walks_frames:
+        if manifest.decodes_frames:
             return manifest
         configs = configs.at(manifest.folder)
         manifest = with_stated_windows(manifest, configs)

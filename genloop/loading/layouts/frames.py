@@ -1,4 +1,4 @@
-"""The layouts of CTC and transducer models, which walk an encoder's frames: sherpa-onnx's and onnx-asr's.
+"""The layouts of CTC and transducer models, which decode an encoder's frames: sherpa-onnx's and onnx-asr's.
 
 sherpa-onnx keeps a NeMo model's settings in the encoder's metadata. onnx-asr keeps NeMo's own export with a vocab.txt,
 and there a transducer's decoder and joint are one graph.
@@ -27,7 +27,7 @@ _GENAI_NAMES = {  # of onnx-asr's settings
 class FrameManifest(Manifest):
     """Its stages are an "encoder" and, in a transducer, a "joint" with perhaps a "decoder" before it."""
 
-    walks_frames: bool = True
+    decodes_frames: bool = True
     pieces: Path = Path()  # lines of a piece and its id, or a tokenizer.json
     settings: Mapping[str, Any] = field(default_factory=dict)  # unchecked, and under the names that genai gives them
     width_last: bool = False  # the joint takes `[1, 1, width]`, not `[1, width, 1]`

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from genloop import arguments
-from genloop.core.conditioner import Conditioner
+from genloop.core.conditioning_builder import ConditioningBuilder
 from genloop.core.content import checked_content
 from genloop.core.context import Context
 from genloop.core.logits import next_logits
@@ -106,17 +106,24 @@ class WindowDecoder:
     """Serves one recording. Between windows it keeps the language and the text so far."""
 
     def __init__(
-        self, conditioner: Conditioner, strategy: DecodingStrategy, language: str | None, task: str, prompt: str | None
+        self,
+        conditioning_builder: ConditioningBuilder,
+        strategy: DecodingStrategy,
+        language: str | None,
+        task: str,
+        prompt: str | None,
     ) -> None:
-        self._conditioner = conditioner
-        self._context = conditioner.context
+        self._conditioning_builder = conditioning_builder
+        self._context = conditioning_builder.context
         self._strategy = strategy
         self._task = task
         manifest = self._context.decoder.manifest
         self.window = Window.of(manifest)
         self.special = WhisperTokens(manifest, self._context.tokenizer.backend)
         self.language = self.special.checked_language(language, task)  # None until it is detected
-        self._max_prompt_tokens = self._context.length // 2 - 1  # for the caller's prompt and the earlier text together
+        self._max_prompt_tokens = (
+            self._context.max_length // 2 - 1
+        )  # for the caller's prompt and the earlier text together
         if prompt is not None and not isinstance(prompt, str):
             raise InputError(f"prompt must be a str, not {type(prompt).__name__}.")
         prompt = (prompt or "").strip()
@@ -146,7 +153,7 @@ class WindowDecoder:
 
     def decode(self, samples: Samples, *, timed: bool) -> Generation | None:
         """None if the window has no speech. The encoder runs once, however many attempts it takes."""
-        conditioning = self._conditioner.make(source=self.window.inputs(samples))
+        conditioning = self._conditioning_builder.make(source=self.window.inputs(samples))
         state = self._context.new_state(conditioning)
         try:
             return self._decode_with_fallback(state, samples, timed)

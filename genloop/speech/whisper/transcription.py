@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from genloop import arguments
-from genloop.core.conditioner import Conditioner
+from genloop.core.conditioning_builder import ConditioningBuilder
 from genloop.decoding.results import Generation
 from genloop.errors import InputError
 from genloop.sampling.sampler import Processor
@@ -19,7 +19,7 @@ from genloop.speech.whisper.tokens import TASKS
 
 
 def transcribe(
-    conditioner: Conditioner,
+    conditioning_builder: ConditioningBuilder,
     audio: AudioSource,
     sample_rate: float | None = None,
     language: str | None = None,
@@ -39,7 +39,7 @@ def transcribe(
     arguments.refuse_unknown(options, (*_NAMED_OPTIONS, *GENERATE_OPTIONS))
     strategy = DecodingStrategy(beams, processors, fallback, seed, options)
     report = checked_progress(progress)
-    decoder = WindowDecoder(conditioner, strategy, language, arguments.choice("task", task, TASKS), prompt)
+    decoder = WindowDecoder(conditioning_builder, strategy, language, arguments.choice("task", task, TASKS), prompt)
     stop_finder = strategy.stops.finder({})
     is_constrained = options.get("constraint") is not None  # then there is one window, since its result is one value
 
@@ -104,7 +104,9 @@ def transcribe(
 
 
 _NAMED_OPTIONS = [
-    name for name in inspect.signature(transcribe).parameters if name not in ("conditioner", "audio", "options")
+    name
+    for name in inspect.signature(transcribe).parameters
+    if name not in ("conditioning_builder", "audio", "options")
 ]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import onnxruntime as ort
 
 from genloop.converter.format import FORMAT_FILE
-from genloop.executor.placement import Route
+from genloop.executor.cache_placement import Route
 from genloop.loading.decoder import Decoder
 from genloop.loading.identity import files_digest
 from genloop.loading.prepare import preparing_code
@@ -16,7 +16,7 @@ from genloop.storage.files import read_json
 from genloop.storage.watching import stamp, watching
 
 
-class Identity:
+class Fingerprint:
     """It is made at the end of a load. The files are read when a digest is first needed, and must be unchanged then."""
 
     def __init__(self, decoder: Decoder, other_stages: list[Stage], route: Route) -> None:

@@ -25,7 +25,7 @@ _KEPT_ADAPTERS = 16
 AudioReader = Callable[[Any, Any], Mapping[str, Any]]  # from audio and its sample rate to the encoder's inputs
 
 
-class Conditioner:
+class ConditioningBuilder:
     def __init__(self, context: Context, encoder: Stage | None, read_audio: AudioReader) -> None:
         self.context = context
         self._encoder = encoder

@@ -42,7 +42,7 @@ class _Home(NamedTuple):
     runner: Runner
 
 
-class Placement:
+class CachePlacement:
     def __init__(self, decoder: Decoder, route: Route) -> None:
         self._decoder = decoder
         self._route = route
