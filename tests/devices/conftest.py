@@ -8,6 +8,7 @@ from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import CPU_PROVIDER, Device
 from genloop.runtime.stage import Stage
 from tests.support.cupy_emulation import Cupy
+from tests.support.directml import Machine
 
 
 @pytest.fixture
@@ -37,3 +38,9 @@ def cuda(request):
     device = CudaDevice()
     with device.scope():
         yield device
+
+
+@pytest.fixture
+def directml(monkeypatch):
+    """Makes device="dml" run on the stand-in, which is returned."""
+    return Machine().install(monkeypatch)
