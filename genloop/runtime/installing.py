@@ -17,7 +17,7 @@ EXTRAS = {
     "webgpu": ("onnxruntime-ep-webgpu",),
     "ray": ("ray[data]>=2.50",),
 }
-DIRECTML_COMMAND: str = "python -m genloop_directml"
+DIRECTML_COMMAND: str = "python -m genloop.directml_setup"
 
 # The wheels that all install the package `onnxruntime`. DirectML's placeholder, of version +directml, holds no files.
 _WHEEL = re.compile(
