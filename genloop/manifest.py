@@ -82,6 +82,7 @@ class Recipe:
     ragged: bool = False  # the device's attention honours token counts
     attends_in_float32: bool = True
     honours_windows: bool = True  # the device's GroupQueryAttention reads `local_window_size`
+    plain_operators: bool = False  # for a device that ignores or refuses options such as rotation within attention
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
     widen: tuple[str, ...] = ()  # 16-bit types that become float32
     adapted: tuple[str, ...] = ()  # the projections that get LoRA inputs

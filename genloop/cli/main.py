@@ -23,7 +23,7 @@ class Parser(argparse.ArgumentParser):
 
 def add_load_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("loading")
-    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu or dml")
+    group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu, dml or dml:N")
     group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4, fp32, fp16, bf16")
     group.add_argument("--kernels", default="auto", help="auto (the default), native or stock")
     group.add_argument("--threads", type=int, help="default: one for each physical core that may be used")

@@ -11,7 +11,9 @@ from genloop.converter.checkpoint import Checkpoint
 from genloop.converter.decoder import CROSS, PAST, PRESENT
 from genloop.converter.forms import ConversionTarget
 from genloop.converter.layers import Layers
+from genloop.graph.optimize.plain_operators import plain_operators
 from genloop.graph.weights import WeightFile
+from genloop.runtime.devices import device_class
 
 _PER_LAYER = (("past", PAST), ("present", PRESENT), ("cross", CROSS))
 
@@ -33,6 +35,8 @@ class Conversion:
             layers = Layers(role, WeightFile(file), target, self.checkpoint)
             yield layers
         model = layers.model()
+        if device_class(target.device).needs_plain_operators:
+            plain_operators(model.graph)
         (self._output / name).write_bytes(ir.to_proto(model).SerializeToString())
         self.sections[role] = {
             "filename": name,

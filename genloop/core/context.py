@@ -57,7 +57,7 @@ class Context:
 
         self._lock = threading.RLock()
         self._long_rope = LongRope(decoder, self.io)
-        self._planner = Planner(decoder, self.io, self._long_rope)
+        self._planner = Planner(decoder, self.io, self._long_rope, appends_chunks=self.device.appends_chunks)
         self._is_recurrent = bool(decoder.manifest.names.states)
         self._steps_need_planning = self._is_recurrent or bool(self._long_rope.threshold)
         self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
@@ -124,6 +124,7 @@ class Context:
             batches: dict[tuple[bool, Cache, Hashable], list[LogitsRequest]] = {}
             for request in requests:
                 state = request.state
+                self._planner.extend_to_first_pass(request)
                 if state.slot.row < 0 and state.conditioning.images:  # an image is long, and often asked about again
                     self.reuse_prefix(state, request.tokens)
                 cache = self._executor.place(state.slot, state.conditioning, len(request.tokens))
@@ -147,6 +148,10 @@ class Context:
             if self._is_recurrent:
                 rewind_to_snapshot(slot)
             self._long_rope.restart_if_short(request)
+            if self._planner.should_restart(request):
+                slot.cached = 0
+        if not slots[0].cached and not self.device.appends_chunks:  # such a first pass overwrites the whole row
+            cached_before = 0
 
         waiting = [request for request in requests if request.remaining]
         while waiting:
@@ -220,7 +225,10 @@ class Context:
         slot = state.slot
         with self._lock:
             self._prepare_to_grow(state, (source or state).slot.long_rope)
-            cache = self._executor.place(slot, state.conditioning, len(tokens))
+            room = len(tokens)
+            if source is not None and not self.device.has_views:  # whole buffers are copied
+                room = max(room, self._executor.place(source.slot, source.conditioning).capacity)
+            cache = self._executor.place(slot, state.conditioning, room)
             if slot.row < 0 and self._shares_freed_rows(state):
                 reusable, row = cache.freed_prefixes.longest(_keys_of(state, tokens))
                 if reusable and row is not None:

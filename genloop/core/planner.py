@@ -5,13 +5,17 @@ from collections.abc import Hashable
 from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
 from genloop.executor.decoder_io import DecoderIO
-from genloop.executor.passes import PASS_TOKENS, Chunk
+from genloop.executor.passes import FIRST_PASS_TOKENS, PASS_TOKENS, Chunk, images_between
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 
+_TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
+
 
 class Planner:
-    def __init__(self, decoder: Decoder, io: DecoderIO, long_rope: LongRope) -> None:
+    def __init__(self, decoder: Decoder, io: DecoderIO, long_rope: LongRope, *, appends_chunks: bool) -> None:
+        """Without `appends_chunks`, a pass either begins at position 0 or has a single token."""
+        self._appends_chunks = appends_chunks
         self._decoder = decoder
         self._io = io
         self._long_rope = long_rope
@@ -20,15 +24,32 @@ class Planner:
         """Requests can share a pass only if this is equal: their adapter and encoder output must be the same."""
         return request.state if self._runs_alone(request) else request.state.conditioning.key
 
+    @property
+    def _budget(self) -> int:
+        return self._decoder.stage.pass_tokens or (PASS_TOKENS if self._appends_chunks else FIRST_PASS_TOKENS)
+
+    def extend_to_first_pass(self, request: LogitsRequest) -> None:
+        """Reads as much of a prompt as one pass takes, if a later part would have to go token by token."""
+        if not self._appends_chunks and request.whole_prompt is not None:
+            request.tokens = request.whole_prompt[: max(len(request.tokens), self._budget)]
+
+    def should_restart(self, request: LogitsRequest) -> bool:
+        """Whether one pass from position 0 is cheaper than the single steps that it saves."""
+        if self._appends_chunks:
+            return False
+        first_pass = self._chunk_length(request, self._budget, start=0)
+        saved_steps = first_pass - request.state.slot.cached
+        return saved_steps > 1 + first_pass / _TOKENS_PER_STEP
+
     def next_chunks(self, requests: list[LogitsRequest]) -> list[tuple[LogitsRequest, Chunk]]:
         """The next pass. Short requests go in whole, and long ones share the tokens that are left."""
-        budget = self._decoder.stage.pass_tokens or PASS_TOKENS
+        budget = self._budget
         shortest_first = sorted(requests, key=lambda request: request.remaining)[:budget]
         planned = []
         image_in_pass = None  # the embedding stage takes one image's features in a pass
         for index, request in enumerate(shortest_first):
             share = max(budget // (len(shortest_first) - index), 1)
-            chunk = request.next_chunk(self._chunk_length(request, share))
+            chunk = request.next_chunk(self._chunk_length(request, share, request.state.slot.cached))
             image = self._embedded_image(chunk)
             if image and image_in_pass and image != image_in_pass:
                 continue
@@ -52,23 +73,23 @@ class Planner:
         images = chunk.images if self._decoder.embedding else []
         return images[0][0].key if images else None
 
-    def _chunk_length(self, request: LogitsRequest, share: int) -> int:
+    def _chunk_length(self, request: LogitsRequest, share: int, start: int) -> int:
         decoder = self._decoder
         conditioning = request.state.conditioning
-        cached = request.state.slot.cached
-        uses_first_pass_graph = decoder.first_pass is not None and not cached and not conditioning.adapter
-        count = min(request.remaining, share)
-        if conditioning.inputs and self._io.needs_single_tokens(conditioning):
+        remaining = len(request.tokens) - start
+        uses_first_pass_graph = decoder.first_pass is not None and not start and not conditioning.adapter
+        count = min(remaining, share)
+        if (conditioning.inputs and self._io.needs_single_tokens(conditioning)) or (start and not self._appends_chunks):
             count = 1
         elif uses_first_pass_graph and not decoder.stage.pass_tokens:
-            count = request.remaining  # the other graph would take the rest one token at a time
+            count = remaining  # the other graph would take the rest one token at a time
         elif decoder.manifest.single_steps and not uses_first_pass_graph:
             count = 1
-        if request.outputs and count == request.remaining:  # extra outputs are read from a pass over one token
+        if request.outputs and count == remaining:  # extra outputs are read from a pass over one token
             count = max(count - 1, 1)
         if decoder.embedding and len(conditioning.images) > 1:
-            images = request.next_chunk(count).images
+            images = images_between(conditioning, start, start + count)
             if len(images) > 1:  # the chunk ends before its second image
                 second, rows = images[1]
-                count = int(second.positions[rows.start]) - cached
+                count = int(second.positions[rows.start]) - start
         return self._long_rope.chunk_length(request, count)

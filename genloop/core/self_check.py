@@ -196,21 +196,26 @@ def _candidate_routes(decoder: Decoder) -> list[Route]:
             f"{stage.inputs[past].dtype}, so it would run on the CPU. Use an export made for "
             f"{device.kind}, or load the safetensors checkpoint to have one made."
         )
+    routes = [Route.SHARED]
     is_replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
     # A replay on WebGPU gets a window wrong, and only past its width, which no short check would reach.
-    if is_replayable and not decoder.prepared.windowed:
-        return [Route.CAPTURED, Route.SHARED, Route.COPYING]
-    return [Route.SHARED, Route.COPYING]
+    if is_replayable and not (decoder.prepared.windowed and device.honours_windows):
+        routes.insert(0, Route.CAPTURED)
+    if device.appends_chunks:  # otherwise its attention never reads a past that is apart from the present
+        routes.append(Route.COPYING)
+    return routes
 
 
 class _DecoderCheck:
     """Runs a long and a short sequence of random tokens through a real `Context`, so that planning is checked too."""
 
     def __init__(self, decoder: Decoder, tokenizer: Tokenizer) -> None:
-        self._decoder = decoder
-        self._tokenizer = tokenizer
         manifest = decoder.manifest
         length = min(_LONG_PASS, manifest.context_length)
+        if decoder.stage.device.has_static_shapes:  # its caches would be large, and stay allocated
+            decoder = dataclasses.replace(decoder, manifest=dataclasses.replace(manifest, context_length=length))
+        self._decoder = decoder
+        self._tokenizer = tokenizer
         if manifest.long_rope and not decoder.tables[True]:  # past its threshold, such a graph has no short passes
             length = min(length, manifest.long_rope)
         long, other = np.random.default_rng(0).integers(0, manifest.vocab_size, (2, length))
@@ -221,13 +226,13 @@ class _DecoderCheck:
         verdict = _Verdict()
         stage = self._decoder.stage
         try:
-            self._take_reference_from(_on_cpu(self._decoder))
+            self._take_reference_from(_on_cpu(self._decoder), Route.COPYING)
         except GenloopError as error:
             verdict.cpu_failure = str(error)
             stage.set_capture(False)
             stage.pass_tokens = _SHORT_PASS
             try:
-                self._take_reference_from(self._decoder)
+                self._take_reference_from(self._decoder, routes[-1])
             except (ModelError, NumericsError) as own_error:
                 return _Verdict(faults={"a plain run": str(own_error).rstrip(".")})
         allowed = _allowed_for_decoder(self._decoder)
@@ -241,10 +246,12 @@ class _DecoderCheck:
                 verdict.long_pass_fault = self._fault(route, allowed, with_script=False)
                 break
             verdict.faults[route.value] = fault
+        if stage.device.has_static_shapes and stage.device.captures:
+            stage.reopen()  # nothing else frees the graphs that the check has captured
         return verdict
 
-    def _take_reference_from(self, decoder: Decoder) -> None:
-        self._wanted = [self._all_logits(decoder, Route.COPYING, tokens) for tokens in self._tokens]
+    def _take_reference_from(self, decoder: Decoder, route: Route) -> None:
+        self._wanted = [self._all_logits(decoder, route, tokens) for tokens in self._tokens]
 
     def _fault(self, route: Route, allowed: float, *, with_script: bool) -> str | None:
         """What is wrong with the long sequence, read in the stage's passes, or with the script."""

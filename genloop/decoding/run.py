@@ -45,7 +45,10 @@ class Run:
         self._pacer = None
         if options.drafter is not None:
             timed = not context.chunking_can_change_tokens(state)
-            self._pacer = Pacer(context.pass_cost, options.draft_tokens, timed=timed)
+            length = options.draft_tokens
+            if length is None and not context.device.appends_chunks:  # each drafted token would cost a whole step
+                length = 0
+            self._pacer = Pacer(context.pass_cost, length, timed=timed)
         self._pick = _picker_for(context.device)
         self._passes_before = state.passes
         self._version = state.version  # any other means that someone else has changed the sequence

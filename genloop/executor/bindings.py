@@ -24,7 +24,7 @@ def cache_tensors(decoder: Decoder) -> Sequence[tuple[str, str | None]]:
 
 
 class CacheBindings:
-    """Binds one cache to the decoder. With a `capture` policy, it also captures decode steps and replays them."""
+    """Binds one cache to the decoder. With a `capture` policy, it also captures passes and replays them."""
 
     def __init__(self, decoder: Decoder, device: Device, cache: Cache, capture: CapturePolicy[Binding] | None) -> None:
         self.cache = cache
@@ -66,7 +66,7 @@ class CacheBindings:
         logits_shape: tuple[int, ...],
         max_positions: int,
     ) -> Buffer | None:
-        """Runs a decode step as a captured graph, and returns its logits. None if the policy has no graph for it."""
+        """Runs a pass as a captured graph, and returns its logits. None if the policy has no graph for it."""
         assert self._capture is not None
         stage = self._stage
         device = self._device
@@ -82,21 +82,23 @@ class CacheBindings:
                 binding.attach_held(name, buffer)
             return binding
 
-        key = (rows, threading.get_ident(), *map(id, device_inputs.values()))
+        thread = threading.get_ident() if device.captures_for_each_thread else None
+        shapes = (array.shape for array in host_inputs.values())
+        key = (rows, thread, *shapes, *map(id, device_inputs.values()))
         binding = self._capture.graph_for(self._owner, key, new_graph)
         if binding is None:
             return None
         for name in host_inputs.keys() & binding.attached.keys():
             device.write(binding.attached[name], stage.conform(name, host_inputs[name]))
         # A replay never sees a host input again, so there the total length is the most that it can become.
-        binding.run(
-            {} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [min(self.cache.capacity, max_positions)]}
-        )
+        longest = self.cache.capacity if device.has_static_shapes else min(self.cache.capacity, max_positions)
+        binding.run({} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [longest]})
         return binding.attached[self._logits_name]
 
     def release(self, slot: Slot, prefix_keys: PrefixKeys | None) -> None:
         self.cache.release(slot, prefix_keys)
-        if not self._device.has_views:  # this cache was the slot's alone, and its graphs would keep it allocated
+        # Without views this cache was the slot's alone, and its graphs would keep it allocated.
+        if not self._device.has_views and not self._device.has_static_shapes:
             self.cache.buffers = []
         with self._device.exclusive:
             self.drop_if_outdated()

@@ -18,10 +18,14 @@ _IDS = itertools.count(1)  # 0 is reserved. An id is never used twice, since sev
 
 
 class CapturePolicy(Generic[T]):
-    """Holds what replays each graph, such as its binding. `release` is told the id of a graph that has gone."""
+    """Holds what replays each graph, such as its binding. `release` is told the id of a graph that has gone.
 
-    def __init__(self, release: Callable[[int], None]) -> None:
+    With `permanent`, for a provider that never frees a graph, a step is captured at once and never evicted.
+    """
+
+    def __init__(self, release: Callable[[int], None], *, permanent: bool = False) -> None:
         self._release = release
+        self._permanent = permanent
         # Both are keyed by (owner, step), with the least recently used first.
         self._graphs: OrderedDict[tuple[int, Hashable], tuple[int, T]] = OrderedDict()  # a graph's id, and its replayer
         self._counts: OrderedDict[tuple[int, Hashable], int] = OrderedDict()  # how often an uncaptured step has come
@@ -47,7 +51,9 @@ class CapturePolicy(Generic[T]):
         """What replays this decode step, or None for an ordinary run. `make(id)` makes it when the step recurs."""
         self.sweep()
         key = owner, step
-        if key not in self._graphs:
+        if key not in self._graphs and self._permanent:
+            self._add(key, make)
+        elif key not in self._graphs:
             self._counts[key] = self._counts.pop(key, 0) + 1
             if len(self._counts) > MAX_GRAPHS:  # or too many steps in rotation would evict each other's graphs
                 self._counts.popitem(last=False)
@@ -56,10 +62,13 @@ class CapturePolicy(Generic[T]):
             del self._counts[key]
             if len(self._graphs) == MAX_GRAPHS:
                 self._drop(next(iter(self._graphs)))
-            graph_id = next(_IDS)
-            self._graphs[key] = graph_id, make(graph_id)
+            self._add(key, make)
         self._graphs.move_to_end(key)
         return self._graphs[key][1]
+
+    def _add(self, key: tuple[int, Hashable], make: Callable[[int], T]) -> None:
+        graph_id = next(_IDS)
+        self._graphs[key] = graph_id, make(graph_id)
 
     def _drop(self, key: tuple[int, Hashable]) -> None:
         graph = self._graphs.pop(key)  # this reference keeps its buffers alive until it is released

@@ -36,12 +36,16 @@ class PaddedRunner(Runner):
         padded_end = max(chunk.start for chunk in chunks) + width
         return takes_ragged_rows and is_small and padded_end <= pass_.max_positions
 
+    def _rectangle(self, pass_: Pass) -> tuple[int, int]:
+        """The width of the ids, and the total length that attention is told. Padding is written to the cache too."""
+        width = max(chunk.count for chunk in pass_.chunks)
+        return width, max(chunk.start for chunk in pass_.chunks) + width
+
     def _run_rectangle(self, pass_: Pass) -> None:
         names = self._manifest.names
         chunks = pass_.chunks
         slots = [chunk.slot for chunk in chunks]
-        width = max(chunk.count for chunk in chunks)
-        total_length = max(chunk.start for chunk in chunks) + width  # padding is written to the cache too
+        width, total_length = self._rectangle(pass_)
         self.cache.reserve(slots, total_length)
         cache_rows = self.cache.gather(slots)
 

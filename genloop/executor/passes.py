@@ -11,6 +11,8 @@ from genloop.kv.cache import Slot
 from genloop.runtime.device import Rows
 
 PASS_TOKENS = 256  # a pass's budget of tokens: it bounds scratch memory, and the wait after Ctrl-C
+# The budget where only a sequence's first pass can have several tokens. A longer pass can hang an integrated GPU.
+FIRST_PASS_TOKENS = 2048
 
 
 @dataclass(slots=True)
@@ -40,15 +42,7 @@ class Chunk:
 
     @property
     def images(self) -> list[tuple[ImageSpan, range]]:
-        """Each image that has positions in the chunk, with the rows of its features that stand there."""
-        found = []
-        for image in self.conditioning.images:
-            if image.positions[-1] < self.start:
-                continue
-            rows = range(*image.positions.searchsorted((self.start, self.end)))
-            if rows:
-                found.append((image, rows))
-        return found
+        return images_between(self.conditioning, self.start, self.end)
 
 
 @dataclass(slots=True)
@@ -58,3 +52,15 @@ class Pass:
     chunks: list[Chunk]
     max_positions: int  # how many positions its rotary tables have. Padding must stay within them too
     long_rope: bool = False  # whether it takes a long rope's long tables
+
+
+def images_between(conditioning: Conditioning, start: int, end: int) -> list[tuple[ImageSpan, range]]:
+    """Each image that has positions in that range, with the rows of its features that stand there."""
+    found = []
+    for image in conditioning.images:
+        if image.positions[-1] < start:
+            continue
+        rows = range(*image.positions.searchsorted((start, end)))
+        if rows:
+            found.append((image, rows))
+    return found

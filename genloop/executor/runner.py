@@ -74,8 +74,7 @@ class Runner(ABC):
 
         self.bindings.drop_if_outdated()
         buffer = None
-        is_decode_step = ids.shape[1] == 1 and len(wanted) == len(ids)
-        if is_decode_step and self._may_replay(chunks[0]):
+        if self._may_replay(chunks[0]) and self._shapes_recur(ids.shape, logits_shape[0] * logits_shape[1]):
             buffer = self.bindings.replay(cache_rows, inputs, device_inputs, logits_shape, pass_.max_positions)
         if buffer is None:
             buffer = self._logit_buffer(logits_shape)
@@ -99,6 +98,10 @@ class Runner(ABC):
 
     def _may_replay(self, chunk: Chunk) -> bool:
         return self.bindings.captures and not (self.io.inputs or self._recurrent or chunk.outputs)
+
+    def _shapes_recur(self, ids_shape: tuple[int, ...], logit_rows: int) -> bool:
+        """Whether such a pass is worth capturing: a decode step is."""
+        return ids_shape == (logit_rows, 1)
 
     def _logit_buffer(self, shape: tuple[int, ...]) -> Buffer:
         buffer = self._logit_buffers.get(shape)

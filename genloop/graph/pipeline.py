@@ -31,6 +31,7 @@ from genloop.graph.optimize.image_features import merge_features
 from genloop.graph.optimize.lengths import direct_lengths, ragged_batches
 from genloop.graph.optimize.long_rope import settle_long_rope
 from genloop.graph.optimize.lora import add_lora_inputs
+from genloop.graph.optimize.plain_operators import plain_operators, refuse_other_forms
 from genloop.graph.optimize.reshapes import fold_weight_reshapes
 from genloop.graph.weights import INLINE_BYTES
 from genloop.manifest import Manifest, Recipe
@@ -116,6 +117,9 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     # Any stock attention that is left.
     if in_place and recipe.ragged:
         applied["ragged batches"] = ragged_batches(graph)
+    if recipe.plain_operators:
+        refuse_other_forms(graph, manifest.decoder, manifest.names.mask, in_place=in_place)
+        applied["plain operators"] = plain_operators(graph, manifest.names.positions, manifest.head_dim)
 
     found = {name: getattr(manifest, name) for name in _FOUND}
     return {
@@ -161,6 +165,8 @@ def rewrite_stage(
     applied["float32 arithmetic"] = bool(widened)
     applied["cast outputs"] = cast_outputs(graph, output_types)
     applied["weight reshapes"] = fold_weight_reshapes(graph)
+    if recipe.plain_operators:
+        applied["plain operators"] = plain_operators(graph)
     native = False
     if recipe.lanes:
         native = native_encoder(graph, folder, recipe.lanes, recipe.steps_apart)

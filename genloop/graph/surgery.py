@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 _CONTRIB = {"GroupQueryAttention", "MultiHeadAttention", "MatMulNBits", "Gelu", "FastGelu"}
-_CONTRIB |= {"SkipSimplifiedLayerNormalization", "SkipLayerNormalization"}
+_CONTRIB |= {"SkipSimplifiedLayerNormalization", "SkipLayerNormalization", "RotaryEmbedding"}
 
 
 class Writer:

@@ -41,6 +41,7 @@ class Cache:
 
     Each method leaves every slot valid if it is interrupted or runs out of memory. The caller holds the lock.
     `has_waiting_requests` tells whether more sequences are about to come, in which case an idle cache is kept.
+    With a `fixed_capacity`, the buffers are made at that size and always kept.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Cache:
         head_dim: int,
         context_length: int,
         has_waiting_requests: Callable[[], bool],
+        fixed_capacity: int = 0,
     ) -> None:
         self._device = device
         self._dtypes = dtypes
@@ -58,6 +60,7 @@ class Cache:
         self._head_dim = head_dim
         self._context_length = context_length
         self._has_waiting_requests = has_waiting_requests
+        self._fixed_capacity = fixed_capacity
         self._owners: dict[int, weakref.KeyedRef[int, Slot]] = {}  # by row; `_owner` tells whether one still holds it
         self._collected: deque[weakref.KeyedRef[int, Slot]] = deque()  # owners that have been garbage-collected
         self._free: list[int] = []  # sorted. It has every free row, and may still list rows that are taken
@@ -73,6 +76,17 @@ class Cache:
     @property
     def capacity(self) -> int:
         return self.buffers[0].shape[2] if self.buffers else 0
+
+    def is_idle(self) -> bool:
+        """Whether no slot has a row here."""
+        self._free_collected_rows()
+        return not self._owners
+
+    def clear(self) -> None:
+        """Zeroes an idle cache. A device whose attention covers the whole capacity would spread a NaN that is left."""
+        self.freed_prefixes.clear()
+        for buffer in self.buffers:
+            self._device.clear(buffer)
 
     def reserve(self, slots: Sequence[Slot], length: int) -> None:
         """Gives each slot a row with room for `length` positions."""
@@ -210,7 +224,8 @@ class Cache:
     def _grow(self, rows: int, length: int) -> None:
         if rows <= self.rows and length <= self.capacity:
             return
-        capacity = min(_doubled(self.capacity or _FIRST_CAPACITY, length), _whole_blocks(self._context_length))
+        capacity = _doubled(self.capacity or self._fixed_capacity or _FIRST_CAPACITY, length)
+        capacity = min(capacity, _whole_blocks(self._context_length))
         shape = (_doubled(self.rows or 1, rows), self._heads, capacity, self._head_dim)
         buffers = [self._device.allocate(shape, dtype) for dtype in self._dtypes]
         for slot in self.slots:
@@ -220,9 +235,8 @@ class Cache:
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:
-        self._free_collected_rows()
         is_large = self.rows * self.capacity * self.bytes_per_token > _KEPT_IDLE_BYTES
-        if is_large and not self._owners and not self._has_waiting_requests():
+        if self.is_idle() and is_large and not self._fixed_capacity and not self._has_waiting_requests():
             self.freed_prefixes.clear()
             self.buffers = []
 

@@ -72,8 +72,8 @@ class CudaDevice(Accelerator):
         self.kernels = CudaKernels(cupy)
 
     @classmethod
-    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
-        device = cls(index, options)
+    def open(cls, options: Mapping[str, Any] | None, index: int | None, *, named: bool) -> Self:
+        device = cls(index or 0, options)
         device.require_provider()
         return device
 

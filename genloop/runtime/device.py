@@ -42,8 +42,12 @@ class Device:
     honours_token_counts = True  # its GroupQueryAttention takes rows with different numbers of tokens
     attends_in_float32 = True  # its GroupQueryAttention takes float32
     honours_windows = True  # its GroupQueryAttention applies a sliding window
+    appends_chunks = True  # its GroupQueryAttention takes several tokens after a past, not only from position 0
+    needs_plain_operators = False  # it ignores or refuses options such as rotation within attention
+    has_static_shapes = False  # each shape is compiled, and captured graphs and their buffers last as long as the model
     keeps_float32 = True  # it computes a float32 graph at that precision, and not at float16's
     captures = False  # decode steps replay a captured graph
+    captures_for_each_thread = True  # a thread cannot replay another's graph
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider
 
@@ -51,8 +55,11 @@ class Device:
         self.options = dict(provider_options or {})
 
     @classmethod
-    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
-        """Raises a DeviceError that says what is lacking. `named` is false when device="auto" is trying this one."""
+    def open(cls, options: Mapping[str, Any] | None, index: int | None, *, named: bool) -> Self:
+        """Raises a DeviceError that says what is lacking.
+
+        `index` is the number in a name such as "cuda:1". `named` is false when device="auto" is trying this one.
+        """
         return cls(options)
 
     @property
@@ -74,6 +81,10 @@ class Device:
         """For when onnxruntime has dropped the provider from a session, which it does without raising."""
         return DeviceError(f"onnxruntime could not start {self.provider}. Its log says why; or use device='cpu'.")
 
+    def known_fault(self, error: Exception) -> DeviceError | None:
+        """Explains an error from onnxruntime, if it is one of the device's own."""
+        return None
+
     def scope(self) -> contextlib.AbstractContextManager[object]:
         """The context in which all work on `Rows` and buffers must happen."""
         return self.exclusive
@@ -92,6 +103,10 @@ class Device:
         except (OSError, OverflowError, MemoryError) as error:
             raise self.out_of_memory(size) from error
         return np.frombuffer(memory, dtype).reshape(shape)
+
+    def clear(self, buffer: Buffer) -> None:
+        """Zeroes one of the cache's buffers."""
+        buffer[...] = 0
 
     def host_array(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """Uninitialized, in the host's memory whatever the device."""

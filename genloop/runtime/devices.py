@@ -23,7 +23,7 @@ _ALIASES = {"directml": "dml"}
 _NAME = re.compile(r"(?P<kind>\w+?)(?:executionprovider)?(?::(?P<index>\d{1,3}))?")
 
 
-def _class_of(kind: str) -> type[Device]:
+def device_class(kind: str) -> type[Device]:
     found: type[Device] = pkgutil.resolve_name(f"genloop.runtime.{KINDS[kind]}")
     return found
 
@@ -38,14 +38,14 @@ def open_device(name: str, options: Options = None) -> Device:
     match = _NAME.fullmatch(name.lower()) if isinstance(name, str) else None
     kind = _ALIASES.get(match["kind"], match["kind"]) if match else ""
     index = match["index"] if match else None
-    if kind in KINDS and (index is None or _class_of(kind).is_numbered):
-        return _class_of(kind).open(options, int(index or 0), named=True)
+    if kind in KINDS and (index is None or device_class(kind).is_numbered):
+        return device_class(kind).open(options, None if index is None else int(index), named=True)
     others = _other_providers()
     if kind in others and index is None:
         return ProviderDevice(others[kind], options)
     raise DeviceError(
-        f"There is no device {name!r}. Use auto, cpu, cuda, cuda:N, webgpu or dml, or another provider of this "
-        f"onnxruntime: {', '.join(others) or 'it has none'}."
+        f"There is no device {name!r}. Use auto, cpu, cuda, cuda:N, webgpu, dml or dml:N, or another provider of "
+        f"this onnxruntime: {', '.join(others) or 'it has none'}."
     )
 
 
@@ -53,7 +53,7 @@ def automatic_devices(options: Options = None) -> Iterator[tuple[str, Device | D
     """Each kind of device, fastest first, opened or with the reason why "auto" cannot use it. The CPU comes last."""
     for kind in KINDS:
         try:
-            yield kind, _class_of(kind).open(options, 0, named=False)
+            yield kind, device_class(kind).open(options, None, named=False)
         except DeviceError as error:
             yield kind, error
 

@@ -1,4 +1,4 @@
-"""Devices whose buffers are handles: no address, no view of a part. Copies between them run as a small graph."""
+"""Devices whose buffers are handles: no address, no view of a part. Copies between them run as graphs of one node."""
 
 import contextlib
 import math
@@ -14,9 +14,9 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import NDArray
 
-from genloop.errors import DeviceError
+from genloop.errors import DeviceError, GenloopError
 from genloop.runtime import forks
-from genloop.runtime.device import Accelerator, Rows
+from genloop.runtime.device import Accelerator, Device, Rows
 from genloop.runtime.dtypes import ONNX_TYPES
 from genloop.storage import store
 
@@ -28,6 +28,9 @@ class Handle:
     dtype: np.dtype[Any]
 
 
+Tensor = Handle | NDArray[Any]  # on the device or on the host
+
+
 class OpaqueDevice(Accelerator, ABC):
     has_views = False
     honours_token_counts = False
@@ -35,7 +38,7 @@ class OpaqueDevice(Accelerator, ABC):
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
-        self._padders: dict[np.dtype[Any], ort.InferenceSession] = {}  # sessions of one Pad node, which do the copying
+        self._helpers: dict[tuple[str, np.dtype[Any]], ort.InferenceSession] = {}  # by their one node's operator
 
     @abstractmethod
     def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue: ...
@@ -58,10 +61,13 @@ class OpaqueDevice(Accelerator, ABC):
             with self.exclusive:
                 buffer = Handle(self._new_value(shape, dtype), shape, dtype)
             if len(shape) == 4 and dtype.kind == "f":
-                self._pad(np.zeros((1, 1, 1, 1), dtype), buffer)
+                self.clear(buffer)
         except Exception as error:  # onnxruntime's errors have no common base
-            raise self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
+            raise self.known_fault(error) or self.out_of_memory(math.prod(shape) * dtype.itemsize) from error
         return buffer
+
+    def clear(self, buffer: Handle) -> None:
+        self._pad(np.zeros((1, 1, 1, 1), buffer.dtype), buffer)
 
     def part(self, buffer: Handle, rows: range) -> Handle:
         assert len(rows) == buffer.shape[0]
@@ -72,7 +78,7 @@ class OpaqueDevice(Accelerator, ABC):
             return self._download(buffer)
 
     def bind_unsized(self, io: ort.IOBinding, name: str) -> None:
-        io.bind_output(name, self.kind, int(self.options.get("device_id", 0)))
+        io.bind_output(name, self.kind)  # a session calls its own adapter 0
 
     def adopt(self, value: ort.OrtValue, dtype: np.dtype[Any]) -> Handle:
         return Handle(value, tuple(value.shape()), dtype)
@@ -90,11 +96,8 @@ class OpaqueDevice(Accelerator, ABC):
         self, sources: Sequence[Handle], source_row: int, targets: Sequence[Handle], target_row: int, span: range
     ) -> None:
         """Each buffer has one row, and a target is at least as large as its source."""
-        try:
-            for source, target in zip(sources, targets, strict=True):
-                self._pad(source, target)
-        except Exception as error:
-            raise DeviceError(f"Copying the cache on {self.name} failed. onnxruntime says: {error}") from error
+        for source, target in zip(sources, targets, strict=True):
+            self._pad(source, target)
 
     def download_row(self, buffer: Handle, row: int, length: int) -> NDArray[Any]:
         with self.scope():
@@ -106,29 +109,47 @@ class OpaqueDevice(Accelerator, ABC):
     def read_rows(self, buffer: Handle) -> Rows:
         return self._download(buffer).reshape(-1, buffer.shape[-1])
 
-    def _open_padder(self, dtype: np.dtype[Any]) -> ort.InferenceSession:
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = 1  # the device does all its work
-        session = self._open_helper(_pad_graph(ONNX_TYPES[dtype.name]), options)
-        forks.refuse_after_fork(session)
-        return session
-
-    def _pad(self, source: Handle | NDArray[Any], target: Handle) -> None:
+    def _pad(self, source: Tensor, target: Handle) -> None:
         """Writes `source` into the beginning of `target`, and zeros into the rest."""
+        self._run_helper("Pad", source, target, [0, 0, 0, 0, *np.subtract(target.shape, source.shape)])
+
+    def _helper(self, operator: str, dtype: np.dtype[Any]) -> ort.InferenceSession:
+        if (operator, dtype) not in self._helpers:
+            options = ort.SessionOptions()
+            options.intra_op_num_threads = 1  # the device does all its work
+            session = self._open_helper(_helper_graph(operator, ONNX_TYPES[dtype.name]), options)
+            forks.refuse_after_fork(session)
+            self._helpers[operator, dtype] = session
+        return self._helpers[operator, dtype]
+
+    def _run_helper(
+        self, operator: str, source: Tensor, target: Tensor | None, sizes: Sequence[int] | None = None
+    ) -> ort.OrtValue:
+        """Runs `target = operator(source, sizes)`. Without a `target`, the device allocates one and it is returned."""
         with self.scope():
-            if target.dtype not in self._padders:
-                self._padders[target.dtype] = self._open_padder(target.dtype)
-            session = self._padders[target.dtype]
-            io = session.io_binding()
-            pads = np.array([0, 0, 0, 0, *np.subtract(target.shape, source.shape)], np.int64)
-            if isinstance(source, Handle):
-                io.bind_ortvalue_input("source", source.value)
-            else:
-                io.bind_cpu_input("source", source)
-            io.bind_cpu_input("pads", pads)
-            io.bind_ortvalue_output("target", target.value)
-            session.run_with_iobinding(io)
-            del io  # frees the device's copy of a host source while the lock is held
+            try:
+                session = self._helper(operator, source.dtype)
+                io = session.io_binding()
+                if isinstance(source, Handle):
+                    self.bind(io, "source", source, output=False)
+                else:
+                    io.bind_cpu_input("source", source)
+                if sizes is not None:
+                    io.bind_cpu_input("sizes", np.array(sizes, np.int64))
+                if target is None:
+                    self.bind_unsized(io, "target")
+                else:
+                    memory = self if isinstance(target, Handle) else Device()
+                    memory.bind(io, "target", target, output=True)
+                session.run_with_iobinding(io)
+                result = io.get_outputs()[0] if target is None else None
+                del io  # frees the device's copy of a host source while the lock is held
+            except GenloopError:
+                raise
+            except Exception as error:
+                failure = DeviceError(f"Copying a buffer on {self.name} failed. onnxruntime says: {error}")
+                raise self.known_fault(error) or failure from error
+        return result
 
 
 def _new_lock() -> None:
@@ -140,15 +161,20 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_lock)
 
 
-def _pad_graph(onnx_type: int) -> Path:
+def _helper_graph(operator: str, onnx_type: int) -> Path:
+    """Of one Pad, Expand or Identity. The first two take their sizes as a second input."""
+
     def build(folder: Path) -> list[Path]:
         import onnx_ir as ir
 
         dtype = ir.DataType(onnx_type)
-        inputs = [ir.val("source", dtype, [None] * 4), ir.val("pads", ir.DataType.INT64, [8])]
-        node = ir.node("Pad", inputs, outputs=[ir.val("target", dtype, [None] * 4)])
-        graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18}, name="pad")
-        ir.save(ir.Model(graph, ir_version=10), folder / "pad.onnx")
+        shape = [None] * 4 if operator == "Pad" else None
+        inputs = [ir.val("source", dtype, shape)]
+        if operator != "Identity":
+            inputs.append(ir.val("sizes", ir.DataType.INT64, [None]))
+        node = ir.node(operator, inputs, outputs=[ir.val("target", dtype, shape)])
+        graph = ir.Graph(inputs, node.outputs, nodes=[node], opset_imports={"": 18}, name=operator)
+        ir.save(ir.Model(graph, ir_version=10), folder / "helper.onnx")
         return []
 
-    return store.cached("helpers", ["pad", onnx_type], build) / "pad.onnx"
+    return store.cached("helpers", [operator, onnx_type], build) / "helper.onnx"

@@ -40,7 +40,8 @@ class TensorSpec:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+    # Translated words can make it a UnicodeDecodeError, which has them only in its `repr`.
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(repr(error)))
 
 
 @contextlib.contextmanager
@@ -105,6 +106,8 @@ class Stage:
                     f"Out of memory on {device.name}, while loading the {self.name}. Free some, or load a smaller "
                     f"model or a lower precision. onnxruntime says: {error}"
                 ) from error
+            if fault := device.known_fault(error):
+                raise fault from error
             if device.captures:  # refused for a graph with control flow, or with operators that stay on the CPU
                 logging.getLogger("genloop").info("The %s cannot use graph capture: %s", self.name, error)
                 device.captures = False
@@ -112,7 +115,7 @@ class Stage:
             error_class = ModelError if device.is_cpu else DeviceError
             raise error_class(
                 f"onnxruntime {ort.__version__} cannot load the {self.name} on {device.name}: {error} "
-                "Use an export made for this device, or upgrade onnxruntime."
+                "Use an export made for this device and this release of onnxruntime."
             ) from error
         if device.provider not in session.get_providers():
             raise device.not_used()
@@ -133,9 +136,13 @@ class Stage:
         """
         if on != self.device.captures:
             self.device.captures = on
-            with self.device.exclusive:
-                del self.session  # first, so that the weights are never on the device twice
-            self.session = self._open()
+            self.reopen()
+
+    def reopen(self) -> None:
+        """Frees all that the session holds, such as captured graphs. No binding may be in use."""
+        with self.device.exclusive:
+            del self.session  # first, so that the weights are never on the device twice
+        self.session = self._open()
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
         dtype = dtype_of(arg.type)
@@ -196,7 +203,8 @@ class Stage:
                 f"Out of memory on {self.device.name}, in the {self.name} with {shapes}. Close some sequences, or use "
                 f"shorter ones. onnxruntime says: {error}"
             )
-        return ModelError(f"The {self.name} failed on {self.device.name} with {shapes}. onnxruntime says: {error}")
+        failure = ModelError(f"The {self.name} failed on {self.device.name} with {shapes}. onnxruntime says: {error}")
+        return self.device.known_fault(error) or failure
 
 
 class Binding:

@@ -53,7 +53,7 @@ class WebGpuDevice(OpaqueDevice):
         self.captures = is_on(self.options.get(_CAPTURE, True))
 
     @classmethod
-    def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
+    def open(cls, options: Mapping[str, Any] | None, index: int | None, *, named: bool) -> Self:
         return cls(options, allow_software=named)
 
     @property

@@ -1,8 +1,8 @@
-"""A stand-in for onnxruntime 1.24's DirectML provider, on the CPU provider. It also gives that provider's wrong results.
+"""A stand-in for onnxruntime 1.24's DirectML provider, on the CPU provider. It gives the same wrong results too.
 
 - GroupQueryAttention attends over the present buffer and never reads the past. Several tokens always go to the
   cache's start. Rotation, windows, soft caps and later inputs are ignored, and the total length sizes the present.
-- With capture, the whole graph is one kernel. It is compiled again whenever a shape or a host input's value differs from
+- With capture, the whole graph is one kernel. It is compiled again when a shape or a host input differs from
   the last run's. A recorded run replays its own buffers, whatever is bound, and lasts as long as the session.
 - OrtValues that Python makes, reads or writes lie on adapter 0. A session calls its own adapter 0.
 """
@@ -27,7 +27,9 @@ _TOTAL = "stand_in.total"
 class Value:
     def __init__(self, machine, array, adapter):
         if adapter is not None and array.nbytes > machine.largest_allocation:
-            raise RuntimeError("Exception(1) tid(4) 8007000E Für diesen Vorgang sind nicht genügend Ressourcen verfügbar.")
+            raise RuntimeError(
+                "Exception(1) tid(4) 8007000E Für diesen Vorgang sind nicht genügend Ressourcen verfügbar."
+            )
         self.array, self.adapter = array, adapter  # adapter None is the host
         if adapter is not None:
             machine.values.add(self)
@@ -145,7 +147,9 @@ class Session:
         count = op("Cast", op("Shape", query, start=1, end=2), to=ir.DataType.INT32)
         last = op("Where", op("Greater", count, one), op("Add", op("Sub", last, last), op("Sub", count, one)), last)
         node.replace_input_with(5, last)
-        node.replace_input_with(6, op("Add", op("ReduceMax", op("Reshape", last, op("Constant", value_ints=[-1]))), one))
+        node.replace_input_with(
+            6, op("Add", op("ReduceMax", op("Reshape", last, op("Constant", value_ints=[-1]))), one)
+        )
 
     def get_providers(self):
         return [PROVIDER, _CPU]
@@ -218,7 +222,9 @@ class Machine:
 
     def adapter_for(self, options):
         if not self.adapters:
-            raise RuntimeError("Exception(1) tid(4) 887A0004 Die angegebene Geräteschnittstelle wird nicht unterstützt.")
+            raise RuntimeError(
+                "Exception(1) tid(4) 887A0004 Die angegebene Geräteschnittstelle wird nicht unterstützt."
+            )
         if "device_id" in options:
             if int(options["device_id"]) >= self.adapters:
                 raise RuntimeError("Exception(1) tid(4) 887A0002 Das Objekt wurde nicht gefunden.")
