@@ -76,7 +76,8 @@ class Tower:
         x = layers.multiply(layers.reshape(x, 0, side**2, -1), layers.matrix(f"{name}.patch_embedding", kernel, None))
         offsets = layers.read(f"{name}.position_embedding.weight", self.rows, self.width).astype(np.float32)
         if self._class_token:  # prepends a row of zeros, to which `offsets` adds the token
-            x = layers.op("Pad", x, layers.integers(0, 1, 0, 0, 0, 0))
+            first = layers.slice(x, 1, 0, 1)  # not Pad, which takes no bfloat16 in the wheels for CUDA 12
+            x = layers.op("Concat", layers.op("Sub", first, first), x, axis=1)
             offsets[0] += layers.read(f"{name}.class_embedding", self.width).astype(np.float32)
         else:
             offsets += layers.read(f"{name}.patch_embedding.bias", self.width).astype(np.float32)

@@ -135,7 +135,8 @@ def test_an_encoder(name, stage, precision, tolerance, tmp_path):
     graph, library, options = file.model.graph, choose_library("native"), ort.SessionOptions()
     assert native_encoder(graph, tmp_path, library.lanes)
     file.save_whole(tmp_path)
-    assert {node.op_type for node in graph} <= {"Chain", "Reshape", "Transpose", "Slice", "Pad", "Add", "Gather"}
+    arranging = {"Reshape", "Transpose", "Slice", "Concat", "Gather"}
+    assert {node.op_type for node in graph} <= {"Chain", "Add", "Sub", *arranging}
     assert len(nodes_of(graph, "Chain")) <= 3  # the patches, the layers and the projector
 
     options.register_custom_ops_library(str(library.path))
