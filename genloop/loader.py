@@ -1,5 +1,6 @@
 """`genloop.load`: picks a device, and opens the kind of model that the source holds."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -14,7 +15,8 @@ from genloop.loading.sources import Origin, Source
 from genloop.model import Model
 from genloop.parts import ModelParts
 from genloop.runtime.device import Device
-from genloop.runtime.devices import automatic_devices, open_device
+from genloop.runtime.devices import automatic_devices, has_idle_hardware, open_device
+from genloop.runtime.installing import wheel_conflict
 
 _log = logging.getLogger("genloop")
 
@@ -41,6 +43,8 @@ def load(
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
+    if conflict := wheel_conflict():
+        warn_once(conflict)
     if device == "auto" and kernels == "native":
         device = "cpu"
     if device != "auto":
@@ -53,13 +57,23 @@ def load(
         except (DeviceError, ModelError) as error:
             if kind == "cpu":
                 raise
-            # A missing GPU is normal. One that opens but cannot run the model deserves a warning.
-            level = logging.INFO if error is candidate else logging.WARNING
-            _log.log(level, "Not using %s: %s", kind, error)
+            message = f"Not using {kind}: {error}"
+            if error is not candidate:  # it opens, but cannot run this model
+                _log.warning("%s", message)
+            elif has_idle_hardware(kind) and str(error) != conflict:
+                warn_once(message)
+            else:  # a missing GPU is normal
+                _log.info("%s", message)
         else:
             break
     _log.info("Running on %s, with %s operators.", model.device, model.kernels)
     return model
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a fault of the installation, which is the same for every model."""
+    _log.warning("%s", message)
 
 
 def _load(origin: Origin, device: Device, settings: Settings) -> Model:

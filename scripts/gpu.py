@@ -36,7 +36,7 @@ def usable() -> set[str]:
 
     openers = {
         "CuPy": CudaDevice,
-        "cuda": lambda: CudaDevice().require_provider(),
+        "cuda": lambda: CudaDevice.open(None, 0, named=True),
         "webgpu": lambda: WebGpuDevice(allow_software=False),
     }
     found = set()
@@ -67,9 +67,13 @@ def benchmark(model: Path, device: str) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--here", action="store_true", help="install nothing")
-    if not parser.parse_args().here:
+    parser.add_argument("--cuda12", action="store_true", help="install the extra for CUDA 12")
+    options = parser.parse_args()
+    if not options.here:
         stamp = (ROOT / "pyproject.toml").read_text("utf-8")
-        hand_over(ensure(OUTSIDE / "gpu", [["--editable", f"{ROOT}[dev,cuda,webgpu]"]], stamp), __file__, "--here")
+        extra = "cuda12" if options.cuda12 else "cuda"
+        python = ensure(OUTSIDE / f"gpu-{extra}", [["--editable", f"{ROOT}[dev,{extra},webgpu]"]], stamp)
+        hand_over(python, __file__, "--here")
 
     sys.path.insert(0, str(ROOT))
     found = usable()

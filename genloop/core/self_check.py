@@ -198,7 +198,7 @@ def _candidate_routes(decoder: Decoder) -> list[Route]:
         )
     is_replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
     # A replay on WebGPU gets a window wrong, and only past its width, which no short check would reach.
-    if is_replayable and not decoder.prepared.windowed:
+    if is_replayable and (device.replays_windows or not decoder.prepared.windowed):
         return [Route.CAPTURED, Route.SHARED, Route.COPYING]
     return [Route.SHARED, Route.COPYING]
 

@@ -50,7 +50,7 @@ def find_compiler() -> list[str]:
     for name in ("clang", "cc", "gcc"):
         if found := shutil.which(name):
             return [found]
-    raise CompileError("there is no C compiler (`pip install ziglang` brings one)")
+    raise CompileError("there is no C compiler (`python -m pip install ziglang` brings one)")
 
 
 def compile_library(sources: Path, instruction_set: str, folder: Path, command: list[str] | None = None) -> Path:

@@ -1,9 +1,12 @@
 """CUDA. CuPy owns the buffers, and onnxruntime runs on the same stream."""
 
 import contextlib
+import functools
+import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,13 +15,24 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
-from genloop.runtime import forks
+from genloop.runtime import forks, installing, nvidia
 from genloop.runtime.cuda_kernels import CudaKernels
 from genloop.runtime.device import Accelerator, Rows, is_on
 from genloop.runtime.dtypes import ONNX_TYPES
 
-_EXTRA = "`pip install 'genloop[cuda]'`"
+# Flash, memory-efficient and unfused attention. Left to itself, a GPU of compute capability 9 or more prefers cuDNN's,
+# which builds a plan for each batch, token count and capacity, and keeps them all.
+_ATTENTION_KERNELS = 1 | 2 | 16
 _STREAMS: list[Any] = []  # never destroyed: a session holds only the address, and uses it until its own end
+
+
+@functools.cache
+def _load_libraries() -> None:
+    """Finds the CUDA libraries that pip installed. onnxruntime would print to stdout which ones it misses."""
+    with contextlib.redirect_stdout(StringIO()) as printed:
+        ort.preload_dlls()
+    for line in printed.getvalue().splitlines():
+        logging.getLogger("genloop").info("onnxruntime says: %s", line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,13 +46,14 @@ class CudaBuffer:
 
 
 class CudaDevice(Accelerator):
-    """Opening it needs only CuPy and a driver. `require_provider` checks onnxruntime's side."""
+    """Making one needs only CuPy and a driver. `open` also checks onnxruntime's side."""
 
     kind = "cuda"
     provider = "CUDAExecutionProvider"
     samples = True
     attends_in_float32 = False
     is_numbered = True
+    replays_windows = True
     memory_kind = "cuda"  # as IOBinding spells it
 
     def __init__(self, index: int = 0, provider_options: Mapping[str, Any] | None = None) -> None:
@@ -53,13 +68,18 @@ class CudaDevice(Accelerator):
         try:
             import cupy
         except ImportError as error:
-            raise DeviceError(f"CUDA needs CuPy, which cannot be imported ({error}). Run {_EXTRA}.") from error
+            raise DeviceError(
+                f"CUDA needs CuPy, which cannot be imported ({error}). Run {nvidia.commands()}."
+            ) from error
         try:
             count = cupy.cuda.runtime.getDeviceCount()
         except RuntimeError as error:
+            if nvidia.find_gpu():
+                raise DeviceError(
+                    f"CuPy cannot start CUDA ({error}). Check the GPU with `nvidia-smi`, and run {nvidia.commands()}."
+                ) from error
             raise DeviceError(
-                f"CUDA finds no GPU or no driver ({error}). Install an NVIDIA driver for CUDA 13, and check it with "
-                "`nvidia-smi`."
+                f"CUDA finds no GPU or no driver ({error}). Install an NVIDIA driver, and check it with `nvidia-smi`."
             ) from error
         if index >= count:
             raise DeviceError(
@@ -73,21 +93,12 @@ class CudaDevice(Accelerator):
 
     @classmethod
     def open(cls, options: Mapping[str, Any] | None, index: int, *, named: bool) -> Self:
-        device = cls(index, options)
-        device.require_provider()
-        return device
-
-    def require_provider(self) -> None:
-        if self.provider in ort.get_available_providers():
-            return
-        from importlib import metadata
-
-        installed = {distribution.name.lower() for distribution in metadata.distributions()}
-        both = {"onnxruntime", "onnxruntime-gpu"} <= installed
-        cause = "its CPU wheel was installed over the GPU one" if both else "it is not the GPU wheel"
-        raise DeviceError(
-            f"This onnxruntime has no CUDA: {cause}. Run `pip uninstall -y onnxruntime onnxruntime-gpu`, then {_EXTRA}."
-        )
+        if mismatch := nvidia.mismatch():
+            raise DeviceError(mismatch)
+        if cls.provider not in ort.get_available_providers():
+            other_wheel = f"This onnxruntime has no CUDA: it is not the GPU wheel. Run {nvidia.commands()}."
+            raise DeviceError(installing.wheel_conflict() or other_wheel)
+        return cls(index, options)
 
     @property
     def identity(self) -> str:
@@ -95,18 +106,20 @@ class CudaDevice(Accelerator):
         return f"{runtime.getDeviceProperties(self.index)['name'].decode()}, driver {runtime.driverGetVersion()}"
 
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:
-        ort.preload_dlls()  # finds the CUDA libraries that pip installed
+        _load_libraries()
         settings = {
             "use_tf32": 0,  # TF32 would round fp32 products to 10 bits
+            "sdpa_kernel": _ATTENTION_KERNELS,
             **self.options,
             "enable_cuda_graph": int(self.captures),
-            "device_id": self.index,
             "user_compute_stream": str(self._stream.ptr),
         }
+        if self.index:  # 0 is the default, and naming it makes onnxruntime warn of a plug-in that is not needed
+            settings["device_id"] = self.index
         return ort.InferenceSession(str(graph), options, providers=[(self.provider, settings)], enable_fallback=False)
 
     def not_used(self) -> DeviceError:
-        return DeviceError(f"onnxruntime could not start CUDA, which needs cuBLAS and cuDNN for CUDA 13. Run {_EXTRA}.")
+        return DeviceError(f"onnxruntime could not start CUDA, which needs cuBLAS and cuDNN. Run {nvidia.commands()}.")
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
+from genloop.runtime import nvidia
 from genloop.storage.files import kernel_sources
 
 # What a kernel gives in place of a token, as in kernels/cuda/block.cuh.
@@ -43,7 +44,7 @@ class CudaKernels:
                 kernel.compile()
             except Exception as error:
                 raise DeviceError(
-                    f"CuPy cannot compile the kernel {name}: {error} It needs NVRTC; run `pip install 'genloop[cuda]'`."
+                    f"CuPy cannot compile the kernel {name}: {error} It needs NVRTC; run {nvidia.commands()}."
                 ) from error
             self._compiled[name] = kernel
         self._compiled[name](grid, (threads,), arguments)

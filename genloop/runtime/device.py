@@ -44,6 +44,7 @@ class Device:
     honours_windows = True  # its GroupQueryAttention applies a sliding window
     keeps_float32 = True  # it computes a float32 graph at that precision, and not at float16's
     captures = False  # decode steps replay a captured graph
+    replays_windows = False  # a captured step applies a sliding window rightly
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider
 

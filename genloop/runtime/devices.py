@@ -8,6 +8,7 @@ from typing import Any
 import onnxruntime as ort
 
 from genloop.errors import DeviceError
+from genloop.runtime import nvidia
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
 
 Options = Mapping[str, Any] | None
@@ -56,6 +57,15 @@ def automatic_devices(options: Options = None) -> Iterator[tuple[str, Device | D
             yield kind, _class_of(kind).open(options, 0, named=False)
         except DeviceError as error:
             yield kind, error
+
+
+def has_idle_hardware(kind: str) -> bool:
+    """For a kind that did not open: whether the machine has a GPU for it, so that the user should be told.
+
+    Whoever installed DirectML has chosen it over CUDA, and it runs on NVIDIA's GPUs too.
+    """
+    has_directml = "DmlExecutionProvider" in ort.get_available_providers()
+    return kind == "cuda" and not has_directml and nvidia.find_gpu() is not None
 
 
 def describe_devices() -> dict[str, str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
 from genloop.runtime.device import is_on
+from genloop.runtime.installing import extra_command
 from genloop.runtime.opaque import Handle, OpaqueDevice
 
 _CAPTURE = "enableGraphCapture"
@@ -21,14 +22,14 @@ def _adapters() -> list[Any]:
     try:
         import onnxruntime_ep_webgpu as plugin
     except ImportError as error:
-        raise DeviceError("WebGPU needs its provider. Run `pip install 'genloop[webgpu]'`.") from error
+        raise DeviceError(f"WebGPU needs its provider. Run `{extra_command('webgpu')}`.") from error
     try:
         if not any(device.ep_name == WebGpuDevice.provider for device in ort.get_ep_devices()):
             ort.register_execution_provider_library("genloop-webgpu", plugin.get_library_path())
     except Exception as error:
         raise DeviceError(
             f"onnxruntime {ort.__version__} cannot load the WebGPU provider: {error} "
-            "Run `pip install --upgrade 'genloop[webgpu]'`."
+            f"Run `{extra_command('webgpu')} --upgrade`."
         ) from error
     return [device for device in ort.get_ep_devices() if device.ep_name == WebGpuDevice.provider]
 

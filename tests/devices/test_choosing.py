@@ -2,7 +2,6 @@
 
 import logging
 import sys
-from importlib import metadata
 from types import SimpleNamespace
 
 import onnxruntime as ort
@@ -11,7 +10,7 @@ import pytest
 import genloop
 from genloop.executor.cache_placement import Route
 from genloop.model import parts_of
-from genloop.runtime import webgpu
+from genloop.runtime import installing, webgpu
 from genloop.runtime.cuda import CudaDevice
 from genloop.runtime.device import CPU_PROVIDER, Device, ProviderDevice
 from tests.support.devices import walk
@@ -39,7 +38,7 @@ def test_unknown_names(refused, name):
 
 def test_no_cupy(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    refused("cuda", r"needs CuPy.*pip install 'genloop\[cuda\]'")
+    refused("cuda", "needs CuPy.*pip install cupy-cuda1")
 
 
 def test_no_driver(refused, cupy):
@@ -59,12 +58,12 @@ def test_options_that_are_ours(refused):
 
 
 @pytest.mark.parametrize(
-    ("wheels", "cause"), [(["onnxruntime", "onnxruntime-gpu"], "installed over"), (["onnxruntime"], "not the GPU")]
+    ("wheels", "cause"), [(["onnxruntime", "onnxruntime-gpu"], "installed together"), (["onnxruntime"], "not the GPU")]
 )
 def test_the_wrong_wheel(refused, cupy, monkeypatch, wheels, cause):
     list_providers(monkeypatch)
-    monkeypatch.setattr(metadata, "distributions", lambda: [SimpleNamespace(name=name) for name in wheels])
-    refused("cuda", f"{cause}.*pip uninstall -y onnxruntime onnxruntime-gpu")
+    monkeypatch.setattr(installing, "onnxruntime_wheels", lambda: dict.fromkeys(wheels, "1.32.0"))
+    refused("cuda", f"{cause}.*pip uninstall -y {' '.join(wheels)}`, then .*install .*onnxruntime-gpu")
 
 
 def test_a_dropped_provider_is_an_error_if_named_and_a_warning_if_not(refused, folder, cupy, monkeypatch, caplog):
@@ -93,7 +92,7 @@ def test_no_directml(refused, monkeypatch, platform, remedy):
 def test_no_webgpu(refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime_ep_webgpu", None)
     monkeypatch.setattr(webgpu, "_adapters", webgpu._adapters.__wrapped__)
-    refused("webgpu", r"pip install 'genloop\[webgpu\]'")
+    refused("webgpu", "pip install onnxruntime-ep-webgpu")
     monkeypatch.setattr(webgpu, "_adapters", list)
     refused("webgpu", "found no GPU. Install its driver")
 
