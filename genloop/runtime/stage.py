@@ -248,7 +248,10 @@ class Binding:
             with self._stage.device.exclusive:
                 for name, array in arrays.items():
                     self.attached.pop(name, None)
-                    self._io.bind_cpu_input(name, array)
+                    if array.dtype.kind == "V":  # bfloat16, which `bind_cpu_input` does not know
+                        Device().bind(self._io, name, array, output=False)
+                    else:
+                        self._io.bind_cpu_input(name, array)
                 self._stage.session.run_with_iobinding(self._io, self._options)
         except Exception as error:
             raise self._stage.failure(error, arrays) from error
