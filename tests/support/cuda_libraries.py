@@ -16,6 +16,8 @@ _BODIES = {
     "cudaFree": "(void *address) { free(address); return 0; }",
     "cudaMemcpy": _COPY,
     "cudaMemcpyAsync": _COPY,
+    "cudnnCreate": "(void **handle) { *handle = handle; return 0; }",
+    "cudaStreamEndCapture": "(void *stream, void **graph) { *graph = graph; return 0; }",
     "cudaGetDevice": "(int *index) { *index = 0; return 0; }",
     "cudaGetDeviceCount": "(int *count) { *count = 1; return 0; }",
     "cudaMemGetInfo": "(size_t *unused, size_t *total) { *unused = *total = 1L << 33; return 0; }",
@@ -43,7 +45,9 @@ def write_libraries(package, folder):
     functions = collections.defaultdict(list)
     for name, library in re.findall(r" U (_*cu\w+)(?:@(\S+))?$", imports, re.MULTILINE):
         functions[library or "libcuda.so.1"].append(name)
-    for library in re.findall(r"NEEDED +(libcu\S+)", headers):
+    # Later releases open cuDNN only when an operator asks for its handle, as MultiHeadAttention always does.
+    functions["libcudnn.so"] = ["cudnnCreate", "cudnnDestroy", "cudnnSetStream"]
+    for library in ["libcudnn.so", *re.findall(r"NEEDED +(libcu\S+)", headers)]:
         bodies = (
             f"int {name}{_BODIES.get(name.removesuffix('_v2'), '() { return 0; }')}" for name in functions[library]
         )
