@@ -4,8 +4,11 @@ import hashlib
 import itertools
 import json
 import logging
+import logging.handlers
 import math
 import os
+import queue
+import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -16,8 +19,9 @@ from genloop.batch.fields import IMAGE_COLUMNS, column_name
 from genloop.batch.reading import Row
 from genloop.batch.results import carried_fields
 from genloop.batch.rows import Answer, RowRunner
-from genloop.errors import GenloopError
-from genloop.loader import load
+from genloop.errors import DeviceError, GenloopError
+from genloop.loader import load, warn_once
+from genloop.runtime.installing import extra_command
 
 _WINDOW = 50_000  # rows handed to Ray at a time
 _BLOCK = 64  # rows in one call of an actor
@@ -48,11 +52,26 @@ class Generate:
 
 
 class _GenerateRows(Generate):
-    """Rows of a file travel as JSON, since their fields need not fit one table."""
+    """Rows of a file travel as JSON, since their fields need not fit one table.
+
+    Nobody sees an actor's log, so the warnings of its load, such as that of an unused GPU, go back with the answers.
+    """
+
+    def __init__(self, model: str, **options: Any) -> None:
+        records: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
+        handler = logging.handlers.QueueHandler(records)
+        handler.setLevel(logging.WARNING)
+        logging.getLogger("genloop").addHandler(handler)
+        try:
+            super().__init__(model, **options)
+        finally:
+            logging.getLogger("genloop").removeHandler(handler)
+        self._warnings = json.dumps([records.get().getMessage() for _ in range(records.qsize())])
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         rows = (Row(**json.loads(row)) for row in batch["row"])
-        return {"pair": [json.dumps([row.index, answer]) for row, answer in self._runner.answers(rows)]}
+        pairs = [json.dumps([row.index, answer]) for row, answer in self._runner.answers(rows)]
+        return {"pair": pairs, "warnings": [self._warnings] * len(pairs)}
 
 
 def _row(cells: Mapping[str, Any]) -> Row:
@@ -119,7 +138,7 @@ def answers_on_ray(
         import ray
         import ray.data
     except ImportError as error:
-        raise GenloopError("--ray needs Ray. Run `pip install 'genloop[ray]'`.") from error
+        raise GenloopError(f"--ray needs Ray. Run `{extra_command('ray')}`.") from error
     source = iter(rows)
     try:
         local = {"include_dashboard": False} if address == "local" else {}
@@ -133,7 +152,9 @@ def answers_on_ray(
         if not loading.get("threads"):
             loading["threads"] = max(min(cores // actors, os.cpu_count() or 1), 1)
         options["load_options"] = loading
-        uses_cuda = str(loading.get("device")).startswith("cuda")
+        gpu_share = _gpu_share(loading, int(ray.cluster_resources().get("GPU", 0)), actors, address == "local")
+        # An actor with a GPU reserves no cores: the GPU's node may have fewer than its share of the cluster's.
+        core_share = min(loading["threads"], cores / actors) if cores >= actors and not gpu_share else 0
         while window := list(itertools.islice(source, _WINDOW)):
             items = [{"row": json.dumps(vars(row))} for row in window]
             dataset = ray.data.from_items(items, override_num_blocks=math.ceil(len(items) / _BLOCK))
@@ -143,8 +164,8 @@ def answers_on_ray(
                 fn_constructor_args=[model],
                 fn_constructor_kwargs=options,
                 compute=ray.data.ActorPoolStrategy(size=actors),
-                num_cpus=min(loading["threads"], cores / actors) if cores >= actors else 0,
-                num_gpus=1.0 if uses_cuda else 0.0,
+                num_cpus=core_share,
+                num_gpus=gpu_share,
             )
             yield from _in_order(window, answered.iter_batches(batch_size=None))
     except (ray.exceptions.RayError, ConnectionError) as error:
@@ -153,11 +174,34 @@ def answers_on_ray(
         ray.shutdown()
 
 
+def _gpu_share(load_options: Mapping[str, Any], gpus: int, actors: int, is_local: bool) -> float:
+    """How much of a GPU each actor asks for. Ray hides the others from it, and numbers its own from 0."""
+    device = str(load_options.get("device") or "auto").lower()
+    if device.startswith("cuda"):
+        if re.search(r":0*[1-9]", device):
+            raise DeviceError(
+                f"Ray chooses each actor's GPU, so {device} cannot be named. Use the device cuda, and set "
+                "CUDA_VISIBLE_DEVICES where Ray starts to say which GPUs it may use."
+            )
+        if not gpus and is_local:
+            raise DeviceError(
+                "Ray finds no GPU for the device cuda. Check it with `nvidia-smi`, or use the device cpu."
+            )
+    elif device != "auto" or not gpus or load_options.get("kernels") == "native":
+        return 0.0
+    if not gpus:  # a cluster may add nodes on demand
+        return 1.0
+    return math.floor(10_000 / math.ceil(actors / gpus)) / 10_000  # Ray counts in ten-thousandths
+
+
 def _in_order(rows: list[Row], batches: Iterable[Mapping[str, Any]]) -> Iterator[tuple[Row, Answer]]:
     """Pairs the rows with the answers from `_GenerateRows`. An answer that comes early waits for its turn."""
     waiting = deque(rows)
     arrived: dict[int, Answer] = {}  # by the row's index
     for batch in batches:
+        for warnings in set(batch["warnings"]):
+            for message in json.loads(warnings):
+                warn_once(message)
         for pair in batch["pair"]:
             index, answer = json.loads(pair)
             arrived[index] = answer

@@ -1,5 +1,6 @@
 """On a real local Ray."""
 
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +11,11 @@ import psutil
 import pytest
 
 import genloop
+from genloop.batch.ray import _gpu_share, answers_on_ray
+from genloop.batch.reading import Row
 from genloop.cli.main import main
+from genloop.loader import warn_once
+from tests.support.cuda_libraries import write_nvml
 from tests.support.helpers import ROOT
 
 pytestmark = pytest.mark.ray
@@ -68,3 +73,41 @@ def test_map_batches_does_not_depend_on_the_split(folder, model):
     want = model.generate([model.prepare(row["prompt"]) for row in rows], max_tokens=6, sampler=genloop.Sampler(seed=1))
     assert [row["text"] for row in got] == ["" if index == 5 else result.text for index, result in enumerate(want)]
     assert [row["id"] for row in got if row["error"]] == [5]
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus", "actors", "share"),
+    [
+        ({}, 2, 2, 1),
+        ({"device": "auto"}, 4, 1, 1),
+        ({"device": "auto"}, 2, 5, 0.3333),
+        ({"device": "auto"}, 0, 2, 0),
+        ({"device": "auto", "kernels": "native"}, 2, 2, 0),
+        ({"device": "cpu"}, 2, 2, 0),
+        ({"device": "CUDA:0"}, 1, 2, 0.5),
+        ({"device": "cuda"}, 0, 2, 1),
+    ],
+)
+def test_an_actors_share_of_a_gpu(options, gpus, actors, share):
+    assert _gpu_share(options, gpus, actors, is_local=False) == share
+
+
+@pytest.mark.parametrize(("device", "gpus", "message"), [("cuda:1", 2, "CUDA_VISIBLE_DEVICES"), ("cuda", 0, "no GPU")])
+def test_a_gpu_that_no_actor_could_have(device, gpus, message):
+    with pytest.raises(genloop.DeviceError, match=message):
+        _gpu_share({"device": device}, gpus, 1, is_local=True)
+
+
+def test_auto_gives_actors_the_gpu_and_reports_that_they_cannot_use_it(folder, tmp_path, monkeypatch, caplog):
+    """Only the actors find the stand-in for the driver, and only if Ray does not hide the GPU from them."""
+    import ray
+
+    write_nvml(tmp_path, 11080, (8, 6))
+    variables = {"LD_LIBRARY_PATH": str(tmp_path), "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
+    monkeypatch.setattr(ray, "init", functools.partial(ray.init, num_gpus=1, runtime_env={"env_vars": variables}))
+    warn_once.cache_clear()
+    rows = [Row(index, index, {"prompt": f"row {index}"}) for index in range(130)]
+    answers = [answer for _, answer in answers_on_ray(rows, "local", 2, str(folder), max_tokens=2)]
+    assert ["text" in answer for answer in answers] == [True] * 130
+    [warning] = [record.getMessage() for record in caplog.records if record.name == "genloop"]
+    assert warning.startswith("Not using cuda: The NVIDIA driver runs only CUDA 11")
