@@ -18,6 +18,7 @@ import soundfile
 from PIL import Image
 
 import genloop
+from genloop.runtime import compiler
 from scripts import environments
 from tests.support import parakeet
 from tests.support.architectures import write_architecture
@@ -27,12 +28,14 @@ from tests.support.vision import picture
 pytestmark = pytest.mark.reference
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+LINUX, WINDOWS = "manylinux_2_17_x86_64", "win_amd64"
 OLDEST = ["onnxruntime==1.24.*", "tokenizers<1", "onnx-ir", "ml_dtypes", "safetensors", "filelock"]
 # ziglang behind a cache, as with ccache. A library's name holds a digest of its sources and flags.
 CACHING_COMPILER = """
 import os, pathlib, shutil, subprocess, sys
 tools, output = pathlib.Path(os.environ["BUILD_TOOLS"]), pathlib.Path(sys.argv[-1])
-if not (kept := tools / "ziglang" / output.name).exists():
+system = "windows-" * ("x86_64-windows-gnu" in sys.argv)
+if not (kept := tools / "ziglang" / (system + output.name)).exists():
     subprocess.run([tools / "ziglang/zig", *sys.argv[1:]], check=True)
     os.replace(shutil.copy(output, kept.with_suffix(".new")), kept)
 shutil.copy(kept, output)
@@ -74,15 +77,27 @@ def bare(home):
 
 
 @pytest.fixture(scope="module")
-def commands(home, bare):
-    """The genloop command of a new environment for each way. They share the dependencies and the build's tools."""
-    dependencies = packages("dependencies", PROJECT["project"]["dependencies"])
+def building(home, bare):
+    """Like `bare`, with the build's tools."""
     tools = packages("build-tools", PROJECT["build-system"]["requires"])
     (home / "caching/ziglang").mkdir(parents=True)
     (home / "caching/ziglang/__init__.py").touch()
     (home / "caching/ziglang/__main__.py").write_text(CACHING_COMPILER)
     paths = {"PYTHONPATH": f"{home / 'caching'}{os.pathsep}{tools}", "BUILD_TOOLS": str(tools)}
-    building = bare | {"env": bare["env"] | paths}
+    return bare | {"env": bare["env"] | paths}
+
+
+@pytest.fixture(scope="module")
+def wheels(home, building):
+    """What scripts/wheels.py builds, by platform."""
+    succeed(sys.executable, ROOT / "scripts/wheels.py", home / "dist", **building)
+    return {path.stem.rpartition("-")[2]: path for path in (home / "dist").iterdir()}
+
+
+@pytest.fixture(scope="module")
+def commands(home, bare, building, wheels):
+    """The genloop command of a new environment for each way. They share the dependencies and the build's tools."""
+    dependencies = packages("dependencies", PROJECT["project"]["dependencies"])
     source = fresh_checkout(home / "source")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "-m", "All"]):
@@ -92,15 +107,17 @@ def commands(home, bare):
         venv.create(home / way, symlinks=True)
         (next((home / way).glob("lib/*/site-packages")) / "dependencies.pth").write_text(str(dependencies))
         interpreter, origin = home / way / "bin/python", f"git+{source.as_uri()}"
-        if way != "git":
+        if way == "released":
+            origin = wheels[LINUX]
+        elif way != "git":
             succeed(interpreter, "-m", "hatchling", "build", "-t", way, "-d", home, **building | {"cwd": source})
             origin = next(home.glob("*.whl" if way == "wheel" else "*.tar.gz"))
         flags = ["--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
-        succeed(interpreter, "-m", "pip", "install", *flags, origin, **bare if way == "wheel" else building)
+        succeed(interpreter, "-m", "pip", "install", *flags, origin, **building if way in ("sdist", "git") else bare)
         return way, interpreter.with_name("genloop")
 
     with ThreadPoolExecutor() as pool:
-        return dict([install("wheel"), *pool.map(install, ["sdist", "git"])])
+        return dict([install("wheel"), *pool.map(install, ["sdist", "git", "released"])])
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +127,7 @@ def installed(home, commands):
     return home / "site"
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("way", ["wheel", "sdist", "git", "released"])
 def test_the_main_job_runs_on_native_kernels(commands, bare, checkpoint, way):
     answer = genloop.load(checkpoint, device="cpu").sequence("Hello").generate(12).text
     options = ["--raw", "--max-tokens", "12", "--kernels", "native"]
@@ -165,6 +182,35 @@ def test_the_wheel_holds_both_libraries_and_the_sources(installed):
     assert all(
         path.exists() for path in (kernels / "cpu/matmul.c", kernels / "cuda/sample.cu", kernels / "../py.typed")
     )
+
+
+@pytest.mark.parametrize(
+    ("platform", "suffix", "kind", "allowed"),
+    [
+        (LINUX, ".so", "elf64-x86-64", r"lib(c|m|pthread|dl)\.so\.\d"),
+        (WINDOWS, ".dll", "pei-x86-64", r"(?i)kernel32\.dll|api-ms-win-[\w-]+\.dll"),
+    ],
+)
+def test_a_released_wheel_is_what_its_tag_says(wheels, platform, suffix, kind, allowed, tmp_path):
+    assert wheels.keys() == {LINUX, WINDOWS}
+    with zipfile.ZipFile(wheels[platform]) as wheel:
+        wheel.extractall(tmp_path)
+    description = next(tmp_path.glob("*.dist-info/WHEEL")).read_text()
+    assert re.findall("Tag: (.*)", description) == [f"py3-none-{platform}"]
+    kernels = tmp_path / "genloop/_kernels"
+    # The names that genloop derives from the wheel's own sources, and nothing else.
+    names = [compiler.library_name(kernels / "cpu", name) for name in ("avx2", "avx512")]
+    libraries = [(kernels / name).with_suffix(suffix) for name in names]
+    assert sorted(kernels.iterdir()) == [kernels / "cpu", kernels / "cuda", *libraries]
+    for library in libraries:
+        headers = succeed("objdump", "--private-headers", library)
+        assert f"file format {kind}" in headers
+        needed = re.findall(r"(?:NEEDED|DLL Name:) +(\S+)", headers)
+        assert needed
+        assert [name for name in needed if not re.fullmatch(allowed, name)] == []
+        assert all(int(minor) <= 17 for minor in re.findall(r"GLIBC_2\.(\d+)", headers))
+        exports = headers if platform == WINDOWS else succeed("nm", "--dynamic", "--defined-only", library)
+        assert {"RegisterCustomOps", "genloop_lanes"} <= set(exports.split())
 
 
 def test_onnxruntime_1_24(installed, checkpoint, plain, tmp_path):
