@@ -199,7 +199,7 @@ def _candidate_routes(decoder: Decoder) -> list[Route]:
     routes = [Route.SHARED]
     is_replayable = device.captures and TOTAL_LENGTH in stage.inputs and on_host <= {TOTAL_LENGTH}
     # A replay on WebGPU gets a window wrong, and only past its width, which no short check would reach.
-    if is_replayable and not (decoder.prepared.windowed and device.honours_windows):
+    if is_replayable and (device.replays_windows or not decoder.prepared.windowed):
         routes.insert(0, Route.CAPTURED)
     if device.appends_chunks:  # otherwise its attention never reads a past that is apart from the present
         routes.append(Route.COPYING)

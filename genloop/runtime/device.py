@@ -48,6 +48,7 @@ class Device:
     keeps_float32 = True  # it computes a float32 graph at that precision, and not at float16's
     captures = False  # decode steps replay a captured graph
     captures_for_each_thread = True  # a thread cannot replay another's graph
+    replays_windows = False  # a captured step applies a sliding window rightly
     samples = False  # logits stay on the device, and sampling runs there
     exclusive: contextlib.AbstractContextManager[object] = contextlib.nullcontext()  # held for calls to the provider
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
 from genloop.runtime.device import is_on
-from genloop.runtime.installing import DIRECTML_COMMAND
+from genloop.runtime.installing import DIRECTML_COMMAND, wheel_conflict
 from genloop.runtime.opaque import Handle, OpaqueDevice
 
 _CAPTURE_OPTION = "enable_graph_capture"  # among the provider options, where users give it
@@ -41,13 +41,14 @@ class DirectMlDevice(OpaqueDevice):
     appends_chunks = False
     has_static_shapes = True
     captures_for_each_thread = False
+    replays_windows = True  # no window ever acts: the context ends there
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
         if self.provider not in ort.get_available_providers():
             remedy = "It exists only on Windows; try device='webgpu'."
             if sys.platform == "win32":
-                remedy = f"Run `{DIRECTML_COMMAND}`."
+                remedy = wheel_conflict() or f"Run `{DIRECTML_COMMAND}`."
             raise DeviceError(f"This onnxruntime has no DirectML. {remedy}")
         if "device_id" in self.options:
             self.name = f"dml:{self.options['device_id']}"
