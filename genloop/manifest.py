@@ -67,6 +67,7 @@ class Manifest:
     long_rope_settings: Mapping[str, Any] = field(default_factory=dict)
     window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
     sliding_layers: tuple[int, ...] | None = None  # the layers with that window; None if the config does not tell
+    possible_window: int = 0  # if no config tells: the shortest window that published models of this kind have
     decodes_frames: bool = False  # CTC or a transducer, which has no token decoder
     # The parsed config files that say how to prepare images or audio, by file name. An absent file is empty.
     media_configs: Mapping[str, dict[str, Any]] = field(default_factory=dict, compare=False, repr=False)

@@ -132,6 +132,12 @@ def is_grouped(graph: ir.Graph, manifest: Manifest) -> bool:
     return all(made_by(before_cast(outputs[present]), "GroupQueryAttention") for _, present in manifest.names.cache)
 
 
+def is_from_builder(model: ir.Model) -> bool:
+    """Whether onnxruntime-genai's builder wrote it. A later tool may have put its own name into the file."""
+    has_its_names = any((node.name or "").startswith("/model/attn_mask_reformat/") for node in model.graph)
+    return has_its_names or model.producer_name == "onnxruntime-genai"
+
+
 def has_windows(graph: ir.Graph) -> bool:
     return any(attribute(node, "local_window_size", -1) > 0 for node in nodes_of(graph, "GroupQueryAttention"))
 

@@ -45,6 +45,10 @@ class GraphFile:
             raise damaged(path, f"it is truncated, or not an ONNX file ({error})") from error
         if not len(self.model.graph):
             raise damaged(path, "it holds no graph")
+        try:
+            self.model.graph.sort()  # the passes rely on the order, which onnxruntime does not ask of a file
+        except ValueError as error:
+            raise damaged(path, "its nodes form a cycle") from error
         self.path = path
         self.data_sizes: dict[Path, int] = {}  # of the external data files, in bytes
         self._borrowed_from: list[Path] = []  # other graphs' files

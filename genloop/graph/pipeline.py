@@ -17,14 +17,15 @@ from genloop.graph.native.attention import native_attention
 from genloop.graph.native.chains import join_steps, native_selects
 from genloop.graph.native.linear import narrow_activations, native_matmuls
 from genloop.graph.nodes import named
+from genloop.graph.normalize.causal_mask import repair_causal_mask
 from genloop.graph.normalize.cross_attention import encoder_for_decoder, take_cross_inputs
 from genloop.graph.normalize.dynamic_quantization import blockwise_products
-from genloop.graph.normalize.long_rope import read_stacked_tables
+from genloop.graph.normalize.long_rope import normalize_long_rope
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
 from genloop.graph.normalize.weightless import detect_single_steps
-from genloop.graph.normalize.windows import restore_windows
+from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
@@ -55,8 +56,11 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
     manifest = plain_inputs(graph, manifest)
-    manifest = read_stacked_tables(graph, manifest)
     completed = analysis.complete_manifest(graph, manifest)  # also refuses a graph that does not fit its config
+    completed = normalize_long_rope(file.model, completed)
+    manifest = dataclasses.replace(manifest, long_rope=completed.long_rope, context_length=completed.context_length)
+    manifest = trust_known_exporters(file.model, manifest)
+    repair_causal_mask(file.model, completed)
     logits_for_every_token(graph, manifest)
     single_steps = detect_single_steps(file.model, completed, was_merged=was_merged)
     return dataclasses.replace(manifest, single_steps=single_steps)

@@ -67,7 +67,10 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
             "Leave out precision, or load the safetensors checkpoint to have it converted."
         )
     if manifest.context_length < source.context_length:
-        logging.getLogger("genloop").warning("The graph limits the context to %d tokens.", manifest.context_length)
+        message = "The graph limits the context to %d tokens."
+        if manifest.context_length == source.possible_window:
+            message += " A sliding window may begin there. For more, copy the checkpoint's config.json beside it."
+        logging.getLogger("genloop").warning(message, manifest.context_length)
     if prepared.obstacle or adapted:
         device = device.without_capture()
     stage = open_prepared("decoder", prepared, device, library, settings)

@@ -20,6 +20,10 @@ _OFF_BY_DEFAULT = {"qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "smollm3"}
 # transformers leaves its defaults out of a text_config.
 _DEFAULT_WINDOWS = {"mistral": 4096}
 _DEFAULT_MAX_WINDOW_LAYERS = 28
+# The shortest window that published models of a type have, for a folder that does not tell its own. Phi-3's is that
+# of its 4k models, which are also published as Mistrals. Its longer ones, and Phi-4, have none within their context.
+_PUBLISHED_WINDOWS = {"mistral": 4096, "gemma2": 4096, "starcoder2": 4096, "gemma3": 512, "gemma3_text": 512}
+_PHI3_CONTEXT, _PHI3_WINDOW = 4096, 2047
 _ALL = tuple(range(MAX_LAYERS))
 
 
@@ -28,6 +32,8 @@ def with_stated_windows(manifest: Manifest, configs: ModelConfigs) -> Manifest:
     config = configs.text
     noted = _genai_section(configs)
     family = str(config.get("model_type") or manifest.family)
+    if not (noted or config.get("model_type") or "sliding_window" in config):
+        return dataclasses.replace(manifest, possible_window=_published_window(family, manifest.context_length))
     if "sliding_window" in config or not noted:
         default = _DEFAULT_WINDOWS.get(family) if config.get("model_type") else None
         window = config.get("sliding_window", default)
@@ -38,6 +44,12 @@ def with_stated_windows(manifest: Manifest, configs: ModelConfigs) -> Manifest:
     if type(window) is not int or window <= 0 or layers == ():
         return manifest
     return dataclasses.replace(manifest, window=window, sliding_layers=layers)
+
+
+def _published_window(family: str, context: int) -> int:
+    if family in ("phi3", "mistral") and context <= _PHI3_CONTEXT:
+        return _PHI3_WINDOW
+    return _PUBLISHED_WINDOWS.get(family, 0)
 
 
 def _config_layers(config: dict[str, Any], family: str) -> Layers:

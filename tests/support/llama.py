@@ -33,11 +33,12 @@ def _frequencies(config, size):
         )
 
 
-def llama_logits(config, weights, tokens):
-    """[len(tokens), vocab]"""
+def llama_logits(config, weights, tokens, turn=None, window=None):
+    """[len(tokens), vocab]. `turn` is each position's rotation, as complex numbers, if not the config's."""
     count, heads = len(tokens), config["num_attention_heads"]
     size = config.get("head_dim", config["hidden_size"] // heads)
-    turn = np.exp(1j * np.outer(np.arange(count), list(_frequencies(config, size))))
+    if turn is None:
+        turn = np.exp(1j * np.outer(np.arange(count), list(_frequencies(config, size))))
 
     def norm(name, x):
         return x / np.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * weights[f"{name}.weight"]
@@ -59,6 +60,7 @@ def llama_logits(config, weights, tokens):
         h = norm(f"{layer}.input_layernorm", x)
         q, k, v = (split(linear(f"{layer}.self_attn.{part}_proj", h)) for part in "qkv")
         attention = np.tril(np.exp((rotate(q) @ rotate(k).conj().swapaxes(1, 2)).real / size**0.5))
+        attention = np.triu(attention, 1 - (window or count))
         mixed = attention / attention.sum(-1, keepdims=True) @ v
         x = x + linear(f"{layer}.self_attn.o_proj", mixed.swapaxes(0, 1).reshape(count, -1))
         h = norm(f"{layer}.post_attention_layernorm", x)

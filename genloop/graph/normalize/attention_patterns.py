@@ -204,6 +204,8 @@ def _window(masks: list[Mask], is_causal: bool, positional: PositionValues, cont
             mask = positional.at(value, past, tokens)
             if mask.dtype != bool and not ((mask == 0) | (mask <= _HIDDEN)).all():
                 raise Mismatch("it adds a bias to its attention scores")
+            if mask.ndim == 4 and (mask == mask[:, :1]).all():  # a copy for each head
+                mask = mask[:, :1]
             if mask.size not in (1, past + tokens, visible.size):
                 raise Mismatch("its heads have different masks")
             allowed = mask != hides if mask.dtype == bool else mask == 0

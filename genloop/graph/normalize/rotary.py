@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from genloop.graph.nodes import attribute, given, input_at
 from genloop.graph.normalize.attention_patterns import AttentionRegion
 from genloop.graph.normalize.fusions import RMS_NORM
+from genloop.graph.normalize.long_rope import Tables, both_from_config
 from genloop.graph.normalize.position_values import PositionValues
 from genloop.graph.normalize.probe import Mismatch
-from genloop.manifest import Manifest
 
-Tables = NDArray[np.float32]  # [2, positions, pairs]: cosines, then sines
 Factor = tuple[ir.Node, ir.Value]  # a Mul or a RotaryEmbedding, and the cosines or the sines that it reads
 _UNKNOWN = "it rotates or scales its queries and keys in an unknown way"
 
@@ -120,7 +118,7 @@ class RotaryReader:
             return Rotary(whole, interleaved, None)
         if not np.array_equal(short, whole[:, :threshold]):
             return Rotary(short, interleaved, (short, whole))
-        return Rotary(whole, interleaved, _both_from_config(whole, manifest))
+        return Rotary(whole, interleaved, both_from_config(whole, manifest))
 
 
 def _positions(node: ir.Node) -> ir.Value | None:
@@ -128,28 +126,3 @@ def _positions(node: ir.Node) -> ir.Value | None:
     if node.op_type != "RotaryEmbedding":
         return None
     return given(node)[1] if node.domain else input_at(node, 3)
-
-
-def _both_from_config(traced: Tables, manifest: Manifest) -> tuple[Tables, Tables]:
-    """Tracing keeps only one of a long-rope model's tables. The config gives both, if it reproduces that one."""
-    _, positions, pairs = traced.shape
-    rope = manifest.long_rope_settings
-
-    def tables(factors: object) -> Tables:
-        theta = np.float32(rope["rope_theta"])
-        periods = np.asarray(factors, np.float32) * theta ** (np.arange(pairs, dtype=np.float32) / np.float32(pairs))
-        angles = np.outer(np.arange(positions, dtype=np.float32), 1 / periods)
-        return np.asarray(np.stack([np.cos(angles), np.sin(angles)]) * traced[0, 0, 0], np.float32)
-
-    def is_traced(candidate: Tables) -> bool:  # early rows only: later ones magnify a frequency's last bit
-        return np.allclose(candidate[:, :512], traced[:, :512], rtol=0, atol=2e-3)
-
-    try:
-        short, long = tables(rope["short_factor"]), tables(rope["long_factor"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise Mismatch("its config's long-rope factors do not fit its heads") from error
-    if rope.get("short_mscale") != rope.get("long_mscale") or not (is_traced(short) or is_traced(long)):
-        raise Mismatch("its rotary tables are not those of its config")
-    if is_traced(short):
-        return traced[:, : manifest.long_rope], long
-    return short[:, : manifest.long_rope], traced

@@ -27,7 +27,7 @@ from genloop.graph.normalize.fusions import (
     fuse_residuals,
     standard_rms_norms,
 )
-from genloop.graph.normalize.long_rope import switch_tables, unstack_tables
+from genloop.graph.normalize.long_rope import switch_tables
 from genloop.graph.normalize.position_values import PositionValues, look_up_positions
 from genloop.graph.normalize.probe import Mismatch
 from genloop.graph.normalize.rotary import Rotary, RotaryReader
@@ -70,7 +70,6 @@ def share_cache(file: GraphFile, manifest: Manifest) -> str | None:
     if is_grouped(graph, manifest):
         plain_weights(graph)
         standard_rms_norms(graph)
-        unstack_tables(graph)
         return None
     if manifest.single_steps:
         return "it is right for only one token at a time"
@@ -204,7 +203,7 @@ class AttentionWriter:
             self._graph.inputs.remove(inputs[names.positions])
 
     def settle_tables(self) -> None:
-        """Probes run in float32 and take no If, so only now do the tables get their type and their switch."""
+        """Probes run in float32 and at short lengths, so only now do the tables get their type and their switch."""
         for rotary, tables in self._tables.items():
             if rotary is not None and rotary.long_rope is not None:
                 short, long = (list(pair.astype(self._float)) for pair in rotary.long_rope)

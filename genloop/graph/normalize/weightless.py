@@ -24,6 +24,7 @@ from genloop.graph.nodes import (
     projection_of,
     required_inputs,
 )
+from genloop.graph.normalize.long_rope import find_switch
 from genloop.graph.normalize.probe import Arrays, Mismatch, Probe
 from genloop.graph.surgery import Writer, add_input, remove_dead_nodes, substitute, writer_at
 from genloop.manifest import Manifest
@@ -47,7 +48,7 @@ class WeightlessDecoder:
     """`run` gives the presents and each projection's input or, with `everything`, every value by its name."""
 
     def __init__(self, model: ir.Model, graph: ir.Graph, manifest: Manifest, *, everything: bool = False) -> None:
-        if any(node.op_type in ("If", "Loop", "Scan") for node in graph):
+        if any(node.op_type in ("If", "Loop", "Scan") and not _picks_tables(node, graph, manifest) for node in graph):
             raise Mismatch("it has branches or loops")
         if any(node.op_type == "DynamicQuantizeLinear" for node in graph):
             raise Mismatch("it rounds the activations of all tokens on one scale")
@@ -190,6 +191,11 @@ def _takes_chunks(model: ir.Model, manifest: Manifest) -> bool:
     except Mismatch:
         return False
     return all(agree(steps[name], chunked[name]) for name in steps)
+
+
+def _picks_tables(node: ir.Node, graph: ir.Graph, manifest: Manifest) -> bool:
+    switch = find_switch(graph, manifest.names.mask)
+    return switch is not None and switch.node is node
 
 
 def _activations(graph: ir.Graph) -> dict[str, ir.Value]:

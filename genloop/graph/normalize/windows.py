@@ -6,7 +6,7 @@ import re
 import numpy as np
 import onnx_ir as ir
 
-from genloop.graph.analysis import has_windows, position_limit
+from genloop.graph.analysis import has_windows, is_from_builder, position_limit
 from genloop.graph.nodes import attribute, before_cast, made_by, named, nodes_of
 from genloop.graph.normalize.probe import Mismatch
 from genloop.graph.normalize.weightless import ProbeSizes, WeightlessDecoder
@@ -17,6 +17,17 @@ _WINDOW = "local_window_size"
 _MARK = 1e30  # a value so large that any attention to it shows
 
 
+def trust_known_exporters(model: ir.Model, manifest: Manifest) -> Manifest:
+    """Rules out a possible window if this graph's exporter would have stated it, in the graph or in its own config.
+
+    The converter does. So does onnxruntime-genai's builder, from the release on that first wrote the attribute.
+    """
+    has_attribute = any(_WINDOW in node.attributes for node in nodes_of(model.graph, _ATTENTION))
+    if model.producer_name == "genloop" or (is_from_builder(model) and has_attribute):
+        return dataclasses.replace(manifest, possible_window=0)
+    return manifest
+
+
 def restore_windows(model: ir.Model, manifest: Manifest, honoured: bool) -> tuple[Manifest, bool]:
     """Also returns whether the graph changed. `honoured` says whether the device's attention reads its window."""
     graph = model.graph
@@ -25,6 +36,8 @@ def restore_windows(model: ir.Model, manifest: Manifest, honoured: bool) -> tupl
     limits = []
     if 0 < manifest.window < context and not _put_back(model, manifest):
         limits.append(manifest.window)
+    if 0 < manifest.possible_window < context and not has_windows(graph):
+        limits.append(manifest.possible_window)
     if not honoured:
         limits += [window for window in _windows(graph) if 0 < window < context]
     if limits:
