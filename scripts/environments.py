@@ -22,6 +22,7 @@ REFERENCE = [
     ["mobius-onnx==0.1.0", "peft", "pillow", "soundfile", "soxr", "librosa", "num2words", "onnxscript"],
 ]
 OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers<4.58", "onnxscript", "psutil"]]
+EARLY_BUILDERS = [["torch==2.13.0"], ["transformers==4.47.1", "onnx==1.17.0", "onnxruntime==1.20.1"]]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -79,6 +80,20 @@ def reference() -> Path:
 def optimum() -> Path:
     """optimum's exporter and its own generation loop, which need an older transformers."""
     return ensure(OUTSIDE / "optimum", OPTIMUM)
+
+
+def early_builders() -> Path:
+    """What the model builders of onnxruntime-genai 0.2 to 0.7 import."""
+    return ensure(OUTSIDE / "early-builders", EARLY_BUILDERS)
+
+
+def early_builder(version: str) -> Path:
+    """The folder with that release's builder.py. It is taken from the Windows wheel, which all have."""
+    folder = OUTSIDE / f"early-builder-{version}"
+    package = "onnxruntime-genai-directml" if version == "0.2.0rc4" else "onnxruntime-genai"
+    wheel = ["--no-deps", "--only-binary=:all:", "--platform=win_amd64", "--python-version=3.11"]
+    ensure(early_builders().parents[1], [[*wheel, "--upgrade", f"--target={folder}", f"{package}=={version}"]])
+    return folder / "onnxruntime_genai" / "models"
 
 
 def hand_over(*command: str | Path) -> None:

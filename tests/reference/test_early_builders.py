@@ -1,0 +1,71 @@
+"""Phi-3 as onnxruntime-genai's builders of 2024 and 2025 export it, against transformers."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import genloop
+from tests.support import early_builders
+from tests.support.early_graphs import assert_fast, walk_across
+from tests.support.helpers import copy_of
+
+EXPORTS = [
+    (version, provider, precision)
+    for version, providers in early_builders.PROVIDERS.items()
+    for provider in providers
+    for precision in ("int4", "fp32" if provider == "cpu" else "fp16")
+]
+# Each model's context, and the lengths at which a window begins or the tables change.
+MODELS = {"4k": (4096, [2047]), "128k": (131072, [4096]), "narrow": (131072, [24, 64])}
+# The most that any one row may be off: its root-mean-square error, as a share of the logits' spread. The weights are
+# exact in each precision, so this is the rounding of fp16's tables, and of int4's activations to int8.
+SHARES = {"fp32": 1e-4, "fp16": 5e-3, "int4": 0.08}
+
+pytestmark = [pytest.mark.early_builders, pytest.mark.parametrize(("version", "provider", "precision"), EXPORTS)]
+
+
+def export(version, provider, name, precision):
+    return early_builders.exports(version) / f"{provider}-{name}-{precision}"
+
+
+def compare(model, name, precision, record_property):
+    """Every row of the context that transformers has run, and a walk across each edge within it."""
+    tokens, rows = (np.load(early_builders.checkpoints() / f"{name}-{kind}.npy") for kind in ("tokens", "logits"))
+    tokens, rows = tokens[: model.context_length].tolist(), rows[: model.context_length]
+    errors = []
+
+    def check(got, want):
+        errors.append(np.sqrt(np.mean((got - want) ** 2, axis=-1)).max() / rows.std())
+        assert errors[-1] <= SHARES[precision]
+
+    check(model.sequence(tokens).logits(last=len(tokens)), rows)
+    for edge in MODELS[name][1]:
+        walk_across(model, min(edge, len(tokens) - 10), tokens, rows, check)
+    record_property("error", max(errors))
+
+
+# onnxruntime computes the scores outside a window too, which takes minutes over all of "narrow".
+@pytest.mark.parametrize(
+    ("name", "kernels"), [*((name, "auto") for name in MODELS), ("4k", "stock"), ("128k", "stock")]
+)
+def test_with_config_json(version, provider, precision, name, kernels, tmp_path, record_property):
+    folder = copy_of(export(version, provider, name, precision), tmp_path)
+    shutil.copy(early_builders.checkpoints() / name / "config.json", folder)
+    model = genloop.load(folder, device="cpu", kernels=kernels)
+    assert model.context_length == MODELS[name][0]
+    assert_fast(model, kernels)
+    compare(model, name, precision, record_property)
+
+
+@pytest.mark.parametrize("name", ["4k", "128k"])
+def test_as_the_builder_leaves_it(version, provider, precision, name, record_property):
+    folder = export(version, provider, name, precision)
+    if (version, provider, name) == ("0.4.0", "dml", "128k"):
+        with pytest.raises(genloop.ModelError, match=r"only the rotary tables for long.*Copy the config\.json"):
+            genloop.load(folder, device="cpu")
+        return
+    model = genloop.load(folder, device="cpu")
+    assert model.context_length == (2047 if name == "4k" and version != "0.7.1" else MODELS[name][0])
+    assert_fast(model, "auto")
+    compare(model, name, precision, record_property)
