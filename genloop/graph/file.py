@@ -7,6 +7,8 @@ from pathlib import Path, PurePath
 
 import onnx_ir as ir
 
+from genloop.errors import ModelError
+from genloop.graph.nodes import given
 from genloop.graph.weights import INLINE_BYTES, WeightFile
 from genloop.storage.files import damaged, require_file
 
@@ -32,6 +34,18 @@ def _relocated(tensor: ir.ExternalTensor, file: Path, base: Path | str) -> ir.Ex
     )
 
 
+def _put_in_order(graph: ir.Graph, path: Path) -> None:
+    """The passes need each node after those that it reads, which onnxruntime does not ask of a file."""
+    for node in graph.all_nodes():
+        for value in given(node):
+            if value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
+                raise ModelError(f"{path} has no node that computes {value.name!r}. Export it with a later release.")
+    try:
+        graph.sort()
+    except ValueError as error:
+        raise damaged(path, "its nodes form a cycle") from error
+
+
 class GraphFile:
     """A graph in memory, whose large weights stay in their files until it is saved."""
 
@@ -45,10 +59,7 @@ class GraphFile:
             raise damaged(path, f"it is truncated, or not an ONNX file ({error})") from error
         if not len(self.model.graph):
             raise damaged(path, "it holds no graph")
-        try:
-            self.model.graph.sort()  # the passes rely on the order, which onnxruntime does not ask of a file
-        except ValueError as error:
-            raise damaged(path, "its nodes form a cycle") from error
+        _put_in_order(self.model.graph, path)
         self.path = path
         self.data_sizes: dict[Path, int] = {}  # of the external data files, in bytes
         self._borrowed_from: list[Path] = []  # other graphs' files

@@ -161,11 +161,12 @@ def test_a_conversion_without_a_window_keeps_its_context(tmp_path):
     assert genloop.load(folder, device="cpu").context_length == 8192
 
 
-def test_nodes_that_form_a_cycle(tmp_path):
+@pytest.mark.parametrize("fault", ["form a cycle", "no node that computes 'lost'"])
+def test_nodes_that_have_no_order(fault, tmp_path):
     folder = EarlyExport().write(tmp_path)
     model = ir.load(folder / "model.onnx")
     node = next(node for node in model.graph if node.op_type == "Sigmoid")
-    node.replace_input_with(0, node.outputs[0])
+    node.replace_input_with(0, node.outputs[0] if "cycle" in fault else ir.val("lost"))
     ir.save(model, folder / "model.onnx")
-    with pytest.raises(genloop.ModelError, match="cycle"):
+    with pytest.raises(genloop.ModelError, match=fault):
         genloop.load(folder, device="cpu")

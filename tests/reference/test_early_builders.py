@@ -18,9 +18,10 @@ EXPORTS = [
 ]
 # Each model's context, and the lengths at which a window begins or the tables change.
 MODELS = {"4k": (4096, [2047]), "128k": (131072, [4096]), "narrow": (131072, [24, 64])}
-# The most that any one row may be off: its root-mean-square error, as a share of the logits' spread. The weights are
-# exact in each precision, so this is the rounding of fp16's tables, and of int4's activations to int8.
-SHARES = {"fp32": 1e-4, "fp16": 5e-3, "int4": 0.08}
+# A row's root-mean-square error, as a share of the logits' spread: the most for the mean of many rows, and for any one
+# of up to 131,072. The weights are exact, so this is the rounding of fp16's tables, and of int4's activations to int8.
+MEAN = {"fp32": 1e-5, "fp16": 1e-3, "int4": 0.03}
+WORST = {"fp32": 1e-4, "fp16": 1e-2, "int4": 0.15}
 
 pytestmark = [pytest.mark.early_builders, pytest.mark.parametrize(("version", "provider", "precision"), EXPORTS)]
 
@@ -33,16 +34,18 @@ def compare(model, name, precision, record_property):
     """Every row of the context that transformers has run, and a walk across each edge within it."""
     tokens, rows = (np.load(early_builders.checkpoints() / f"{name}-{kind}.npy") for kind in ("tokens", "logits"))
     tokens, rows = tokens[: model.context_length].tolist(), rows[: model.context_length]
-    errors = []
+    spread = rows.std()
 
     def check(got, want):
-        errors.append(np.sqrt(np.mean((got - want) ** 2, axis=-1)).max() / rows.std())
-        assert errors[-1] <= SHARES[precision]
+        errors = np.sqrt(np.mean((got - want) ** 2, axis=-1)) / spread
+        assert errors.max() <= WORST[precision]
+        return errors
 
-    check(model.sequence(tokens).logits(last=len(tokens)), rows)
+    errors = check(model.sequence(tokens).logits(last=len(tokens)), rows)
+    record_property("errors", [errors.mean(), errors.max()])
+    assert errors.mean() <= MEAN[precision]
     for edge in MODELS[name][1]:
         walk_across(model, min(edge, len(tokens) - 10), tokens, rows, check)
-    record_property("error", max(errors))
 
 
 # onnxruntime computes the scores outside a window too, which takes minutes over all of "narrow".
@@ -52,6 +55,10 @@ def compare(model, name, precision, record_property):
 def test_with_config_json(version, provider, precision, name, kernels, tmp_path, record_property):
     folder = copy_of(export(version, provider, name, precision), tmp_path)
     shutil.copy(early_builders.checkpoints() / name / "config.json", folder)
+    if (version, name) == ("0.2.0rc4", "narrow"):  # for grouped heads it drops nodes, and onnxruntime refuses it too
+        with pytest.raises(genloop.ModelError, match="no node that computes"):
+            genloop.load(folder, device="cpu")
+        return
     model = genloop.load(folder, device="cpu", kernels=kernels)
     assert model.context_length == MODELS[name][0]
     assert_fast(model, kernels)
