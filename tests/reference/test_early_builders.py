@@ -22,6 +22,7 @@ MODELS = {"4k": (4096, [2047]), "128k": (131072, [4096]), "narrow": (131072, [24
 # of up to 131,072. The weights are exact, so this is the rounding of fp16's tables, and of int4's activations to int8.
 MEAN = {"fp32": 1e-5, "fp16": 1e-3, "int4": 0.03}
 WORST = {"fp32": 1e-4, "fp16": 1e-2, "int4": 0.15}
+STOCK_MEAN = MEAN | {"fp16": 2e-3}  # onnxruntime also rounds activations to fp16: a plain run of the file has 1.3e-3
 
 pytestmark = [pytest.mark.early_builders, pytest.mark.parametrize(("version", "provider", "precision"), EXPORTS)]
 
@@ -30,7 +31,7 @@ def export(version, provider, name, precision):
     return early_builders.exports(version) / f"{provider}-{name}-{precision}"
 
 
-def compare(model, name, precision, record_property):
+def compare(model, name, precision, record_property, mean=MEAN):
     """Every row of the context that transformers has run, and a walk across each edge within it."""
     tokens, rows = (np.load(early_builders.checkpoints() / f"{name}-{kind}.npy") for kind in ("tokens", "logits"))
     tokens, rows = tokens[: model.context_length].tolist(), rows[: model.context_length]
@@ -43,7 +44,7 @@ def compare(model, name, precision, record_property):
 
     errors = check(model.sequence(tokens).logits(last=len(tokens)), rows)
     record_property("errors", [errors.mean(), errors.max()])
-    assert errors.mean() <= MEAN[precision]
+    assert errors.mean() <= mean[precision]
     for edge in MODELS[name][1]:
         walk_across(model, min(edge, len(tokens) - 10), tokens, rows, check)
 
@@ -62,7 +63,7 @@ def test_with_config_json(version, provider, precision, name, kernels, tmp_path,
     model = genloop.load(folder, device="cpu", kernels=kernels)
     assert model.context_length == MODELS[name][0]
     assert_fast(model, kernels)
-    compare(model, name, precision, record_property)
+    compare(model, name, precision, record_property, STOCK_MEAN if kernels == "stock" else MEAN)
 
 
 @pytest.mark.parametrize("name", ["4k", "128k"])
