@@ -15,6 +15,7 @@ from genloop.model import Model
 from genloop.parts import ModelParts
 from genloop.runtime.device import Device
 from genloop.runtime.devices import automatic_devices, open_device
+from genloop.storage import roots
 
 _log = logging.getLogger("genloop")
 
@@ -32,10 +33,12 @@ def load(
     session_options: ort.SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
     prefix_reuse: bool | Literal["auto"] = "auto",
+    cache_dir: Source | None = None,
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached.
 
     `revision` is a branch, tag or commit on the hub. `subfolder` names one model of several, there or on disk.
+    `cache_dir` is this model's disk cache, in place of GENLOOP_CACHE.
     """
     origin = Origin(source, revision, subfolder)
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
@@ -43,21 +46,22 @@ def load(
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
     if device == "auto" and kernels == "native":
         device = "cpu"
-    if device != "auto":
-        return _load(origin, open_device(device, provider_options), settings)
-    for kind, candidate in automatic_devices(provider_options):
-        try:
-            if isinstance(candidate, DeviceError):
-                raise candidate
-            model = _load(origin, candidate, settings)
-        except (DeviceError, ModelError) as error:
-            if kind == "cpu":
-                raise
-            # A missing GPU is normal. One that opens but cannot run the model deserves a warning.
-            level = logging.INFO if error is candidate else logging.WARNING
-            _log.log(level, "Not using %s: %s", kind, error)
-        else:
-            break
+    with roots.using(None if cache_dir is None else arguments.path("cache_dir", cache_dir)):
+        if device != "auto":
+            return _load(origin, open_device(device, provider_options), settings)
+        for kind, candidate in automatic_devices(provider_options):
+            try:
+                if isinstance(candidate, DeviceError):
+                    raise candidate
+                model = _load(origin, candidate, settings)
+            except (DeviceError, ModelError) as error:
+                if kind == "cpu":
+                    raise
+                # A missing GPU is normal. One that opens but cannot run the model deserves a warning.
+                level = logging.INFO if error is candidate else logging.WARNING
+                _log.log(level, "Not using %s: %s", kind, error)
+            else:
+                break
     _log.info("Running on %s, with %s operators.", model.device, model.kernels)
     return model
 

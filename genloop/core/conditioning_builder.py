@@ -17,7 +17,7 @@ from genloop.loading.adapters import Adapter, adapter_stamps, find_adapter, read
 from genloop.loading.hub import fetch_adapter
 from genloop.runtime.dtypes import is_float
 from genloop.runtime.stage import Stage
-from genloop.storage import store
+from genloop.storage import roots, store
 
 MAX_SOURCE_TOKENS = 4096  # an encoder's memory grows with the square of this
 _KEPT_ADAPTERS = 16
@@ -31,7 +31,8 @@ class ConditioningBuilder:
         self._encoder = encoder
         self._read_audio = read_audio
         self._encoder_outputs: weakref.WeakValueDictionary[str, EncoderOutput] = weakref.WeakValueDictionary()
-        self._fetch = functools.cache(fetch_adapter)  # so a hub id means one commit for as long as the model lives
+        # A hub id means one commit for as long as the model lives.
+        self._fetch = functools.cache(roots.with_this_cache(fetch_adapter))
         self._read_adapter = functools.lru_cache(_KEPT_ADAPTERS)(functools.partial(read_adapter, base=context.decoder))
 
     def make(

@@ -11,7 +11,7 @@ from genloop.loading.decoder import Decoder
 from genloop.loading.identity import files_digest
 from genloop.loading.prepare import preparing_code
 from genloop.runtime.stage import Stage
-from genloop.storage import store
+from genloop.storage import roots, store
 from genloop.storage.files import read_json
 from genloop.storage.watching import stamp, watching
 
@@ -25,6 +25,7 @@ class Fingerprint:
         sources = [source for stage in (decoder.stage, *other_stages) for source in stage.sources]
         self._stamps = {source: decoder.stamps.get(source) or stamp(Path(source)) for source in sources}
         self._checkpoint = read_json(decoder.manifest.folder / FORMAT_FILE, optional=True).get("checkpoint")
+        self._files_digest = roots.with_this_cache(files_digest)
 
     @property
     def model(self) -> str:
@@ -55,4 +56,4 @@ class Fingerprint:
     @functools.cached_property
     def _files(self) -> str:
         with watching(since_load=self._stamps):
-            return files_digest(list(self._stamps))
+            return self._files_digest(list(self._stamps))

@@ -32,7 +32,7 @@ def converted(checkpoint: Path, query: ExportQuery) -> Manifest:
         _write(checkpoint, folder, form)
         return []
 
-    lease = store.leased("converted", [checkpoint, form, store.code_digest("converter", "graph")], build)
+    lease = store.leased("converted", [form, store.code_digest("converter", "graph")], build, checkpoint)
     log_kept(lease.path)
     manifest = Export(GENAI, ".", {}).read(ModelConfigs(lease.path))
     return dataclasses.replace(manifest, lease=lease)

@@ -18,6 +18,7 @@ from genloop.manifest import COSINES, SINES, Manifest, table_file
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.library import Library, choose_library
 from genloop.runtime.stage import Stage
+from genloop.storage.roots import with_this_cache
 from genloop.storage.watching import Stamps, note, watching
 
 
@@ -80,7 +81,7 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
         first_pass=None if adapted else _open_first_pass(manifest, stage, settings),
         tables={long: _upload_rope_tables(prepared, stage, long) for long in (False, True)},
         stamps=stamps,
-        adapted=functools.cache(functools.partial(_open_adapted, source, device, settings, stamps)),
+        adapted=functools.cache(functools.partial(with_this_cache(_open_adapted), source, device, settings, stamps)),
     )
 
 

@@ -3,22 +3,16 @@
 import hashlib
 from pathlib import Path
 
-from genloop.storage import store
-from genloop.storage.files import read_json, require_file, write_json
+from genloop.storage import checksums
+from genloop.storage.files import explaining_failures, require_file
+from genloop.storage.roots import cache_root
 
 
 def files_digest(files: list[str]) -> str:
-    """One SHA-256 of these graphs and data files. Reading them takes a while, so the disk cache keeps the result."""
-    sources = list(map(Path, files))
-
-    def build(folder: Path) -> list[Path]:
-        digests = []
-        for path in sources:
-            require_file(path)
-            with path.open("rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-        combined = hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()
-        write_json(folder / "digest.json", {"sha256": combined})
-        return sources
-
-    return str(read_json(store.cached("digests", sources, build) / "digest.json")["sha256"])
+    """One SHA-256 of these graphs and data files. As a rule, the load has left each one's in the disk cache."""
+    digests = []
+    for path in map(Path, files):
+        require_file(path)
+        with explaining_failures(cache_root(), "set GENLOOP_CACHE or cache_dir to another folder"):
+            digests.append(checksums.sha256(path))
+    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()

@@ -17,7 +17,7 @@ import onnxruntime as ort
 
 from genloop.manifest import Manifest, Recipe, TensorNames
 from genloop.storage import store
-from genloop.storage.entries import Lease
+from genloop.storage.entries import Lease, portable_name
 from genloop.storage.files import write_json
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
         _copy_weights(file, manifest, folder)
         return rewrite_decoder(file, manifest, recipe, folder, scratch)
 
-    return _cached([manifest, recipe], rewrite)
+    return _cached([manifest, recipe], rewrite, manifest.folder)
 
 
 def prepare_stage(
@@ -84,7 +84,7 @@ def prepare_stage(
         return rewrite_stage(role, file, manifest, recipe, output_types, folder, scratch)
 
     edit_key = _edit_key(edit) if edit else None
-    return _cached([role, manifest, recipe, edit_key, output_types], rewrite)
+    return _cached([role, manifest, recipe, edit_key, output_types], rewrite, manifest.folder)
 
 
 def preparing_code() -> str:
@@ -105,8 +105,11 @@ def _edit_key(edit: Any) -> list[Any]:
     return [edit.__module__, edit.__qualname__, store.code_digest("vision", "speech")]
 
 
-def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> Prepared:
-    """`rewrite` takes the entry's folder and a scratch folder, and returns the fields of a Prepared."""
+def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]], model: Path) -> Prepared:
+    """`rewrite` takes the entry's folder and a scratch folder, and returns the fields of a Prepared.
+
+    Their paths are kept relative to `model`, since that folder and the entry may move.
+    """
 
     def build(folder: Path) -> list[Path]:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
@@ -117,8 +120,15 @@ def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]]) -> 
         else:  # the weights have been written anew
             for copy in folder.glob(f"{_COPY}.*"):
                 copy.unlink()
-        write_json(folder / _FACTS, facts)
-        return list(map(Path, facts["sources"]))
+        if facts["weights_folder"]:
+            facts["weights_folder"] = portable_name(Path(facts["weights_folder"]), model.resolve())
+        sources = list(map(Path, facts["sources"]))
+        write_json(folder / _FACTS, facts | {"sources": [portable_name(source, model) for source in sources]})
+        return sources
 
-    lease = store.leased("prepared", [*key, ort.__version__, preparing_code()], build)
-    return Prepared(lease.path / "model.onnx", lease, **json.loads((lease.path / _FACTS).read_bytes()))
+    lease = store.leased("prepared", [*key, ort.__version__, preparing_code()], build, model)
+    facts = json.loads((lease.path / _FACTS).read_bytes())
+    facts["sources"] = [str(model / name) for name in facts["sources"]]
+    if facts["weights_folder"]:
+        facts["weights_folder"] = str(model.resolve() / facts["weights_folder"])
+    return Prepared(lease.path / "model.onnx", lease, **facts)

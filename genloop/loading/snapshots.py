@@ -13,7 +13,7 @@ from urllib.parse import quote
 from genloop.errors import GenloopError, InputError, ModelError
 from genloop.loading.failures import hub_failure
 from genloop.progress import is_visible
-from genloop.storage import store
+from genloop.storage import roots, store
 from genloop.storage.files import read_json, write_json
 
 _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -149,6 +149,6 @@ def remembered(name: str, revision: str, purpose: list[Any], pick: Callable[[Hub
 def _commits_in_format_1(name: str) -> set[str]:
     """The commits that entries of format 1 point to. Those downloads were all of the main branch, and wrote no ref."""
     pattern = re.escape(f"models--{name.replace('/', '--')}") + r"[/\\]snapshots[/\\](\w+)"
-    locations = map(read_json, (store.cache_root() / "hub").glob(f"*/{_LOCATION}"))
+    locations = map(read_json, (roots.cache_root() / "hub").glob(f"*/{_LOCATION}"))
     paths = [str(location.get("path")) for location in locations if "format" not in location]
     return {commit for path in paths for commit in re.findall(pattern, path)}

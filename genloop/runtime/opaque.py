@@ -18,7 +18,7 @@ from genloop.errors import DeviceError
 from genloop.runtime import forks
 from genloop.runtime.device import Accelerator, Rows
 from genloop.runtime.dtypes import ONNX_TYPES
-from genloop.storage import store
+from genloop.storage import roots, store
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,7 @@ class OpaqueDevice(Accelerator, ABC):
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
         self._padders: dict[np.dtype[Any], ort.InferenceSession] = {}  # sessions of one Pad node, which do the copying
+        self._pad_graph = roots.with_this_cache(_pad_graph)
 
     @abstractmethod
     def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue: ...
@@ -109,7 +110,7 @@ class OpaqueDevice(Accelerator, ABC):
     def _open_padder(self, dtype: np.dtype[Any]) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1  # the device does all its work
-        session = self._open_helper(_pad_graph(ONNX_TYPES[dtype.name]), options)
+        session = self._open_helper(self._pad_graph(ONNX_TYPES[dtype.name]), options)
         forks.refuse_after_fork(session)
         return session
 

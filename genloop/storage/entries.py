@@ -8,10 +8,11 @@ import shutil
 import sys
 import time
 import weakref
-import zlib
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from genloop.errors import InputError
+from genloop.storage import checksums
 from genloop.storage.atomic import sync
 from genloop.storage.files import write_json
 from genloop.storage.watching import Stamps, first_changed, stamp
@@ -46,14 +47,42 @@ class Lease:
                 os.utime(self.path)
 
 
-def seal(folder: Path, sources: Stamps) -> None:
+class ModelKey(NamedTuple):
+    """The key of an entry that can move with its model."""
+
+    digest: str  # of the key, with its paths relative to the folder
+    folder: Path  # where the model is now
+
+
+def portable_name(path: Path, folder: Path) -> str:
+    """`folder / name` is that path again, and the name stays the same when the folder moves."""
+    return (path.relative_to(folder) if path.is_relative_to(folder) else path).as_posix()
+
+
+def describe_model(key: ModelKey, sources: Stamps) -> dict[str, Any]:
+    """What `seal` records so that the model can be recognized elsewhere. It reads all the sources."""
+    files = {portable_name(Path(path), key.folder): _size_and_digest(Path(path)) for path in sources}
+    return {"key": key.digest, "folder": str(key.folder), "files": files}
+
+
+def _size_and_digest(path: Path) -> list[Any] | None:
+    """None where there is no file."""
+    if stamp(path) is None:
+        return None
+    try:
+        return [path.stat().st_size, checksums.sha256(path) if path.is_file() else None]
+    except OSError:  # a file that the build looked for, but did not read
+        return [None, None]
+
+
+def seal(folder: Path, sources: Stamps, model: dict[str, Any] | None) -> None:
     """Records what a new entry holds and was made from. All of it is on the disk before the entry gets its name."""
     files = {}
     for path in folder.iterdir():
         if path.is_file():
             _restrict_and_sync(path)
-            files[path.name] = {"stamp": stamp(path), "checksum": _checksum(path)}
-    write_json(folder / CONTENTS, {"files": files, "sources": sources})
+            files[path.name] = {"stamp": stamp(path), "checksum": checksums.read_crc32(path)}
+    write_json(folder / CONTENTS, {"files": files, "sources": sources, "model": model, "in": str(folder.parent)})
     (folder / _MARK).touch()
     _restrict_and_sync(folder / CONTENTS)
     _restrict_and_sync(folder / _MARK)
@@ -66,30 +95,58 @@ def _restrict_and_sync(path: Path) -> None:
     sync(path)
 
 
-def _checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc
+def sources_if_intact(entry: Path, key: ModelKey | None = None) -> Stamps | None:
+    """What an entry is made from, unless that has changed or the entry is damaged.
 
-
-def sources_if_intact(entry: Path) -> Stamps | None:
-    """What an entry was made from, unless that has changed or the entry is damaged.
-
-    A file of the entry is read and checksummed only if its stamp differs, which a copy or a chmod also causes.
+    A file of the entry is checksummed only if its stamp differs, which a copy or a chmod also causes.
     """
     try:
         contents = json.loads((entry / CONTENTS).read_bytes())
-        sources: Stamps = contents["sources"]
-        if first_changed(sources):
+        sources = _unchanged_sources(contents) if key is None else _sources_in_model(entry, contents, key)
+        if sources is None:
             return None
         for name, sealed in contents["files"].items():
-            if stamp(entry / name) != sealed["stamp"] and _checksum(entry / name) != sealed["checksum"]:
+            if stamp(entry / name) != sealed["stamp"] and checksums.crc32(entry / name) != sealed["checksum"]:
                 return None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
     return sources
+
+
+def _unchanged_sources(contents: dict[str, Any]) -> Stamps | None:
+    sources: Stamps = contents["sources"]
+    return None if first_changed(sources) else sources
+
+
+def _sources_in_model(entry: Path, contents: dict[str, Any], key: ModelKey) -> Stamps | None:
+    """A stamp vouches only for the path that it was taken of. Any other file must have the recorded SHA-256."""
+    model = contents["model"]
+    if model["key"] != key.digest:
+        return None
+    if model["folder"] == str(key.folder):
+        if (unchanged := _unchanged_sources(contents)) is not None:
+            return unchanged
+    elif not _is_copy(entry, contents):
+        return None  # another folder's own entry. With one of its own, this model is checked by stamps alone
+    recorded = {key.folder / name: described for name, described in model["files"].items()}
+    sources = {str(path): stamp(path) for path in recorded}
+    for path, described in recorded.items():  # first what costs no reading
+        if (None if sources[str(path)] is None else path.stat().st_size) != (described and described[0]):
+            return None
+    for path, described in recorded.items():
+        if described and not (path.is_file() and checksums.sha256(path) == described[1]):
+            return None
+    return None if first_changed(sources) else sources
+
+
+def _is_copy(entry: Path, contents: dict[str, Any]) -> bool:
+    """Whether the entry was moved or copied since it was built."""
+    has_moved = contents["in"] != str(entry.parent)
+    return has_moved or any(stamp(entry / name) != sealed["stamp"] for name, sealed in contents["files"].items())
+
+
+def is_marked(entry: Path) -> bool:
+    return (entry / _MARK).exists()
 
 
 def is_ours(entry: Path) -> bool:
@@ -97,7 +154,7 @@ def is_ours(entry: Path) -> bool:
     try:
         if not _NAME.fullmatch(entry.name) or entry.is_symlink():
             return False
-        if (entry / _MARK).exists():
+        if is_marked(entry):
             return True
         # Version 0.1 left no mark, but a list of the entry's files.
         contents = json.loads((entry / CONTENTS).read_bytes())

@@ -128,8 +128,8 @@ def read_source(folder: Path, config: TokenizerConfig) -> str:
         (entry / _NAME).write_bytes(_compact(spec).encode())
         return [path]
 
-    key = [path.absolute(), config.key, tokenizers.__version__, store.code_digest("text")]
-    return (store.cached("tokenizers", key, build) / _NAME).read_bytes().decode()
+    key = [config.key, tokenizers.__version__, store.code_digest("text")]
+    return (store.cached("tokenizers", key, build, folder) / _NAME).read_bytes().decode()
 
 
 def parse(source: str) -> tokenizers.Tokenizer:

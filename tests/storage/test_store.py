@@ -14,7 +14,7 @@ from filelock import FileLock
 
 import genloop
 from genloop.converter.checkpoint import Checkpoint
-from genloop.storage import store
+from genloop.storage import checksums, store
 from genloop.storage.entries import size_of
 from tests.support.helpers import assert_close, copy_of, python
 from tests.support.plain import PlainModel
@@ -241,8 +241,8 @@ def test_zeroed_weights_are_noticed_even_under_their_old_date(cache, checkpoint,
 
 def test_a_warm_start_reads_only_files_whose_stamps_differ(cache, monkeypatch):
     entry = small_entry().path
-    read, checksum = [], genloop.storage.entries._checksum
-    monkeypatch.setattr(genloop.storage.entries, "_checksum", lambda path: read.append(path) or checksum(path))
+    read, checksum = [], checksums.read_crc32
+    monkeypatch.setattr(checksums, "read_crc32", lambda path: read.append(path) or checksum(path))
     assert store.intact(entry)
     assert read == []
     os.utime(entry / "data", (0, 0))

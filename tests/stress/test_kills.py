@@ -61,7 +61,7 @@ def cold_logits(source):
 def own_cache(path):
     """A cold cache, but for the kernels."""
     library.choose_library("native")
-    if (built := genloop.storage.store.cache_root() / "kernels").exists():
+    if (built := genloop.storage.roots.cache_root() / "kernels").exists():
         shutil.copytree(built, path / "kernels")
     return path
 
