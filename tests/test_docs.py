@@ -100,7 +100,8 @@ def test_the_chart_is_drawn_from_the_results():
 
 
 def test_no_block_is_left_out():
-    assert [page for page in PAGES if blocks(page) != (blocks(page, "sh", "python") if page in EXPECTED else [])] == []
+    run = {*EXPECTED, "docs/shipping.md"}  # tests/stress/test_shipping.py follows that page
+    assert [page for page in PAGES if blocks(page) != (blocks(page, "sh", "python") if page in run else [])] == []
 
 
 def test_every_link_leads_somewhere():
