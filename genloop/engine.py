@@ -104,6 +104,7 @@ class Engine:
             raise InputError(f"Engine takes a model from genloop.load(), not {type(model).__name__}.")
         context = parts_of(model).context
         self._model = model
+        self._context = context
         self.max_batch = max_batch
         self.cache_bytes = default_cache_bytes(context) if cache_bytes is None else cache_bytes
         self._scheduler = Scheduler(context)
@@ -130,6 +131,7 @@ class Engine:
 
     def step(self) -> list[Progress]:
         """Runs one pass, and returns the tokens that came of it. There may be none, while prompts are being read."""
+        self._context.require_running()
         self._catch_up()
         self._unlooped_run = _UnloopedRun.NONE
         self._step()
@@ -143,6 +145,7 @@ class Engine:
         Without a loop, the requests finish when a result is next read. If what this returns is not kept, any use of
         the requests, their sequences or the engine does that.
         """
+        self._context.require_running()
         self._set_unlooped_run(_UnloopedRun.KEPT)
         return _Running(self._next_progress, self._set_unlooped_run)
 
@@ -159,6 +162,7 @@ class Engine:
 
     def _next_progress(self) -> Progress:
         while not self._unread:
+            self._context.require_running()
             if not self._scheduler.has_work:
                 raise StopIteration
             self._step()
@@ -180,7 +184,8 @@ class Engine:
         if self._unlooped_run is _UnloopedRun.DROPPED:
             self._set_unlooped_run(_UnloopedRun.NONE)
             while self._scheduler.has_work:
-                self.step()
+                self._step()  # on a closed model, that ends each request with the error
+                self._unread.clear()
 
 
 class _Running(Iterator[Progress]):

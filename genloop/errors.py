@@ -27,3 +27,7 @@ class DeviceError(GenloopError):
 
 class NumericsError(GenloopError):
     """Logits hold NaN, or no token is left to choose."""
+
+
+def model_is_closed() -> InputError:
+    return InputError("This model is closed. Load it again, and continue a sequence with model.sequence(seq.tokens).")

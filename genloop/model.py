@@ -1,9 +1,10 @@
 """The public `Model`. It checks arguments, and leaves the work to its `ModelParts`."""
 
+import gc
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 import tokenizers
@@ -16,10 +17,11 @@ from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
-from genloop.errors import InputError, ModelError
+from genloop.errors import InputError, ModelError, model_is_closed
 from genloop.loading.sources import Source
 from genloop.parts import ModelParts, takes_audio
 from genloop.sequence import Sequence, context_of, state_of
+from genloop.storage.entries import Lease
 from genloop.text.messages import Messages
 from genloop.text.template import template_options
 
@@ -42,6 +44,7 @@ class Model:
 
     def __init__(self, backend: "ModelParts | Recognizer") -> None:
         self._backend = backend
+        self._is_closed = False
         self.stages = backend.stages
         if isinstance(backend, ModelParts):
             main_stage = backend.decoder.stage
@@ -64,10 +67,34 @@ class Model:
         self.instruction_set = library.instruction_set if library else None
 
     def __repr__(self) -> str:
-        return f"<Model {self._backend.manifest.title}: {self.precision} on {self.device}>"
+        status = "closed" if self._is_closed else f"{self.precision} on {self.device}"
+        return f"<Model {self._backend.manifest.title}: {status}>"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def __reduce__(self) -> NoReturn:
         raise InputError("A model cannot be pickled or copied. Load it in each process; threads can share one.")
+
+    def close(self) -> None:
+        """Frees its sessions, its files and its device memory, and closes its sequences, whose tokens stay readable.
+
+        It waits for a pass that another thread is in. That thread's next pass raises an InputError.
+        """
+        backend = self._backend
+        if isinstance(backend, ModelParts):
+            backend.close()
+        self._is_closed = True
+        for stage in self.stages.values():
+            stage.close()
+        if isinstance(backend.manifest.lease, Lease):
+            backend.manifest.lease.release()
+        gc.collect()  # a binding that a dead cycle holds would keep its session
+        for stage in self.stages.values():
+            stage.device.release_pooled_memory()
 
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
@@ -159,6 +186,8 @@ class Model:
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
         backend = self._backend
+        if self._is_closed:
+            raise model_is_closed()
         if not isinstance(backend, ModelParts):
             return backend.transcribe(audio, sample_rate, language, task, timestamps, **options)
         if not takes_audio(self.stages):
@@ -240,6 +269,7 @@ def parts_of(model: Model) -> ModelParts:
             f"{backend.manifest.title} is a speech recognizer, which has no sequences of tokens. "
             "Use model.transcribe, or `genloop transcribe`."
         )
+    backend.context.require_running()
     return backend
 
 

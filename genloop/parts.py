@@ -65,6 +65,14 @@ class ModelParts:
         if "native matmuls" in self.decoder.prepared.rewrites and not self.context.io.inputs:
             self._page_weights_in()
 
+    def close(self) -> None:
+        """Frees all but the stages, which the model closes."""
+        self.context.shut_down()
+        self.decoder.close()
+        self.conditioning_builder.forget_adapters()
+        if self.vision:
+            self.vision.forget_images()
+
     def refuse_images(self, images: Any) -> None:
         """For a model without a vision stage."""
         if images is not None and not (isinstance(images, list | tuple) and not images):

@@ -57,6 +57,9 @@ class ConditioningBuilder:
         ]
         return Conditioning(lora, encoded, checked, store.digest(digests))
 
+    def forget_adapters(self) -> None:
+        self._read_adapter.cache_clear()
+
     def _adapter(self, name: Any) -> Adapter:
         path = find_adapter(name, self._fetch)
         return self._read_adapter(path, adapter_stamps(path))

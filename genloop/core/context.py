@@ -4,8 +4,9 @@ The context also does whatever else touches the cache: forks, prefix reuse, and 
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 from numpy.typing import NDArray
 
@@ -15,7 +16,7 @@ from genloop.core.long_rope import LongRope
 from genloop.core.pass_cost import PassCost
 from genloop.core.planner import Planner
 from genloop.core.state import SequenceState
-from genloop.errors import InputError
+from genloop.errors import InputError, model_is_closed
 from genloop.executor.cache_placement import Route
 from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan
 from genloop.executor.executor import Executor
@@ -24,6 +25,7 @@ from genloop.kv.cache import Cache
 from genloop.kv.prefixes import LivePrefixes, PrefixKeys
 from genloop.kv.recurrent import rewind_to_snapshot
 from genloop.loading.decoder import Decoder
+from genloop.runtime.stage import Closed
 from genloop.text.tokenizer import Tokenizer
 
 # Encodes the images among some inputs. Returns the other inputs, and the images.
@@ -64,6 +66,8 @@ class Context:
         self._prefix_reuse = prefix_reuse
         self._prefixes = LivePrefixes(_cached_keys)
         self._thread_in_callback: int | None = None  # the thread whose pass may be calling a user's callback
+        self._states = weakref.WeakValueDictionary[int, SequenceState]()  # by id, for `shut_down`
+        self.is_shut_down = False
 
         # Never read. This reference keeps the last dropped sequence with images cached, for a later prompt to copy.
         self.last_dropped: SequenceState | None = None
@@ -72,13 +76,23 @@ class Context:
         self.computed_tokens = 0
 
     def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
-        return SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs))
+        return self._registered(SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs)))
+
+    def _registered(self, state: SequenceState) -> SequenceState:
+        self._states[id(state)] = state
+        self.require_running()  # afterwards, since another thread's `shut_down` may have missed the state
+        return state
+
+    def require_running(self) -> None:
+        if self.is_shut_down:
+            raise model_is_closed()
 
     def require_open(self, state: SequenceState) -> None:
         """Comes first in every operation that a user starts."""
         if state.catch_up:
             state.catch_up()
         if state.closed:
+            self.require_running()
             raise InputError("This sequence is closed. Make a new one with model.sequence(seq.tokens).")
         if self._thread_in_callback and self._thread_in_callback == threading.get_ident():
             raise InputError(
@@ -195,7 +209,7 @@ class Context:
     # Sharing cached positions.
 
     def fork(self, state: SequenceState) -> SequenceState:
-        twin = state.uncached_copy()
+        twin = self._registered(state.uncached_copy())
         self._copy_prefix(twin, state.history()[: state.slot.cached], state, state.length)
         if state.kept_logits is not None:
             length, logits = state.kept_logits
@@ -239,6 +253,8 @@ class Context:
     def evict(self, state: SequenceState) -> None:
         """Frees the state's row. Its content stays for a later sequence to adopt, until the row is needed."""
         with self._lock:
+            if self.is_shut_down:
+                return
             is_reusable = state.slot.cached and not self._is_recurrent and self._shares_freed_rows(state)
             self._executor.release(state.slot, state.conditioning, _cached_keys(state) if is_reusable else None)
 
@@ -256,7 +272,24 @@ class Context:
         """Gives back the memory that no open sequence uses."""
         with self._lock:
             self.last_dropped = None
-            self._executor.trim()
+            if not self.is_shut_down:
+                self._executor.trim()
+
+    def shut_down(self) -> None:
+        """Waits for another thread's passes, closes every state, and frees the caches and the bindings."""
+        if self._thread_in_callback == threading.get_ident():
+            raise InputError("A callback for a further input runs in the middle of a pass. Close the model afterwards.")
+        with self._lock, self.device.exclusive:
+            self.is_shut_down = True
+            executor = self._executor
+            self._executor = cast(Executor, Closed())
+            self.embedder = None
+            self.last_dropped = None
+            for reference in self._states.valuerefs():  # a copy, to which other threads add nothing
+                if state := reference():
+                    _strip(state)
+            if not isinstance(executor, Closed):
+                executor.close()
 
     def keep_caches_for(self, queue: Sized) -> None:
         """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
@@ -278,6 +311,17 @@ class Context:
             self._prepare_to_grow(state, self._long_rope.is_long(state.length))
             cache = self._executor.place(state.slot, state.conditioning, state.length)
             return cache.upload(state.slot, parts, state.length)
+
+
+def _strip(state: SequenceState) -> None:
+    """Leaves a closed state with only its tokens."""
+    state.closed = True
+    state.kept_logits = None
+    state.slot.cached = 0
+    state.slot.snapshots = {}
+    if state.conditioning.adapter:
+        state.conditioning.adapter.inputs.clear()  # a chat also holds the adapter
+    state.conditioning = UNCONDITIONED
 
 
 def _keys_of(state: SequenceState, tokens: Tokens) -> PrefixKeys:

@@ -98,9 +98,10 @@ def _rows_from_ends(
 
 def _requests_for(context: Context, state: SequenceState, rows: Rows, end: int) -> list[LogitsRequest]:
     """What is needed to fill `rows` for the tokens before `end`. A first row that the state has kept is copied in."""
-    if state.kept_logits is not None and state.kept_logits[0] == end - len(rows) + 1:
+    kept = state.kept_logits  # read once, since another thread may close the model
+    if kept is not None and kept[0] == end - len(rows) + 1:
         with context.device.scope():
-            rows[0] = state.kept_logits[1]
+            rows[0] = kept[1]
             rows = rows[1:]
     return [LogitsRequest(state, state.ids[:end], rows)] if len(rows) else []
 

@@ -45,6 +45,7 @@ def save(context: Context, state: SequenceState, path: Path, fingerprint: Finger
         tensors[f"cache.{index}"] = part.view(np.uint8)
     for name, array in _conditioning_tensors(context, state).items():
         tensors[name] = np.asarray(array, np.float32 if array.dtype.name == "bfloat16" else None, order="C")
+    context.require_running()  # if another thread has closed the model, the state has lost its conditioning
     try:
         with replacing(path) as partial:
             if path.exists() and not _may_be_replaced(path):

@@ -68,6 +68,11 @@ class Executor:
         for runner in self._placement.runners:
             runner.cache.trim()
 
+    def close(self) -> None:
+        """Frees the caches' memory, which slots and the context would otherwise keep. Nothing may be called after."""
+        for runner in self._placement.runners:
+            runner.cache.buffers = []
+
     def keep_caches_for(self, queue: Sized) -> None:
         """While that queue has members, an idle cache keeps its memory, and so the prefixes in it."""
         self._placement.queues.add(queue)

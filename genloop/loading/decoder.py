@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import logging
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from genloop.converter.forms import precision_for
-from genloop.errors import ModelError
+from genloop.errors import ModelError, model_is_closed
 from genloop.loading.configs import CONFIG, GENAI_CONFIG
 from genloop.loading.prepare import Prepared, prepare_decoder
 from genloop.loading.session import Settings, open_prepared, recipe_for
@@ -30,14 +31,46 @@ class Decoder:
     library: Library | None
     embedding: Stage | None  # for a decoder that takes embeddings
     first_pass: Stage | None  # a split export's graph for prompts, if the decoder takes only one token at a time
-    tables: Mapping[bool, Mapping[str, Buffer]]  # a long-rope graph's inputs, for short and for long sequences
+    tables: Mapping[bool, dict[str, Buffer]]  # a long-rope graph's inputs, for short and for long sequences
     stamps: Stamps  # of the files that it was made from, as they were then
-    adapted: Callable[[tuple[str, ...]], "Decoder"]  # the same decoder with LoRA inputs for these projections
+    adapted: "AdaptedDecoders"
 
     @property
     def logit_limit(self) -> float:
         """The most that the logits' declared type holds. It still applies where they are computed in float32."""
         return float(np.finfo(np.float16 if self.prepared.half_logits else np.float32).max)
+
+    def close(self) -> None:
+        """No pass may be running."""
+        self.adapted.close()
+        for tables in self.tables.values():
+            tables.clear()
+        for stage in filter(None, (self.stage, self.embedding, self.first_pass)):
+            stage.close()
+
+
+class AdaptedDecoders:
+    """The same decoder with LoRA inputs. One is opened for each set of projections, when it is first called for."""
+
+    def __init__(self, open_adapted: Callable[[tuple[str, ...]], Decoder]) -> None:
+        self._open_adapted = with_this_cache(open_adapted)
+        self._decoders: dict[tuple[str, ...], Decoder] = {}
+        self._lock = threading.RLock()
+        self._is_closed = False
+
+    def __call__(self, projections: tuple[str, ...]) -> Decoder:
+        with self._lock:
+            if self._is_closed:
+                raise model_is_closed()
+            if projections not in self._decoders:
+                self._decoders[projections] = self._open_adapted(projections)
+            return self._decoders[projections]
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for decoder in self._decoders.values():
+                decoder.close()
 
 
 def open_decoder(source: Manifest, device: Device, settings: Settings) -> Decoder:
@@ -81,7 +114,7 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
         first_pass=None if adapted else _open_first_pass(manifest, stage, settings),
         tables={long: _upload_rope_tables(prepared, stage, long) for long in (False, True)},
         stamps=stamps,
-        adapted=functools.cache(functools.partial(with_this_cache(_open_adapted), source, device, settings, stamps)),
+        adapted=AdaptedDecoders(functools.partial(_open_adapted, source, device, settings, stamps)),
     )
 
 

@@ -84,6 +84,7 @@ def open_prepared(role: str, prepared: Prepared, device: Device, library: Librar
         options.add_session_config_entry(WEIGHTS_FOLDER, folder)
     stage = Stage(role, prepared.graph, device, options, settings.threads)
     stage.weights_folder = Path(prepared.weights_folder or prepared.graph.parent)
+    stage.lease = prepared.lease
     stage.precision = prepared.precision
     stage.is_native = prepared.native
     stage.sources = prepared.sources

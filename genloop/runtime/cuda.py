@@ -129,6 +129,11 @@ class CudaDevice(Accelerator):
         held = np.dtype(np.uint16) if dtype.name == "bfloat16" else dtype
         return CudaBuffer(self._new(self.cupy.zeros, shape, held), dtype)
 
+    def release_pooled_memory(self) -> None:
+        with contextlib.suppress(DeviceError), self.scope():  # a forked child cannot use the driver
+            if self.cupy.get_default_memory_pool().free_bytes():
+                self.cupy.get_default_memory_pool().free_all_blocks()
+
     def free_bytes(self) -> int:
         with self.scope():
             return int(self.cupy.cuda.runtime.memGetInfo()[0])

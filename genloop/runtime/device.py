@@ -142,6 +142,9 @@ class Device:
         """Whether only the written part of a buffer takes memory."""
         return type(self).allocate is Device.allocate
 
+    def release_pooled_memory(self) -> None:
+        """Gives the system what this device's allocator has kept of freed buffers."""
+
     def free_bytes(self) -> int:
         import psutil
 

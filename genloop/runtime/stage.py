@@ -12,11 +12,12 @@ import numpy as np
 import onnxruntime as ort
 from numpy.typing import ArrayLike, NDArray
 
-from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError
+from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError, model_is_closed
 from genloop.runtime import forks
 from genloop.runtime.cores import thread_limit
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.dtypes import dtype_of, is_castable, is_float
+from genloop.storage.entries import Lease
 
 NO_CAPTURE = -1
 WEIGHTS_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -65,6 +66,15 @@ def _has_own_threads(options: ort.SessionOptions) -> bool:
     return bool(options.intra_op_num_threads != 1 or options.execution_mode != ort.ExecutionMode.ORT_SEQUENTIAL)
 
 
+class Closed:
+    """Takes the place of what a closed model has freed, and raises at any use. So no pass has to check for that."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise model_is_closed()
+
+
 class Stage:
     def __init__(
         self, name: str, graph: Path, device: Device, options: ort.SessionOptions, threads: int | None = None
@@ -81,6 +91,7 @@ class Stage:
         self.is_native = False  # it uses the native kernels
         self.is_invariant = False  # a token's results have the same bits whatever else is in its pass
         self.sources: list[str] = []  # the files that it was made from
+        self.lease: Lease | None = None  # keeps its graph in the disk cache
         self.inputs = {arg.name: self._spec(arg) for arg in self.session.get_inputs()}
         self.outputs = {arg.name: self._spec(arg) for arg in self.session.get_outputs()}
 
@@ -118,6 +129,13 @@ class Stage:
             raise device.not_used()
         return session
 
+    def close(self) -> None:
+        """The session ends with its last binding, so a run that another thread has begun comes to its end."""
+        with self.device.exclusive:
+            self.session = Closed()
+        if self.lease:
+            self.lease.release()
+
     def on_cpu(self) -> "Stage":
         """The same graph on the CPU, for a few passes. Its weights stay mapped, so they take little memory."""
         options = ort.SessionOptions()
@@ -151,6 +169,8 @@ class Stage:
         return {name for name, memory in places if memory is None or memory.name == "Cpu"}
 
     def release_graph(self, graph_id: int) -> None:
+        if isinstance(self.session, Closed):
+            return
         if hasattr(self.session, "release_captured_graph"):  # older releases keep every graph until the session ends
             with self.device.exclusive:
                 self.session.release_captured_graph(graph_id)
@@ -211,7 +231,9 @@ class Binding:
     def __init__(self, stage: Stage, memory: Device, graph_id: int = NO_CAPTURE) -> None:
         self._stage = stage
         self._memory = memory
-        self._io = stage.session.io_binding()
+        session = stage.session
+        self._io = session.io_binding()
+        self._session = session  # `_io` has only its address, and the stage may be closed first
         self.attached: dict[str, Buffer] = {}  # also keeps them alive: onnxruntime holds only the addresses
         self._options = None
         if stage.device.captures:

@@ -64,6 +64,9 @@ class ImageEncoder:
         key = array_digest(feeds)
         return key, self._features.get(key, lambda: self._compute(feeds))
 
+    def forget_images(self) -> None:
+        self._features.clear()
+
     def count_rows(self, tile: NDArray[np.float32]) -> int:
         """How many rows of features one tile gives, found by running it."""
         return len(self.stage.run(self._as_declared({PIXELS: tile}))[self.output])
@@ -132,6 +135,10 @@ class LruCache(Generic[T]):
                 value = make()
                 self._keep(key, value)
         return value
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
 
     def _find(self, key: str) -> T | None:
         with self._lock:

@@ -75,6 +75,10 @@ class Vision:
         self._renderer = PromptRenderer(template, self._family)
         self._tile_cache = LruCache[TiledImage](TILE_BYTES, lambda image: image.pixels.nbytes)
 
+    def forget_images(self) -> None:
+        self._tile_cache.clear()
+        self._encoder.forget_images()
+
     def prepare(self, messages: Messages, images: Any, template: TemplateOptions, **options: Any) -> Inputs:
         text, pictures = self.render(messages, images, template, **options)
         return self.encode(text, pictures)
