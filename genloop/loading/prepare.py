@@ -68,7 +68,7 @@ def prepare_decoder(manifest: Manifest, recipe: Recipe) -> Prepared:
         _copy_weights(file, manifest, folder)
         return rewrite_decoder(file, manifest, recipe, folder, scratch)
 
-    return _cached([manifest, recipe], rewrite, manifest.folder)
+    return _cached([manifest, recipe], rewrite, manifest)
 
 
 def prepare_stage(
@@ -84,7 +84,7 @@ def prepare_stage(
         return rewrite_stage(role, file, manifest, recipe, output_types, folder, scratch)
 
     edit_key = _edit_key(edit) if edit else None
-    return _cached([role, manifest, recipe, edit_key, output_types], rewrite, manifest.folder)
+    return _cached([role, manifest, recipe, edit_key, output_types], rewrite, manifest)
 
 
 def preparing_code() -> str:
@@ -105,11 +105,13 @@ def _edit_key(edit: Any) -> list[Any]:
     return [edit.__module__, edit.__qualname__, store.code_digest("vision", "speech")]
 
 
-def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]], model: Path) -> Prepared:
+def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]], manifest: Manifest) -> Prepared:
     """`rewrite` takes the entry's folder and a scratch folder, and returns the fields of a Prepared.
 
-    Their paths are kept relative to `model`, since that folder and the entry may move.
+    Their paths are kept relative to the model's folder, since that and the entry may move.
     """
+    model = manifest.folder
+    copies_weights = manifest.lease is None  # a conversion's entry must not serve a user's folder of the same content
 
     def build(folder: Path) -> list[Path]:
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
@@ -126,7 +128,7 @@ def _cached(key: list[Any], rewrite: Callable[[Path, Path], dict[str, Any]], mod
         write_json(folder / _FACTS, facts | {"sources": [portable_name(source, model) for source in sources]})
         return sources
 
-    lease = store.leased("prepared", [*key, ort.__version__, preparing_code()], build, model)
+    lease = store.leased("prepared", [*key, copies_weights, ort.__version__, preparing_code()], build, model)
     facts = json.loads((lease.path / _FACTS).read_bytes())
     facts["sources"] = [str(model / name) for name in facts["sources"]]
     if facts["weights_folder"]:

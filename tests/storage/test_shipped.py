@@ -16,8 +16,10 @@ import genloop
 from genloop.storage import checksums, entries, store
 from tests.support import kinds
 from tests.support.helpers import assert_close, copy_of, edit_json, python
+from tests.support.parakeet import melody, tuned_weights, write_parakeet
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
+from tests.support.worlds import WORLDS
 
 TOKENS = [5, 6, 7]
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
@@ -105,6 +107,42 @@ def test_a_copy_is_used_as_it_is(game, built, read, copy, kernels, home):
     read.clear()
     assert np.array_equal(logits_of(game, kernels=kernels), want)
     assert (built, read, files_in(home)) == ([], [], {})
+
+
+@pytest.mark.parametrize("kind", WORLDS)
+def test_every_kind_of_model_can_move(world, kind, built, tmp_path):
+    made = world(kind)
+
+    def logits(game):
+        model = load(game)
+        content = made.pictures(model, 0)[0] if made.pictures else TOKENS
+        return [model.sequence(content, **way.options).logits() for way in made.ways]
+
+    copy_of(made.path, tmp_path / "build")
+    want = logits(tmp_path / "build")
+    built.clear()
+    assert np.array_equal(logits(install(tmp_path / "build")), want)
+    assert built == []
+
+
+def test_a_speech_recognizer_can_move(built, tmp_path):
+    (tmp_path / "build/model").mkdir(parents=True)
+    write_parakeet(tmp_path / "build/model", "onnx-asr", tuned_weights("tdt"))
+    want = load(tmp_path / "build").transcribe(melody([1, 2, 3]), 16000)
+    built.clear()
+    assert load(install(tmp_path / "build")).transcribe(melody([1, 2, 3]), 16000).segments == want.segments
+    assert built == []
+
+
+def test_a_folder_that_equals_a_cached_conversion_gets_its_own_weights(checkpoint, tmp_path):
+    copy_of(checkpoint, tmp_path / "build")
+    want = logits_of(tmp_path / "build", kernels="stock")
+    game = install(tmp_path / "build")
+    shutil.rmtree(game / "model")
+    copy_of(*game.glob("cache/converted/*/"), game)
+    model = load(game, kernels="stock")
+    assert model.stages["decoder"].weights_folder.is_relative_to(game / "cache")
+    assert np.array_equal(model.sequence(TOKENS).logits(), want)
 
 
 def test_a_renamed_folder_is_used_as_it_is(game, built):
