@@ -1,6 +1,7 @@
 """One InferenceSession and its signature. Every graph runs through a Stage."""
 
 import contextlib
+import gc
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -153,6 +154,7 @@ class Stage:
             self.device.captures = on
             with self.device.exclusive:
                 del self.session  # first, so that the weights are never on the device twice
+                gc.collect()  # a binding in a dead cycle would keep the session
             self.session = self._open()
 
     def _spec(self, arg: ort.NodeArg) -> TensorSpec:
