@@ -17,6 +17,7 @@ from genloop.parts import ModelParts
 from genloop.runtime.device import Device
 from genloop.runtime.devices import automatic_devices, has_idle_hardware, open_device
 from genloop.runtime.installing import wheel_conflict
+from genloop.storage import roots
 
 _log = logging.getLogger("genloop")
 
@@ -34,10 +35,12 @@ def load(
     session_options: ort.SessionOptions | None = None,
     provider_options: Mapping[str, Any] | None = None,
     prefix_reuse: bool | Literal["auto"] = "auto",
+    cache_dir: Source | None = None,
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached.
 
     `revision` is a branch, tag or commit on the hub. `subfolder` names one model of several, there or on disk.
+    `cache_dir` is this model's disk cache, in place of GENLOOP_CACHE.
     """
     origin = Origin(source, revision, subfolder)
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
@@ -47,8 +50,13 @@ def load(
         warn_once(conflict)
     if device == "auto" and kernels == "native":
         device = "cpu"
-    if device != "auto":
+    with roots.using(None if cache_dir is None else arguments.path("cache_dir", cache_dir)):
+        if device == "auto":
+            return _load_automatically(origin, provider_options, settings)
         return _load(origin, open_device(device, provider_options), settings)
+
+
+def _load_automatically(origin: Origin, provider_options: Mapping[str, Any] | None, settings: Settings) -> Model:
     for kind, candidate in automatic_devices(provider_options):
         try:
             if isinstance(candidate, DeviceError):
@@ -60,7 +68,7 @@ def load(
             message = f"Not using {kind}: {error}"
             if error is not candidate:  # it opens, but cannot run this model
                 _log.warning("%s", message)
-            elif has_idle_hardware(kind) and str(error) != conflict:
+            elif has_idle_hardware(kind) and str(error) != wheel_conflict():
                 warn_once(message)
             else:  # a missing GPU is normal
                 _log.info("%s", message)

@@ -18,7 +18,7 @@ from genloop.errors import DeviceError, GenloopError
 from genloop.runtime import forks
 from genloop.runtime.device import Accelerator, Device, Rows
 from genloop.runtime.dtypes import ONNX_TYPES
-from genloop.storage import store
+from genloop.storage import roots, store
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +39,7 @@ class OpaqueDevice(Accelerator, ABC):
     def __init__(self, provider_options: Mapping[str, Any] | None = None) -> None:
         super().__init__(provider_options)
         self._helpers: dict[tuple[str, np.dtype[Any]], ort.InferenceSession] = {}  # by their one node's operator
+        self._helper_graph = roots.with_this_cache(_helper_graph)
 
     @abstractmethod
     def _new_value(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ort.OrtValue: ...
@@ -117,7 +118,7 @@ class OpaqueDevice(Accelerator, ABC):
         if (operator, dtype) not in self._helpers:
             options = ort.SessionOptions()
             options.intra_op_num_threads = 1  # the device does all its work
-            session = self._open_helper(_helper_graph(operator, ONNX_TYPES[dtype.name]), options)
+            session = self._open_helper(self._helper_graph(operator, ONNX_TYPES[dtype.name]), options)
             forks.refuse_after_fork(session)
             self._helpers[operator, dtype] = session
         return self._helpers[operator, dtype]
