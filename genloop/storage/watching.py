@@ -2,12 +2,16 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from genloop.errors import ModelError
 
-Stamp = list[int] | None  # size, modification time and change time; None where there is no file
+if sys.platform == "win32":
+    from genloop.storage.change_time import change_time
+
+Stamp = list[int] | None  # size, modification time, change time and, on Windows, file id; None where there is no file
 Stamps = dict[str, Stamp]  # by path
 
 # What each enclosing `watching` block has seen.
@@ -18,6 +22,8 @@ def stamp(path: Path) -> Stamp:
     """Changes whenever the file does. The change time catches copies that preserve the modification time."""
     try:
         status = path.stat()
+        if sys.platform == "win32":  # a copy can inherit even the change time there, but not the id
+            return [status.st_size, status.st_mtime_ns, change_time(path), status.st_ino]
     except (OSError, ValueError):
         return None
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

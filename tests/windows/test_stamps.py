@@ -1,0 +1,54 @@
+"""`st_ctime` is the creation time on Windows, so `os.stat` cannot tell a file from one of the same size and date."""
+
+import os
+
+import pytest
+
+import genloop
+from genloop.storage.watching import stamp
+from tests.support.helpers import assert_fresh, copy_of
+from tests.support.plain import PlainModel
+from tests.support.tiny import write_checkpoint
+
+TOKENS = [5, 6, 7]
+
+
+@pytest.fixture(scope="module")
+def newer(tmp_path_factory):
+    checkpoint = write_checkpoint(tmp_path_factory.mktemp("newer"), seed=1)
+    folder = genloop.convert(checkpoint, tmp_path_factory.mktemp("newer fp32"), precision="fp32")
+    return {"checkpoint": checkpoint, "folder": folder}
+
+
+@pytest.mark.parametrize("how", ["overwritten", "replaced"])
+@pytest.mark.parametrize("kind", ["checkpoint", "folder"])
+def test_new_weights_of_the_same_size_and_date(request, kind, how, newer, plain, tmp_path):
+    source = copy_of(request.getfixturevalue(kind), tmp_path)
+    assert_fresh(genloop.load(source, device="cpu", precision="fp32").sequence(TOKENS), plain)
+    for path in list(source.iterdir()):
+        before = path.stat()
+        written = path if how == "overwritten" else tmp_path / "download"
+        written.write_bytes((newer[kind] / path.name).read_bytes())
+        os.utime(written, ns=(before.st_atime_ns, before.st_mtime_ns))
+        if how == "replaced":
+            written.replace(path)
+        assert (path.stat().st_size, path.stat().st_mtime_ns) == (before.st_size, before.st_mtime_ns)
+    assert_fresh(genloop.load(source, device="cpu", precision="fp32").sequence(TOKENS), PlainModel(newer["folder"]))
+
+
+def test_reading_leaves_a_stamp_as_it_is(tmp_path):
+    path = tmp_path / "poids 日本"
+    assert stamp(path) is None
+    path.write_bytes(b"weights")
+    before = stamp(path)
+    with path.open("rb+") as file:
+        file.read()
+        assert stamp(path) == before
+    assert stamp(path) == before
+    assert before[0] == 7
+
+
+def test_a_stamp_does_not_depend_on_how_the_file_is_named(tmp_path):
+    path = tmp_path / "weights"
+    path.touch()
+    assert stamp(path) == stamp(tmp_path / "WEIGHTS") == stamp(type(path)(f"\\\\?\\{path}"))
