@@ -81,7 +81,7 @@ def write_conversion(checkpoint: Path, target: Path, form: ConversionTarget) -> 
             if in_place:
                 _move_files(folder, target)
             else:
-                folder.rename(target)
+                atomic.move(folder, target)
     log_kept(target)
 
 
@@ -102,7 +102,7 @@ def _move_files(source: Path, target: Path) -> None:
     names.sort(key=lambda name: (name != FORMAT_FILE, name == GENAI_CONFIG))
     (target / _MOVING).write_text(json.dumps(names), encoding="ascii")
     for name in names:
-        (source / name).replace(target / name)
+        atomic.move(source / name, target / name)
     (target / _MOVING).unlink()
 
 

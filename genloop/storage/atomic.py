@@ -6,11 +6,41 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 # On Windows, a file would keep a private folder's permissions after it has moved out.
 PRIVATE = 0o777 if sys.platform == "win32" else 0o700
+_PATIENCE = 5.0 if sys.platform == "win32" else 0.0  # seconds
+
+T = TypeVar("T")
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Repeats an action on a file for as long as Windows refuses it, up to a few seconds.
+
+    Windows moves nothing that is open, and opens nothing that is being moved. Virus scanners open every new file.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return action()
+        time.sleep(0.005)
+    return action()
+
+
+def move(source: Path, target: Path) -> Path:
+    """Renames a file or folder in one step, over any file that has that name."""
+    try:
+        patiently(lambda: source.replace(target))
+    except PermissionError as error:
+        if sys.platform != "win32":
+            raise
+        cause = "access is denied; if a program has it open, close that program"
+        raise PermissionError(errno.EACCES, cause, str(target)) from error
+    return target
 
 
 @contextlib.contextmanager
@@ -67,7 +97,7 @@ def replacing(target: Path) -> Iterator[Path]:
         sync(partial)
         if old := _replaceable(target):
             _copy_owner_and_mode(old, partial)
-        partial.replace(target)
+        move(partial, target)
 
 
 def _copy_owner_and_mode(old: os.stat_result, path: Path) -> None:

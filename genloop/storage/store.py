@@ -15,7 +15,7 @@ from typing import Any
 
 from genloop.errors import ModelError
 from genloop.storage import entries
-from genloop.storage.atomic import PRIVATE, scratch
+from genloop.storage.atomic import PRIVATE, move, scratch
 from genloop.storage.entries import Lease
 from genloop.storage.files import explaining_failures
 from genloop.storage.watching import note, note_stamps, stamp, watching
@@ -145,7 +145,7 @@ def _make(first: Path, build: Build) -> Lease:
                         note(source)
                 sources = {path: found for path, found in seen.items() if not Path(path).is_relative_to(folder)}
                 entries.seal(folder, sources)
-                return Lease(folder.rename(_free_name(first)))
+                return Lease(move(folder, _free_name(first)))
 
 
 def _free_name(first: Path) -> Path:
