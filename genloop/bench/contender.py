@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from genloop.cli.streams import naming_broken_pipes
 from genloop.errors import GenloopError
 
 GENLOOP_BACKEND = "genloop.bench.backend:GenloopBackend"
@@ -28,7 +29,7 @@ class Worker:
     def ask(self, workload: str, *arguments: Any) -> Any:
         """Runs a function of workloads.py, or a method of the backend, in the process, and returns its result."""
         assert self._process.stdin and self._process.stdout
-        with contextlib.suppress(BrokenPipeError):  # the process has ended, and its last answer says why
+        with contextlib.suppress(BrokenPipeError), naming_broken_pipes():  # it has ended, and its last answer says why
             print(json.dumps([workload, *arguments]), file=self._process.stdin, flush=True)
         answer = json.loads(self._process.stdout.readline() or '{"error": "its process ended"}')
         if "error" in answer:

@@ -1,9 +1,11 @@
 """A command's standard streams. A terminal gets no control characters, and a pipe gets the text as it is."""
 
 import contextlib
+import errno
 import io
 import logging
 import os
+import stat
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -27,15 +29,14 @@ def report(message: str) -> None:
     print(visible(" ".join(message.splitlines())), file=sys.stderr)
 
 
-class _Terminal:
-    """Wraps stdout when it is a terminal, and spells out the control characters in all that is written."""
+class _Wrapper:
+    """An output stream whose `write` a subclass changes."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(visible(text))
-        return len(text)
+        return self._stream.write(text)
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
@@ -43,6 +44,37 @@ class _Terminal:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+class _Terminal(_Wrapper):
+    """Wraps stdout when it is a terminal, and spells out the control characters in all that is written."""
+
+    def write(self, text: str) -> int:
+        super().write(visible(text))
+        return len(text)
+
+
+class _WindowsPipe(_Wrapper):
+    """Raises BrokenPipeError once the reader has gone, which Windows reports as an invalid argument."""
+
+    def write(self, text: str) -> int:
+        with naming_broken_pipes():
+            return super().write(text)
+
+    def flush(self) -> None:
+        with naming_broken_pipes():
+            self._stream.flush()
+
+
+@contextlib.contextmanager
+def naming_broken_pipes() -> Iterator[None]:
+    """For a block that only writes to a pipe."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
 
 
 class _Closed(io.TextIOBase):
@@ -80,11 +112,22 @@ def standard_streams() -> Iterator[None]:
             sys.stdout = _Terminal(sys.stdout)
         if sys.stderr is None:  # `print` would use stdout instead
             sys.stderr = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8", errors="replace"))
+        if _is_windows_pipe(sys.stdout):
+            sys.stdout = _WindowsPipe(sys.stdout)
+        if _is_windows_pipe(sys.stderr):
+            sys.stderr = _WindowsPipe(sys.stderr)
         try:
             yield
         finally:
             _drop_what_cannot_be_written()
             sys.stdin, sys.stdout, sys.stderr = original
+
+
+def _is_windows_pipe(stream: Any) -> bool:
+    try:
+        return os.name == "nt" and stat.S_ISFIFO(os.fstat(stream.fileno()).st_mode)
+    except (OSError, ValueError):  # it has no descriptor
+        return False
 
 
 def _fill_closed_descriptors() -> None:
@@ -99,18 +142,22 @@ def _fill_closed_descriptors() -> None:
 
 
 def _use_utf_8() -> None:
-    """Makes pipes and files UTF-8. On Windows they would have the ANSI code page."""
+    """Makes pipes and files UTF-8. On Windows they would have the ANSI code page, and stdout other line ends."""
     for stream, errors in ((sys.stdin, "strict"), (sys.stdout, "strict"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper) and not stream.closed and not stream.isatty():
             with contextlib.suppress(io.UnsupportedOperation):  # the caller has read from it already
                 stream.reconfigure(encoding="utf-8", errors=errors)
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.isatty():
-        sys.stdout.reconfigure(errors="replace")
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
+        if sys.stdout.isatty():
+            sys.stdout.reconfigure(errors="replace")
+        else:
+            sys.stdout.reconfigure(newline="")
 
 
 def _drop_what_cannot_be_written() -> None:
     """After a closed pipe or a full disk, Python would try again as it exits, and print a traceback."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
