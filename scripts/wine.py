@@ -23,6 +23,7 @@ PYTHON = HOME / "python/python.exe"
 PACKAGES = PYTHON.parent / "Lib/site-packages"
 VERSION = "3.11"  # from 3.12 on, the platform module queries WMI, which Wine 8 does not survive
 TEST_PACKAGES = ["pytest", "pytest-benchmark", "pytest-xdist", "hypothesis", "pydantic", "soundfile"]
+LONGEST_TIMEOUT = 2**31 // 1000  # seconds; a socket on Windows refuses more
 FIRST_COMMAND = "tests.support.first_command"  # Linux runs it first, for tests/windows/test_first_command.py
 SELECTION = [
     "tests/windows",
@@ -39,14 +40,24 @@ RANDOM_NUMBERS = """
 unsigned char SystemFunction036(void *bytes, unsigned long count); /* RtlGenRandom */
 __declspec(dllexport) int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
 """
-# Wine 8 pretends to make symbolic links. Windows refuses them to a user outside developer mode, and programs expect that.
-NO_LINKS = """
-import ctypes, os
+# Run at each start of Python, where Wine 8 departs from Windows.
+CORRECTIONS = r"""
+import ntpath, os
 
 def symlink(*arguments, **options):
-    raise ctypes.WinError(1314)  # ERROR_PRIVILEGE_NOT_HELD
+    "Wine claims to have made the link. Windows refuses, outside developer mode, and libraries expect that."
+    raise OSError(None, "A required privilege is not held by the client", None, 1314)
 
-os.symlink = symlink
+def final_path(path, real=ntpath._getfinalpathname):
+    "Wine cannot return one of more than 260 characters. With no links, it is the absolute path."
+    try:
+        return real(path)
+    except OSError as error:
+        if error.winerror != 234:  # ERROR_MORE_DATA
+            raise
+        return "\\\\?\\" + ntpath.abspath(path).removeprefix("\\\\?\\")
+
+os.symlink, ntpath._getfinalpathname = symlink, final_path
 """
 BUILD_KERNELS = """
 import sys
@@ -94,7 +105,12 @@ def make_prefix(linux: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             source, built = Path(scratch, "random.c"), Path(scratch, added.name)
             source.write_text(RANDOM_NUMBERS, encoding="utf-8")
-            flags = ["-shared", "-O3", "-s", "-fPIC"]  # those of the kernels, so that zig builds its C library only once
+            flags = [
+                "-shared",
+                "-O3",
+                "-s",
+                "-fPIC",
+            ]  # as for the kernels, or zig would build another C library
             run(*cross_compiler(linux), *flags, source, "-ladvapi32", "-o", built)
             shutil.copy(built, added)
     done.touch()
@@ -104,7 +120,7 @@ def install_python() -> None:
     """Python, and the Windows wheels of what genloop and its tests need."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     requirements = [*project["dependencies"], *TEST_PACKAGES]
-    done = PYTHON.with_name(f"complete-{hashlib.sha256(repr([requirements, NO_LINKS]).encode()).hexdigest()[:12]}")
+    done = PYTHON.with_name(f"complete-{hashlib.sha256(repr([requirements, CORRECTIONS]).encode()).hexdigest()[:12]}")
     if done.exists():
         return
     if not shutil.which("micromamba"):
@@ -118,7 +134,7 @@ def install_python() -> None:
     tools = ensure(HOME / "tools", [["uv"]])  # pip would read the requirements' markers for Linux
     target = ["--python-platform", "x86_64-pc-windows-msvc", "--python-version", VERSION, "--target", PACKAGES]
     run(tools, "-m", "uv", "pip", "install", "--no-cache", "--only-binary", ":all:", *target, *requirements)
-    (PACKAGES / "sitecustomize.py").write_text(NO_LINKS, encoding="utf-8")
+    (PACKAGES / "sitecustomize.py").write_text(CORRECTIONS, encoding="utf-8")
     done.touch()
 
 
@@ -152,6 +168,8 @@ def main(arguments: list[str]) -> int:
     linux = product("[dev]")
     for name in ("PYTHONDONTWRITEBYTECODE", "PYTHONUTF8", "PYTHONIOENCODING", "DISPLAY"):
         os.environ.pop(name, None)
+    for name in {"HF_HUB_ETAG_TIMEOUT", "HF_HUB_DOWNLOAD_TIMEOUT"} & set(os.environ):
+        os.environ[name] = str(min(int(os.environ[name]), LONGEST_TIMEOUT))
     os.environ.setdefault("WINEDEBUG", "-all")
     os.environ["WINEPREFIX"] = str(PREFIX)
     os.environ["LC_ALL"] = "C.UTF-8"  # Wine then reads file names as UTF-8, and its code page is 1252

@@ -59,6 +59,7 @@ def test_configs_with_a_bom_crlf_and_unknown_keys(source, check, encoding):
     check(genloop.load(source, precision="fp32"))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows allows symbolic links only in developer mode")
 def test_files_that_are_links_to_blobs(source, check, tmp_path):
     for index, path in enumerate(list(source.iterdir())):
         blob = tmp_path / "blobs" / str(index) / "0123abcd"

@@ -170,7 +170,8 @@ def test_only_our_entries_are_counted_or_removed(cache, tmp_path, monkeypatch):
         entry_of_the_first_release(kind / ("b" * 20)),
     ]
     (mine[-1] / "notes").write_text("mine")
-    (kind / ("c" * 20)).symlink_to(mine[-2])
+    if sys.platform != "win32":  # which allows symbolic links only in developer mode
+        (kind / ("c" * 20)).symlink_to(mine[-2])
     before = {path: (path.read_bytes(), folder.stat().st_mode) for folder in mine for path in folder.iterdir()}
     monkeypatch.setenv("GENLOOP_CACHE_GB", str(2.5 * size_of(ours) / 1e9))
     assert (small_entry("second").path / "data").read_text() == "built"
