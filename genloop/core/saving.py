@@ -22,7 +22,7 @@ from genloop.core.state import CheckedContent, SequenceState
 from genloop.errors import InputError, ModelError
 from genloop.executor.conditioning import IMAGE_MASK, Conditioning, ImageSpan, array_digest
 from genloop.runtime.device import Device
-from genloop.storage.atomic import replacing
+from genloop.storage.atomic import patiently, replacing
 from genloop.storage.files import require_file
 
 FORMAT = "genloop.sequence"
@@ -186,11 +186,12 @@ def _read(path: Path, fingerprint: Fingerprint) -> tuple[Tensors, dict[str, str]
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file. Pass a file that seq.save() wrote.")
-        require_file(path)
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_header(path, metadata, fingerprint)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        with patiently(lambda: path.open("rb")):  # on Windows, this waits for a save and holds off the next
+            require_file(path)
+            with safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                _check_header(path, metadata, fingerprint)
+                tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
     except FileNotFoundError as error:
         raise ModelError(f"{path} does not exist. Pass a file that seq.save() wrote.") from error
     except OSError as error:

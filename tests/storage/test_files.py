@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 import genloop
 from genloop.graph.weights import WeightFile
-from genloop.storage.atomic import replacing, scratch_paths
+from genloop.storage.atomic import patiently, replacing, scratch_paths
 from tests.support.helpers import copy_of
 
 posix_modes = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes")
@@ -79,7 +79,7 @@ def test_writers_of_one_file_leave_each_other_alone(tmp_path):
     def write(index):
         with replacing(target) as partial:
             partial.write_text(f"{index:03}" * 1000)
-        assert (text := target.read_text()) == text[:3] * 1000
+        assert (text := patiently(target.read_text)) == text[:3] * 1000
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(60)))
@@ -88,6 +88,8 @@ def test_writers_of_one_file_leave_each_other_alone(tmp_path):
 
 @pytest.mark.parametrize("path", ["a\0", "a\ud800", "~no such user/a", "x" * 5000], ids=range(4))
 def test_a_path_that_no_file_can_have(checkpoint, model, path):
+    if sys.platform == "win32" and path.startswith("~"):
+        pytest.skip("Python does not look users up on Windows, and takes ~name for a folder beside the home folder")
     calls = [genloop.load, model.sequence([5]).save, model.restore, lambda path: model.sequence([5], adapter=path)]
     for call in (*calls, lambda path: genloop.convert(checkpoint, path)):
         with pytest.raises(genloop.GenloopError):
