@@ -132,6 +132,7 @@ def no_library(monkeypatch, tmp_path):
 
     monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path))
     monkeypatch.setenv("GENLOOP_ISA", "portable")
+    monkeypatch.setattr(libraries, "_BUILT", tmp_path)
     monkeypatch.setattr(compiler, "find_compiler", refuse)
     monkeypatch.setattr(libraries, "_open", libraries._open.__wrapped__)
 
