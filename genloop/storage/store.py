@@ -17,7 +17,7 @@ from typing import Any
 
 from genloop.errors import ModelError
 from genloop.storage import entries, roots
-from genloop.storage.atomic import PRIVATE, scratch
+from genloop.storage.atomic import PRIVATE, move, scratch
 from genloop.storage.entries import Lease, ModelKey
 from genloop.storage.files import explaining_failures
 from genloop.storage.roots import cache_root
@@ -184,7 +184,7 @@ def _make(first: Path, build: Build, model_key: ModelKey | None) -> Lease:
                     sources = {path: found for path, found in seen.items() if not Path(path).is_relative_to(folder)}
                     model = entries.describe_model(model_key, sources) if model_key else None
                 entries.seal(folder, sources, model)
-                return Lease(folder.rename(_free_name(first)))
+                return Lease(move(folder, _free_name(first)))
 
 
 def _free_name(first: Path) -> Path:
