@@ -8,6 +8,7 @@ with its captured graphs. A graph with LoRA inputs is another decoder, and has c
 
 import enum
 import functools
+import itertools
 import weakref
 from collections.abc import Iterable, Sized
 from typing import NamedTuple
@@ -61,7 +62,8 @@ class CachePlacement:
 
     @property
     def runners(self) -> set[Runner]:
-        return {*self._tiers.values(), *(home.runner for home in self._homes.values())}
+        static = itertools.chain(*self._static_runners.values())
+        return {*self._tiers.values(), *static, *(home.runner for home in self._homes.values())}
 
     def place(self, slot: Slot, conditioning: Conditioning, length: int = 0) -> Runner:
         """Moves the slot, if need be, to a cache with room for `length` tokens. Returns that cache's runner."""

@@ -307,3 +307,13 @@ def test_an_adapter_on_a_conversion_for_it(checkpoint, tmp_path):
     merged = genloop.convert(adapter / "merged", tmp_path / "merged", precision="fp32")
     sequence = load(checkpoint, precision="fp32").sequence(some_tokens(12), adapter=adapter)
     assert_fresh(sequence, PlainModel(merged))
+
+
+def test_closing_the_model_frees_its_caches_and_graphs(directml, folder):
+    with load(folder) as model:
+        closed, kept = model.sequence([5, 6, 7]), model.sequence([8, 9])
+        model.logits([closed, kept])
+        closed.close()
+        assert directml.values
+    assert not directml.values
+    assert not any(session.captures for session in directml.sessions)
