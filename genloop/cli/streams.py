@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NoReturn, TextIO
+from typing import Any, NoReturn
 
 from genloop.errors import InputError
 
@@ -32,11 +32,11 @@ def report(message: str) -> None:
 class _Wrapper:
     """An output stream whose `write` a subclass changes."""
 
-    def __init__(self, stream: TextIO) -> None:
+    def __init__(self, stream: Any) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return self._stream.write(text)
+        return int(self._stream.write(text))
 
     def writelines(self, lines: Iterable[str]) -> None:
         for line in lines:
