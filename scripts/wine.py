@@ -24,6 +24,9 @@ PACKAGES = PYTHON.parent / "Lib/site-packages"
 VERSION = "3.11"  # from 3.12 on, the platform module queries WMI, which Wine 8 does not survive
 TEST_PACKAGES = ["pytest", "pytest-benchmark", "pytest-xdist", "hypothesis", "pydantic", "soundfile"]
 LONGEST_TIMEOUT = 2**31 // 1000  # seconds; a socket on Windows refuses more
+# These come with that Python. Wine's own lack a function that NumPy calls, and crash on onnxruntime's mutexes.
+MICROSOFTS = "ucrtbase,msvcp140,msvcp140_1,msvcp140_2,msvcp140_atomic_wait,vcruntime140,vcruntime140_1,concrt140"
+DISABLED = "mscoree,mshtml,winedbg.exe,winemenubuilder.exe"  # they would open dialogs or a debugger, or add menus
 FIRST_COMMAND = "tests.support.first_command"  # Linux runs it first, for tests/windows/test_first_command.py
 SELECTION = [
     "tests/windows",
@@ -173,8 +176,7 @@ def main(arguments: list[str]) -> int:
     os.environ.setdefault("WINEDEBUG", "-all")
     os.environ["WINEPREFIX"] = str(PREFIX)
     os.environ["LC_ALL"] = "C.UTF-8"  # Wine then reads file names as UTF-8, and its code page is 1252
-    # NumPy needs Microsoft's C library, which comes with this Python. The others would open dialogs or a debugger.
-    os.environ["WINEDLLOVERRIDES"] = "ucrtbase=native,builtin;mscoree,mshtml,winedbg.exe,winemenubuilder.exe="
+    os.environ["WINEDLLOVERRIDES"] = f"{MICROSOFTS}=native,builtin;{DISABLED}="
     with alone_with(HOME):
         HOME.mkdir(exist_ok=True)
         with ThreadPoolExecutor() as pool:
