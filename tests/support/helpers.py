@@ -84,6 +84,11 @@ def python(*args, timeout=300, **options):
     return done.stdout
 
 
+def without_wines_noise(output):
+    """A process's bytes as text. Under Wine, onnxruntime finds no graphics adapter and says so as it starts."""
+    return output.decode().replace("Failed to create DXGI factory.\n", "")
+
+
 def wanting(model, text, after):
     """A sampler that spells `text` from position `after` while the mask lets it, and else takes what ends soonest."""
     spellings = [model.decode([token], special=True) for token in range(model.vocab_size)]

@@ -10,14 +10,14 @@ import pytest
 
 import genloop
 from genloop.storage import atomic
-from tests.support.helpers import ROOT, assert_fresh, copy_of
+from tests.support.helpers import ROOT, assert_fresh, copy_of, without_wines_noise
 
 TOKENS = [5, 6, 7]
 WRITER = """
 import sys, genloop
 model = genloop.load(sys.argv[1], device="cpu")
 sequence = model.sequence([5, 6, int(sys.argv[3])])
-print(flush=True)
+print("ready", flush=True)
 sys.stdin.read()
 for _ in range(25):
     sequence.save(sys.argv[2])
@@ -68,10 +68,10 @@ def test_four_processes_save_and_restore_one_file(folder, model, plain, tmp_path
         for token in range(7, 11)
     ]
     for writer in writers:
-        writer.stdout.readline()
+        next(line for line in writer.stdout if line.startswith(b"ready"))
     for writer in writers:
         writer.stdin.close()
-    assert [(writer.stdout.read().decode(), writer.wait()) for writer in writers] == [("", 0)] * 4
+    assert [(without_wines_noise(writer.stdout.read()), writer.wait()) for writer in writers] == [("", 0)] * 4
     assert_fresh(model.restore(path), plain)
     assert list(tmp_path.iterdir()) == [path]
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import genloop
-from tests.support.helpers import ROOT, python
+from tests.support.helpers import ROOT, python, without_wines_noise
 from tests.support.recordings import encoded, noise
 
 TEXT = "Thé, 5 € et Łódź 日本"  # UTF-8 that cp1252 would misread, with a byte that it lacks and letters that it lacks
@@ -19,7 +19,7 @@ def cli(*words, stdin="", status=0):
         [*GENLOOP, *map(str, words)], cwd=ROOT, input=stdin.encode(), capture_output=True, timeout=300
     )
     assert done.returncode == status, done.stderr
-    return done.stdout.decode(), done.stderr.decode()
+    return done.stdout.decode(), without_wines_noise(done.stderr)
 
 
 def test_chat_reads_and_writes_utf_8(folder, model):
@@ -50,7 +50,7 @@ def test_a_reader_that_has_gone_ends_the_command_quietly(folder, stderr):
         process.stdin.write(b"Hi")
         process.stdin.close()
         complaint = process.stderr.read() if process.stderr else b""
-    assert (process.returncode, complaint) == (141, b"")
+    assert (process.returncode, without_wines_noise(complaint)) == (141, "")
 
 
 def test_a_truncated_mp3_is_one_line_of_error(folder, tmp_path):
