@@ -7,9 +7,11 @@ import onnx_ir as ir
 import pytest
 
 import genloop
+from genloop.executor.cache_placement import Route
 from genloop.model import parts_of
 from genloop.runtime.device import Device
 from tests.support import kinds
+from tests.support.directml import Machine
 from tests.support.early_graphs import THRESHOLD, WINDOW, EarlyExport, assert_fast, walk_across
 from tests.support.helpers import assert_close, edit_json, some_tokens
 from tests.support.plain import PlainModel
@@ -170,3 +172,19 @@ def test_nodes_that_have_no_order(fault, tmp_path):
     ir.save(model, folder / "model.onnx")
     with pytest.raises(genloop.ModelError, match=fault):
         genloop.load(folder, device="cpu")
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_each_is_right_on_the_directml_stand_in(name, tmp_path, monkeypatch):
+    Machine().install(monkeypatch)
+    export = dataclasses.replace(EXPORTS[name], window=None)
+    model = genloop.load(export.write(tmp_path), device="dml")
+    assert parts_of(model).context.route is Route.CAPTURED
+    assert_right(model, export)
+
+
+def test_on_directml_the_context_ends_at_the_window(tmp_path, monkeypatch):
+    Machine().install(monkeypatch)
+    model = genloop.load(EXPORTS["stacked"].write(tmp_path), device="dml")
+    assert model.context_length == WINDOW
+    assert_close(model.sequence(TOKENS[:WINDOW]).logits(last=WINDOW), EXPORTS["stacked"].logits(TOKENS[:WINDOW]))

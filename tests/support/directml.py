@@ -144,7 +144,7 @@ class Session:
             graph.outputs[-1].name = _TOTAL
         self._caches |= {node.outputs[index + 1].name: node.inputs[index + 3].name for index in (0, 1)}
         one = op("Constant", value=ir.tensor(np.int32([1])))
-        count = op("Cast", op("Shape", query, start=1, end=2), to=ir.DataType.INT32)
+        count = op("Cast", op("Gather", op("Shape", query), one), to=ir.DataType.INT32)
         last = op("Where", op("Greater", count, one), op("Add", op("Sub", last, last), op("Sub", count, one)), last)
         node.replace_input_with(5, last)
         node.replace_input_with(
