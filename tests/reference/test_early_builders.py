@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import genloop
+from genloop.executor.cache_placement import Route
+from genloop.model import parts_of
 from tests.support import early_builders
+from tests.support.directml import Machine
 from tests.support.early_graphs import assert_fast, walk_across
 from tests.support.helpers import copy_of
 
@@ -77,3 +80,14 @@ def test_as_the_builder_leaves_it(version, provider, precision, name, record_pro
     assert model.context_length == (2047 if name == "4k" and version != "0.7.1" else MODELS[name][0])
     assert_fast(model, "auto")
     compare(model, name, precision, record_property)
+
+
+@pytest.mark.parametrize("name", ["4k", "128k"])
+def test_on_the_directml_stand_in(version, provider, precision, name, tmp_path, monkeypatch, record_property):
+    Machine().install(monkeypatch)
+    folder = copy_of(export(version, provider, name, precision), tmp_path)
+    shutil.copy(early_builders.checkpoints() / name / "config.json", folder)
+    model = genloop.load(folder, device="dml")
+    assert model.context_length == (2047 if name == "4k" else MODELS[name][0])
+    assert parts_of(model).context.route is Route.CAPTURED
+    compare(model, name, precision, record_property, STOCK_MEAN)
