@@ -82,7 +82,7 @@ def test_attention_that_would_run_on_the_cpu(refused, emulated, monkeypatch):
     refused("cuda", "no attention operator.*float32")
 
 
-@pytest.mark.parametrize(("platform", "remedy"), [("win32", "install onnxruntime-directml"), ("linux", "only on Win")])
+@pytest.mark.parametrize(("platform", "remedy"), [("win32", "genloop.directml_setup"), ("linux", "only on Win")])
 def test_no_directml(refused, monkeypatch, platform, remedy):
     list_providers(monkeypatch)
     monkeypatch.setattr("genloop.runtime.directml.sys", SimpleNamespace(platform=platform))
