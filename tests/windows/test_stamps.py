@@ -8,16 +8,8 @@ import genloop
 from genloop.storage.watching import stamp
 from tests.support.helpers import assert_fresh, copy_of
 from tests.support.plain import PlainModel
-from tests.support.tiny import write_checkpoint
 
 TOKENS = [5, 6, 7]
-
-
-@pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    checkpoint = write_checkpoint(tmp_path_factory.mktemp("newer"), seed=1)
-    folder = genloop.convert(checkpoint, tmp_path_factory.mktemp("newer fp32"), precision="fp32")
-    return {"checkpoint": checkpoint, "folder": folder}
 
 
 @pytest.mark.parametrize("how", ["overwritten", "replaced"])
