@@ -159,6 +159,7 @@ def test_no_import_relies_on_another_packages_dependency():
     modules = set(re.findall(r"^ *(?:import|from(?= \S+ import )) (\w+)", sources, re.MULTILINE))
     modules -= {*sys.stdlib_module_names, "genloop", "cupy", "ray", "onnxruntime_ep_webgpu"}  # the last are extras
     modules.remove("pydantic")  # imported only for a user's Pydantic class
+    modules.remove("PyInstaller")  # imported only by the hook, which PyInstaller runs
     declared, providers = set(map(canonical, PROJECT["project"]["dependencies"])), packages_distributions()
     assert {module for module in modules if declared.isdisjoint(map(canonical, providers[module]))} == set()
 
