@@ -7,6 +7,7 @@ import pytest
 import genloop
 from genloop.bench import command, loops, workloads
 from genloop.bench.backend import GenloopBackend
+from tests.support.helpers import without_wines_noise
 
 SMALL = ["--rounds", "1", "--contexts", "8", "--prompts", "40", "--threads", "1", "--device", "cpu"]
 
@@ -54,7 +55,7 @@ def test_explain_adds_one_change_at_a_time(folder):
 
 def test_a_failure_is_one_line(tmp_path):
     done = bench(tmp_path)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert (done.returncode, done.stdout, len(without_wines_noise(done.stderr.encode()).splitlines())) == (1, "", 1)
     assert "holds no model" in done.stderr
 
 

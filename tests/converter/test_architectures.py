@@ -207,7 +207,7 @@ def test_each_stage_gets_its_precision(tmp_path, caplog):
         nodes = [node for node in ir.load(folder / name).graph if node.op_type == "MatMulNBits"]
         assert {node.attributes["bits"].value for node in nodes} == bits
     for name in ("config.json", "preprocessor_config.json", "processor_config.json", "chat_template.jinja"):
-        assert (folder / name).read_bytes() == (tmp_path / "source" / name).read_bytes()
+        assert (folder / name).read_text("utf-8") == (tmp_path / "source" / name).read_text("utf-8")
 
 
 def test_what_is_kept_is_logged_by_every_load(checkpoint, caplog):

@@ -191,7 +191,7 @@ def test_a_batch(checkpoint, tmp_path, rng):
             assert written.startswith(kept)
             kept = written[: written.rfind(b"\n") + 1]
             counts.append(kept.count(b"\n"))
-        assert finish(*batch(target))[0] == 0
+        assert finish(*batch(target))[0].startswith("genloop: 5 of the 400 rows in")  # those that are not JSON
         assert target.read_bytes() == whole.read_bytes()
         assert litter(tmp_path) == [".answers.jsonl.run", ".whole.jsonl.run"]  # their settings
     print(f"rows that were done at each kill: {counts}")
