@@ -66,7 +66,8 @@ def test_the_code_runs(page, request, tmp_path, monkeypatch, capfd):
     # The README's set-up commands need a checkout of their own, and tests/stress/test_readme.py runs them there.
     script = "".join(code for code in blocks(page, "sh") if "scripts/" not in code)
     prelude = f'genloop() {{ "{sys.executable}" -m genloop "$@"; }}\n'
-    subprocess.run(["bash", "-eo", "pipefail", "-c", prelude + script], check=True, env=os.environ)
+    if sys.platform != "win32":  # which has no bash
+        subprocess.run(["bash", "-eo", "pipefail", "-c", prelude + script], check=True, env=os.environ)
     exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
     assert re.search(EXPECTED[page][0], capfd.readouterr().out)
 

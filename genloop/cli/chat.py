@@ -60,7 +60,8 @@ def _typed_path(text: str) -> str:
         with contextlib.suppress(ValueError):
             words = shlex.split(text, posix=os.name != "nt")
             if len(words) == 1:
-                return words[0].strip('"')
+                keeps_quotes = os.name == "nt" and words[0][0] in "\"'"  # PowerShell uses single ones
+                return words[0][1:-1] if keeps_quotes else words[0]
     return text
 
 

@@ -1,5 +1,6 @@
 import copy
 import gc
+import sys
 import threading
 
 import numpy as np
@@ -169,7 +170,8 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
     long.close()
     held = process.memory_info().rss
     parts_of(model).context.trim()
-    assert held - process.memory_info().rss > 600 * per_token
+    if sys.platform != "win32":  # there a cache's pages go back only with the whole buffer
+        assert held - process.memory_info().rss > 600 * per_token
     for member in members:
         member.append(5)
     np.testing.assert_array_equal(model.logits(members), [model.sequence(each.tokens).logits() for each in members])

@@ -33,6 +33,7 @@ def test_a_stage_cannot_be_pickled(model, duplicate):
         duplicate(model.stages["decoder"])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="under Wine 8 the process hangs after the failed allocation")
 def test_a_pass_that_needs_more_memory_than_there_is(tmp_path):
     stage = one_node(tmp_path, "Expand", ir.DataType.INT64)
     with pytest.raises(genloop.DeviceError, match="Out of memory on cpu, in the test"):
