@@ -1,12 +1,11 @@
 """Compiles the CPU kernels into the wheel. Where they cannot be built, the wheel is made without them.
 
-scripts/wheels.py sets GENLOOP_WHEEL_FOR to a system. Then they are cross-compiled for it, and a failure is an error.
+scripts/wheels.py sets GENLOOP_WHEEL_FOR to a key of WHEELS. Then they are cross-compiled, and a failure is an error.
 """
 
 import importlib.util
 import os
 import shutil
-import sys
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,14 @@ from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+WHEELS = {  # the architecture, the system and the platform's tag
+    "linux": ("x86_64", "linux", "manylinux_{glibc}_x86_64"),
+    "windows": ("x86_64", "win32", "win_amd64"),
+    "linux-arm": ("aarch64", "linux", "manylinux_{glibc}_aarch64"),
+    "macos-arm": ("aarch64", "darwin", "macosx_{macos}_arm64"),
+    "windows-arm": ("aarch64", "win32", "win_arm64"),
+}
 
 
 class KernelHook(BuildHookInterface):
@@ -26,17 +33,16 @@ class KernelHook(BuildHookInterface):
         sources = root / "kernels/cpu"
         if not editable:  # with the sources, a library that is missing can be built at first use
             build_data["force_include"][str(root / "kernels")] = "genloop/_kernels"
-        glibc = compiler.GLIBC
-        targets = {  # ziglang's name for it, the libraries' suffix, and the wheel's platform
-            "linux": (f"x86_64-linux-gnu.{glibc}", ".so", f"manylinux_{glibc.replace('.', '_')}_x86_64"),
-            "windows": ("x86_64-windows-gnu", ".dll", "win_amd64"),
-        }
         command = suffix = None
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-        if system := os.environ.get("GENLOOP_WHEEL_FOR"):
-            target, suffix, platform = targets[system]
-            command = [sys.executable, "-m", "ziglang", "cc", "-target", target]
-        elif not compiler.is_x86_64():
+        builds = compiler.builds()
+        platform = sysconfig.get_platform()
+        if wheel := os.environ.get("GENLOOP_WHEEL_FOR"):
+            architecture, system, platform = WHEELS[wheel]
+            platform = platform.format(glibc=compiler.GLIBC, macos=compiler.MACOS)
+            builds = compiler.BUILDS[architecture]
+            command = compiler.cross_compiler(architecture, system)
+            suffix = ".dll" if system == "win32" else ".so"
+        elif not builds:
             return
 
         def build(instruction_set: str) -> Path:
@@ -47,9 +53,9 @@ class KernelHook(BuildHookInterface):
         folder = Path(self._scratch.name)
         try:
             with ThreadPoolExecutor() as pool:
-                libraries = list(pool.map(build, ["avx2", "avx512"]))
+                libraries = list(pool.map(build, builds))
         except compiler.CompileError as error:
-            if system:
+            if wheel:
                 raise
             self.app.display_warning(f"genloop is built without its native kernels: {error}")
             return
@@ -60,4 +66,4 @@ class KernelHook(BuildHookInterface):
             return
         build_data["force_include"] |= {str(path): f"genloop/_kernels/{path.name}" for path in libraries}
         build_data["pure_python"] = False
-        build_data["tag"] = f"py3-none-{platform}"
+        build_data["tag"] = "py3-none-" + platform.replace("-", "_").replace(".", "_")

@@ -27,7 +27,7 @@ for _package in _WITH_METADATA:
         datas += copy_metadata(_package)
 
 _built = Path(genloop.__file__).parent / "_kernels"
-_libraries = [_built / compiler.library_name(kernel_sources("cpu"), name) for name in ("avx2", "avx512")]
+_libraries = [_built / compiler.library_name(kernel_sources("cpu"), name) for name in compiler.builds()]
 binaries = [(str(library), _KERNELS) for library in _libraries if library.exists()]
-if compiler.is_x86_64() and len(binaries) < len(_libraries):
+if len(binaries) < len(_libraries):
     logger.warning("genloop's native kernels are not built, so the program will be slower. Reinstall genloop.")

@@ -11,24 +11,39 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 _AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # Haswell lacks PREFETCHW, but runs it as a no-op
+_DOT_PRODUCT = "-march=armv8.2-a+dotprod"
+_ZIG_FLAGS = {_DOT_PRODUCT: "-mcpu=generic+v8_2a+dotprod"}  # where it differs from other compilers
 FLAGS = {
     "avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"],
+    "avxvnni": [*_AVX2, "-mavxvnni"],
     "avx2": _AVX2,
+    "neon": [_DOT_PRODUCT],
     "portable": ["-DPORTABLE_LANES=16", "-Wno-psabi"],  # for tests only
 }
+BUILDS = {"x86_64": ("avx512", "avxvnni", "avx2"), "aarch64": ("neon",)}  # for each architecture, fastest first
 _COMMON = ["-std=gnu11", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-shared", "-fPIC", "-s"]
 GLIBC = "2.17"  # the oldest that a library built by ziglang runs on
+MACOS = "11.0"  # likewise
+_ZIG_SYSTEMS = {"linux": f"linux-gnu.{GLIBC}", "darwin": f"macos.{MACOS}", "win32": "windows-gnu"}
 
 
 class CompileError(Exception):
     pass
 
 
-def is_x86_64() -> bool:
-    return platform.machine().lower() in ("x86_64", "amd64")
+def architecture() -> str:
+    """This process's. Windows on Arm also runs a Python for x86-64, to which `platform` names the processor's."""
+    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else platform.machine().lower()
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def builds() -> tuple[str, ...]:
+    """The instruction sets that an installation for this process has."""
+    return BUILDS.get(architecture(), ())
 
 
 def library_name(sources: Path, instruction_set: str) -> str:
@@ -38,13 +53,17 @@ def library_name(sources: Path, instruction_set: str) -> str:
     return f"genloop_{instruction_set}_{digest}{'.dll' if sys.platform == 'win32' else '.so'}"
 
 
+def cross_compiler(for_architecture: str, system: str) -> list[str]:
+    """ziglang, for a system as `sys.platform` names it."""
+    return [sys.executable, "-m", "ziglang", "cc", "-target", f"{for_architecture}-{_ZIG_SYSTEMS[system]}"]
+
+
 def find_compiler() -> list[str]:
     """ziglang if it is installed, since the kernels are tuned with it; otherwise the system's compiler."""
     if importlib.util.find_spec("ziglang"):
-        zig = [sys.executable, "-m", "ziglang", "cc"]
-        if platform.libc_ver()[0] == "glibc" and is_x86_64():
-            return [*zig, "-target", f"x86_64-linux-gnu.{GLIBC}"]
-        return [*zig, "-mcpu=baseline"]
+        if builds() and (sys.platform in ("darwin", "win32") or platform.libc_ver()[0] == "glibc"):
+            return cross_compiler(architecture(), sys.platform)
+        return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
     for name in ("clang", "cc", "gcc"):
@@ -57,7 +76,11 @@ def compile_library(sources: Path, instruction_set: str, folder: Path, command: 
     """`command` is a compiler with flags of its own, such as a sanitizer's."""
     library = folder / library_name(sources, instruction_set)
     files = map(str, sorted(sources.glob("*.c")))
-    line = [*(command or find_compiler()), *_COMMON, *FLAGS[instruction_set], *files, "-lm", "-o", str(library)]
+    command = command or find_compiler()
+    flags = FLAGS[instruction_set]
+    if "ziglang" in command or Path(command[0]).stem == "zig":
+        flags = [_ZIG_FLAGS.get(flag, flag) for flag in flags]
+    line = [*command, *_COMMON, *flags, *files, "-lm", "-o", str(library)]
     try:
         result = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:

@@ -112,6 +112,5 @@ static void attend_task(const void *data, int64_t task) {
 }
 
 void cross_run(Worker *worker, const Unmasked *u) {
-    team_wait(worker);
     team_work(worker, u->batch * u->heads * blocks_of(u), attend_task, u);
 }

@@ -200,8 +200,6 @@ static void attend_task(const void *data, int64_t task) {
 
 void flash_run(Worker *worker, const Unmasked *u, void *scratch) {
     Job job = plan(u, scratch);
-    team_wait(worker);
     team_work(worker, u->batch * u->heads * job.segments, pack_task, &job);
-    team_wait(worker);
     team_work(worker, u->batch * u->heads * job.blocks, attend_task, &job);
 }

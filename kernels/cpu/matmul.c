@@ -1,16 +1,33 @@
 #include "matmul.h"
 
-#define TASK_ROWS (26 * TILE_ROWS)  // their activations stay in the second-level cache while panels pass
-#define TASK_BYTES 16384            // of weights, for one row: long enough to hide the claim, short enough to balance
-#define SPREAD_ROWS 16      // from this many on, spreading the nibbles once costs less than masking them in each tile
-#define SPREAD_BYTES 12288  // at a time: they stay in the first-level cache
+// Their activations stay in the second-level cache while panels pass.
+#define TASK_ROWS ((128 + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS)
+#define TASK_BYTES 16384     // of weights, for one row: long enough to hide the claim, short enough to balance
+#define TASKS_PER_SHARE 4    // at least, if there are that many panels
+#define SPREAD_TILES 4       // from this many on, spreading the nibbles once costs less than masking them in each tile
+#define SLICE_BYTES 12288    // of weights that several tiles read in turn: they stay in the first-level cache
+#define OWN_ROW_BYTES 32768  // the longest row of activations that a worker keeps on its stack
+
+// A pass of one row would have one worker quantize it while the others wait. Instead, each makes a copy of its own.
+typedef struct {
+    _Alignas(LINE) uint8_t blocks[OWN_ROW_BYTES];
+    int is_ready;
+} OwnRow;
 
 typedef struct {
     const Matmul *m;
     uint8_t *activations;  // [rows, blocks]
+    OwnRow *own;           // holds the activations, or is NULL if the workers share them
     Cursor weights;
     int64_t blocks, panels, task_panels, tasks_across;
 } Job;
+
+// How a task's rows go through a panel: `slice` blocks at a time, which each of the tiles multiplies in turn.
+typedef struct {
+    enum Way way;
+    int64_t tiles, slice;
+    int64_t lead;  // how many blocks ahead the weights are asked for
+} Sweep;
 
 static int64_t block_bytes(Format f) { return header_bytes(f) + code_pairs(f) * PAIR_BYTES; }
 
@@ -49,48 +66,33 @@ INLINE void finish(const Matmul *m, int64_t row, int64_t panel, const vfloat sum
     }
 }
 
-// Adds the product with some blocks to every row's sums.
-static void multiply_rows(Tile *const *tiles, TileArgs args, Format format, int64_t left) {
-    while (left) {
-        int64_t rows =
-            left <= TILE_ROWS ? left : min(TILE_ROWS, (left + 1) / 2);  // two even tiles beat a full and a thin one
-        tiles[rows - 1](&args);
-        args.x = (const uint8_t *)args.x + rows * args.stride * activation_bytes(format);
-        args.sums += rows, left -= rows;
-    }
+INLINE Sweep sweep_for(const Job *job, int64_t rows) {
+    const Format f = job->m->format;
+    const int64_t tiles = ceil_div(rows, TILE_ROWS);
+    const enum Way way = job->m->narrow ? NARROW : tiles >= SPREAD_TILES && can_spread(f) ? SPREAD : STORED;
+    if (tiles == 1) return (Sweep){way, tiles, job->blocks, f.bits == 32 ? 1 : PREFETCH_BLOCKS};
+    const int64_t slice = min(job->blocks, SLICE_BYTES / (way == SPREAD ? spread_bytes(f) : block_bytes(f)));
+    return (Sweep){way, tiles, slice, slice};
 }
 
-static void multiply_task(const void *data, int64_t task) {
-    const Job *job = data;
-    const Matmul *m = job->m;
-    const int64_t first_row = task / job->tasks_across * TASK_ROWS, rows = min(TASK_ROWS, m->rows - first_row);
-    const int64_t first = task % job->tasks_across * job->task_panels, end = min(first + job->task_panels, job->panels);
-    const int dense = m->format.bits == 32;
-    const enum Way way = m->narrow ? NARROW : SPREADS && !dense && rows >= SPREAD_ROWS ? SPREAD : STORED;
-    const int64_t slice = way == SPREAD                                   ? SPREAD_BYTES / spread_bytes(m->format)
-                          : rows >= (dense ? TILE_ROWS + 1 : SPREAD_ROWS) ? SPREAD_BYTES / block_bytes(m->format)
-                                                                          : job->blocks;
-    Tile *const *tiles = dense ? dense_tiles() : tiles_for(m->format, way);
-    _Alignas(LINE) uint8_t nibbles[SPREAD_BYTES];
-    vfloat sums[TASK_ROWS][2];
-    for (int64_t panel = first; panel < end; panel++) {
-        for (int64_t r = 0; r < rows; r++) {
-            sums[r][0] = sums[r][1] = splat(0);
-            prefetch_result(m, first_row + r, panel);
-        }
-        for (int64_t block = 0; block < job->blocks; block += slice) {
-            TileArgs args = {
-                .weights = advanced(job->weights, m->format, panel * job->blocks + block),
-                .spread = nibbles,
-                .x = job->activations + (first_row * job->blocks + block) * activation_bytes(m->format),
-                .stride = job->blocks,
-                .blocks = min(slice, job->blocks - block),
-                .sums = sums,
-            };
-            if (way == SPREAD) spread_blocks(args.weights, m->format, args.blocks, nibbles);
-            multiply_rows(tiles, args, m->format, rows);
-        }
-        for (int64_t r = 0; r < rows; r++) finish(m, first_row + r, panel, sums[r]);
+static void prefetch_blocks(Cursor w, Format format, int64_t first, int64_t end) {
+    for (int64_t block = first; block < end; block++) prefetch_block(advanced(w, format, block), format);
+}
+
+// Adds the product with a slice to every row's sums. Only the first tile would touch memory, which would then idle
+// during the others. So each tile asks for its share of the next slice.
+INLINE void multiply_rows(Tile *const *tiles, TileArgs *args, Format format, Sweep sweep, int64_t left) {
+    const int64_t share = args->blocks * args->pace;  // in blocks / FULL_PACE
+    for (int64_t asked = 0; left; asked += share) {
+        int64_t rows =
+            left <= TILE_ROWS ? left : min(TILE_ROWS, (left + 1) / 2);  // two even tiles beat a full and a thin one
+        args->lead = sweep.lead + min(asked / FULL_PACE, args->blocks);
+        if (sweep.way == SPREAD)  // such tiles are many, so a share is short enough to ask for at once
+            prefetch_blocks(args->weights, format, args->lead,
+                            sweep.lead + min((asked + share) / FULL_PACE, args->blocks));
+        tiles[rows - 1](args);
+        args->x = (const uint8_t *)args->x + rows * args->stride * activation_bytes(format);
+        args->sums += rows, left -= rows;
     }
 }
 
@@ -98,27 +100,69 @@ static void quantize_task(const void *data, int64_t row) {
     const Job *job = data;
     const Matmul *m = job->m;
     void *blocks = job->activations + row * job->blocks * activation_bytes(m->format);
+    const enum Codes against = m->narrow ? NARROW_BYTES : m->format.bits == 8 && DOT_BITS == 8 ? BYTES : NIBBLES;
     if (m->format.bits == 32)
         normalize_row(&m->norm, m->x + row * m->inputs, m->inputs, blocks, job->blocks * BLOCK_DEPTH);
     else
-        quantize_row(&m->norm, m->x + row * m->inputs, m->inputs, m->format.depth, (int)m->narrow, blocks);
+        quantize_row(&m->norm, m->x + row * m->inputs, m->inputs, m->format.depth, against, blocks);
+}
+
+static void multiply_task(const void *data, int64_t task) {
+    const Job *job = data;
+    const Matmul *m = job->m;
+    // Only while a worker holds a task is it sure that no later step is overwriting x.
+    if (job->own && !job->own->is_ready) {
+        quantize_task(job, 0);
+        job->own->is_ready = 1;
+    }
+    const int64_t first_row = task / job->tasks_across * TASK_ROWS, rows = min(TASK_ROWS, m->rows - first_row);
+    const int64_t first = task % job->tasks_across * job->task_panels, end = min(first + job->task_panels, job->panels);
+    const Sweep sweep = sweep_for(job, rows);
+    const int64_t pace = ceil_div(FULL_PACE, sweep.tiles);
+    Tile *const *tiles = m->format.bits == 32 ? dense_tiles() : tiles_for(m->format, sweep.way);
+    _Alignas(LINE) uint8_t nibbles[SLICE_BYTES];
+    vfloat sums[TASK_ROWS][2];
+    for (int64_t panel = first; panel < end; panel++) {
+        for (int64_t r = 0; r < rows; r++) {
+            sums[r][0] = sums[r][1] = splat(0);
+            prefetch_result(m, first_row + r, panel);
+        }
+        for (int64_t block = 0; block < job->blocks; block += sweep.slice) {
+            TileArgs args = {
+                .weights = advanced(job->weights, m->format, panel * job->blocks + block),
+                .pace = pace,
+                .spread = nibbles,
+                .x = job->activations + (first_row * job->blocks + block) * activation_bytes(m->format),
+                .stride = job->blocks,
+                .blocks = min(sweep.slice, job->blocks - block),
+                .sums = sums,
+            };
+            if (sweep.way == SPREAD) spread_blocks(args.weights, m->format, args.blocks, nibbles);
+            multiply_rows(tiles, &args, m->format, sweep, rows);
+        }
+        for (int64_t r = 0; r < rows; r++) finish(m, first_row + r, panel, sums[r]);
+    }
 }
 
 void matmul_run(Worker *worker, const Matmul *m, void *scratch) {
     Job job = {
         .m = m, .activations = scratch, .blocks = ceil_div(m->inputs, m->format.depth), .panels = matmul_panels(m)};
+    OwnRow own;
+    if (m->rows == 1 && matmul_scratch_bytes(m) <= OWN_ROW_BYTES) {
+        own.is_ready = 0;
+        job.own = &own;
+        job.activations = own.blocks;
+    }
     int64_t plane_bytes = job.panels * job.blocks * plane_share(m->format);
     job.weights = (Cursor){m->weights + planes(m->format) * plane_bytes, m->weights, plane_bytes};
-    job.task_panels = ceil_div(TASK_BYTES, job.blocks * block_bytes(m->format) * m->rows);
+    job.task_panels = min(ceil_div(TASK_BYTES, job.blocks * block_bytes(m->format) * m->rows),
+                          max(1, job.panels / (TASKS_PER_SHARE * worker->team->shares)));
     job.tasks_across = ceil_div(job.panels, job.task_panels);
     int64_t tasks = job.tasks_across * ceil_div(m->rows, TASK_ROWS);
 
     // Memory works on the first weights while the step before ends and the activations are quantized.
     int64_t next = team_first_task(worker, tasks) % job.tasks_across * job.task_panels * job.blocks;
-    for (int block = 0; block < (m->format.bits == 32 ? 1 : PREFETCH_BLOCKS); block++)
-        prefetch_block(advanced(job.weights, m->format, next + block), m->format);
-    team_wait(worker);
-    team_work(worker, m->rows, quantize_task, &job);
-    team_wait(worker);
+    prefetch_blocks(job.weights, m->format, next, next + sweep_for(&job, min(m->rows, TASK_ROWS)).lead);
+    if (!job.own) team_work(worker, m->rows, quantize_task, &job);
     team_work(worker, tasks, multiply_task, &job);
 }

@@ -42,6 +42,5 @@ static void row_task(const void *data, int64_t row) {
 }
 
 void rowwise_run(Worker *worker, const Rowwise *r) {
-    team_wait(worker);
     team_work(worker, r->rows, row_task, r);
 }

@@ -9,11 +9,14 @@
 typedef struct {
     int8_t codes[BLOCK_DEPTH];
     float scale;
-    int32_t offset;  // dot_offset of the codes' sum: takes the weights' usual zero point out of a dot
+    int32_t offset;  // starts a dot, and takes the weights' usual zero point out of it
     float sum;       // of the codes, for weights with zero points of their own
     float unused;
 } Block;
 
-// One row of `columns` values into ceil(columns / depth) blocks. With `narrow`, the scale also leaves room for the sum
-// of each two neighbours, as byte_dot_add needs. That costs about a third of a bit.
-void quantize_row(const Norm *norm, const float *x, int64_t columns, int64_t depth, int narrow, Block *blocks);
+// The weight codes that the activations will meet. For NARROW_BYTES, the scale also leaves room for the sum of each two
+// neighbours, as byte_dot_add needs. That costs about a third of a bit.
+enum Codes { NIBBLES, BYTES, NARROW_BYTES };
+
+// One row of `columns` values into ceil(columns / depth) blocks.
+void quantize_row(const Norm *norm, const float *x, int64_t columns, int64_t depth, enum Codes against, Block *blocks);

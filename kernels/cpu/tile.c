@@ -9,20 +9,23 @@ INLINE vint codes_at(Cursor w, const uint8_t *spread, Format f, enum Part part, 
     int64_t pair = input * f.bits / 32;
     vint word =
         load_int(w.codes + pair % planes(f) * w.plane_bytes + pair / planes(f) * PAIR_BYTES + side * VECTOR_BYTES);
-    if (f.bits == 8 && part == ALL_BITS) return word;
-    return ((f.bits == 4 ? input % 8 : part == HIGH_NIBBLES) ? word >> 4 : word) & 0x0f0f0f0f;
+    if (f.bits == 8 && part == ALL_BITS) return DOT_IS_SIGNED ? (vint)((vbyte)word ^ 128) : word;
+    return (vint)((f.bits == 4 ? input % 8 : part == HIGH_NIBBLES) ? (vbyte)word >> 4 : (vbyte)word & 15);
 }
 
 // One block's integer dots with a part of the codes, less that part's share of the usual zero point:
 // code - 128 = 16 * (high - 8) + low.
 INLINE void dot_block(vint dots[][2], Cursor w, const uint8_t *spread, Format f, enum Part part, const Block *x,
                       int64_t stride, int rows, enum Way way) {
-    const int offsets = part == LOW_NIBBLES ? 0 : part == ALL_BITS && f.bits == 8 && way != NARROW ? 16 : 1;
-    FOR_UNROLLED (int r = 0; r < rows; r++) dots[r][0] = dots[r][1] = splat_word(&x[r * stride].offset) * offsets;
+    const int has_offset = part != LOW_NIBBLES && !(f.bits == 8 && DOT_IS_SIGNED);
+    Words words[TILE_ROWS];
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        dots[r][0] = dots[r][1] = has_offset ? splat_word(&x[r * stride].offset) : (vint){0};
     FOR_UNROLLED (int input = 0; input < f.depth; input += 4) {
         vint left = codes_at(w, spread, f, part, input, 0, way), right = codes_at(w, spread, f, part, input, 1, way);
         FOR_UNROLLED (int r = 0; r < rows; r++) {
-            vint four = splat_word(x[r * stride].codes + input);
+            if (input % 16 == 0) words[r] = load_words(x[r * stride].codes + input);
+            vint four = splat_word_at(words[r], input % 16 / 4);
             dots[r][0] = way == NARROW ? byte_dot_add(dots[r][0], left, four) : dot_add(dots[r][0], left, four);
             dots[r][1] = way == NARROW ? byte_dot_add(dots[r][1], right, four) : dot_add(dots[r][1], right, four);
         }
@@ -35,26 +38,29 @@ INLINE void dot_block(vint dots[][2], Cursor w, const uint8_t *spread, Format f,
 
 INLINE void multiply(const TileArgs *args, int rows, Format f, enum Way way) {
     const int64_t stride = args->stride;
-    const int split = f.bits > DOT_BITS && way != NARROW, in_registers = 4 * rows + 8 <= REGISTERS;
+    const int split = f.bits > DOT_BITS && way != NARROW, in_registers = 5 * rows + 6 <= REGISTERS;
     const uint8_t *spread = args->spread;
-    Cursor w = args->weights;
+    const int64_t pace = args->pace;
+    Cursor w = args->weights, ahead = advanced(w, f, args->lead);
     vfloat own[TILE_ROWS][2], (*sums)[2] = in_registers ? own : args->sums;
     if (in_registers)
         FOR_UNROLLED (int r = 0; r < rows; r++) own[r][0] = args->sums[r][0], own[r][1] = args->sums[r][1];
 
     for (const Block *x = args->x, *end = x + args->blocks; x < end;
          x++, w = advanced(w, f, 1), spread += spread_bytes(f)) {
-        if (way != SPREAD) prefetch_block(advanced(w, f, PREFETCH_BLOCKS), f);
+        if (way != SPREAD) prefetch_block(ahead, f);
+        ahead.header += header_bytes(f) / FULL_PACE * pace;
+        ahead.codes += plane_share(f) / FULL_PACE * pace;
         vint dots[TILE_ROWS][2], low[TILE_ROWS][2];
         if (split) dot_block(low, w, spread, f, LOW_NIBBLES, x, stride, rows, way);
         dot_block(dots, w, spread, f, split ? HIGH_NIBBLES : ALL_BITS, x, stride, rows, way);
-        FOR_UNROLLED (int v = 0; v < 2; v++) {
-            vfloat scales = load_half(w.header + v * VECTOR_BYTES / 2);
-            FOR_UNROLLED (int r = 0; r < rows; r++) {
-                vfloat dot = to_float(split ? dots[r][v] + low[r][v] : dots[r][v]);
-                if (f.zero_shifts)
-                    dot = vfma(load_half(w.header + (2 + v) * VECTOR_BYTES / 2), splat(x[r * stride].sum), dot);
-                sums[r][v] = vfma(dot, scales * x[r * stride].scale, sums[r][v]);
+        const vfloat scales[2] = {load_half(w.header), load_half(w.header + VECTOR_BYTES / 2)};
+        FOR_UNROLLED (int r = 0; r < rows; r++) {
+            const float scale = x[r * stride].scale, sum = x[r * stride].sum;
+            FOR_UNROLLED (int v = 0; v < 2; v++) {
+                vfloat dot = dot_to_float(split ? dots[r][v] + low[r][v] : dots[r][v]);
+                if (f.zero_shifts) dot = vfma(load_half(w.header + (2 + v) * VECTOR_BYTES / 2), splat(sum), dot);
+                sums[r][v] = vfma(dot, scales[v] * scale, sums[r][v]);
             }
         }
     }
@@ -86,14 +92,17 @@ void spread_blocks(Cursor w, Format f, int64_t blocks, uint8_t *spread) {
 
 // A specialization for each format and number of rows, so that every loop above unrolls into registers.
 #define NAME(rows, bits, depth, shifts, way) tile_##rows##_##bits##_##depth##_##shifts##_##way
-#define DEFINE(rows, bits, depth, shifts, way)                                                 \
-    static void NAME(rows, bits, depth, shifts, way)(const TileArgs *args) {                   \
-        if (rows <= TILE_ROWS && (way == STORED || (SPREADS && (way == SPREAD || bits == 8)))) \
-            multiply(args, rows, (Format){bits, depth, shifts}, way);                          \
+#define DEFINE(rows, bits, depth, shifts, way)                                                         \
+    static void NAME(rows, bits, depth, shifts, way)(const TileArgs *args) {                           \
+        const Format f = {bits, depth, shifts};                                                        \
+        if (rows <= TILE_ROWS && (way == STORED || (way == SPREAD ? can_spread(f) : bits > DOT_BITS))) \
+            multiply(args, rows, f, way);                                                              \
     }
 #define LIST(...) NAME(__VA_ARGS__),
-#define EACH_ROWS(F, ...) \
-    F(1, __VA_ARGS__) F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__)
+#define EACH_ROWS(F, ...)                                                                                       \
+    F(1, __VA_ARGS__)                                                                                           \
+    F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__) F(7, __VA_ARGS__) \
+        F(8, __VA_ARGS__)
 #define EACH_BITS(F, ...) EACH_ROWS(F, 4, __VA_ARGS__) EACH_ROWS(F, 8, __VA_ARGS__)
 #define EACH_DEPTH(F, ...) EACH_BITS(F, 16, __VA_ARGS__) EACH_BITS(F, 32, __VA_ARGS__)
 #define EACH_SHIFTS(F, way) EACH_DEPTH(F, 0, way) EACH_DEPTH(F, 1, way)
@@ -103,5 +112,5 @@ EACH_TILE(DEFINE)
 
 Tile *const *tiles_for(Format f, enum Way way) {
     static Tile *const tiles[] = {EACH_TILE(LIST)};
-    return tiles + 6 * ((f.bits == 8) + 2 * (f.depth == 32) + 4 * f.zero_shifts + 8 * way);
+    return tiles + 8 * ((f.bits == 8) + 2 * (f.depth == 32) + 4 * f.zero_shifts + 8 * way);
 }

@@ -6,6 +6,7 @@
 #define PANEL (2 * LANES)
 #define PAIR_BYTES (2 * VECTOR_BYTES)
 #define PREFETCH_BLOCKS 8
+#define FULL_PACE 32  // divides the bytes of every part of a block
 
 typedef struct {
     int64_t bits, depth, zero_shifts;
@@ -36,13 +37,16 @@ INLINE void prefetch_block(Cursor w, Format f) {
 
 // Where many rows meet the same weights, the nibbles are first spread out to a byte each: a pair of vectors for every
 // four inputs, block after block. Those of int8 give two such runs, the high nibbles and then the low ones.
-#define SPREADS (DOT_BITS == 4)  // with wider dots, masking is too small a part of the work
+INLINE int can_spread(Format f) { return f.bits == 4 || (f.bits == 8 && DOT_BITS == 4); }
 INLINE int64_t spread_bytes(Format f) { return 2 * code_pairs(f) * PAIR_BYTES; }
 
 void spread_blocks(Cursor w, Format f, int64_t blocks, uint8_t *spread);
 
+// A tile that reads stored codes also asks memory for later ones. It starts `lead` blocks ahead, and goes on by
+// pace / FULL_PACE of a block for each that it multiplies.
 typedef struct {
     Cursor weights;
+    int64_t lead, pace;
     const uint8_t *spread;   // if the tile is for spread codes
     const void *x;           // the first row's first block
     int64_t stride, blocks;  // blocks from one row to the next, and blocks to multiply

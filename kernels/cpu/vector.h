@@ -3,21 +3,22 @@
 // Plain arithmetic uses the compiler's vector types. An instruction set's header adds what those cannot say:
 //
 //   LANES, REGISTERS                 how wide its vectors are, and how many it holds
-//   TILE_ROWS, TILE_QUERIES          the tiles that suit those: at most 6 rows and 12 queries
+//   TILE_ROWS, TILE_QUERIES          the tiles that suit those: at most 8 rows and 12 queries
 //   DOT_BITS                         the widest weight code that dot_add takes
+//   DOT_IS_SIGNED                    whether it reads 8-bit codes as signed
 //   vfma(a, b, c)                    a * b + c, rounded once
 //   vmax(a, b)                       b where either is NaN
-//   vround(x)                        to the nearest integer
+//   vround(x)                        to the nearest integer; undefined for a NaN, or beyond int32
 //   load_half(p), store_half(p, x)   float16 in memory
 //   store_bytes(p, x)                integers from -127 to 127, a byte each
 //   dot_offset(sum)                  the word that starts a dot at -8 * sum
-//   dot_add(dot, codes, x)           in each lane, adds four unsigned codes times four signed bytes
+//   dot_add(dot, codes, x)           in each lane, adds four codes times four signed bytes
 //   dot_total(dot, factor)           factor times a dot of at most 32 terms, as int32
-//   byte_dot_add(dot, codes, x)      like dot_add, but for 8-bit codes and into int32. If DOT_BITS is 4, the sum of
-//                                    bytes 0 and 1 of x, and that of bytes 2 and 3, must lie within -128..128
+//   byte_dot_add(dot, codes, x)      like dot_add, but for unsigned 8-bit codes and into int32. If DOT_BITS is 4, the
+//                                    sum of bytes 0 and 1 of x, and that of bytes 2 and 3, must lie within -128..128
 //   pair_dot_add(dot, a, b)          in each lane, adds the products of two pairs of int16
 //
-// A new instruction set, such as NEON, is one more header. Builds turn contraction off, so that a value's rounding
+// A new instruction set is one more header. Builds turn contraction off, so that a value's rounding
 // never depends on which specialization of a kernel computed it.
 #pragma once
 
@@ -38,6 +39,10 @@
 #include "vector_portable.h"
 #elif defined(__AVX512VNNI__)
 #include "vector_avx512.h"
+#elif defined(__AVXVNNI__)
+#include "vector_avxvnni.h"
+#elif defined(__aarch64__)
+#include "vector_neon.h"
 #else
 #include "vector_avx2.h"
 #endif
@@ -46,6 +51,7 @@
 #define LINE 64
 
 typedef uint32_t vword __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t vbyte __attribute__((vector_size(VECTOR_BYTES)));
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -72,6 +78,14 @@ INLINE vint splat_word(const void *p) {
     return word + (vint){0};
 }
 
+// Four neighbouring words, to be splat one after the other. Where a load can splat, they stay in memory.
+#ifndef HOLDS_WORDS
+typedef const uint8_t *Words;
+
+INLINE Words load_words(const void *p) { return p; }
+INLINE vint splat_word_at(Words words, int index) { return splat_word(words + 4 * index); }
+#endif
+
 INLINE void store(float *p, vfloat x) { memcpy(p, &x, sizeof x); }
 
 // The first `count` lanes, which may be none or more than there are. The others read as zero.
@@ -93,6 +107,13 @@ INLINE void store_some(float *p, vfloat x, int64_t count) {
 }
 
 INLINE vfloat to_float(vint x) { return __builtin_convertvector(x, vfloat); }
+
+// The matmul's dots start at DOT_BIAS, for a header that has a cheaper way to make floats of them.
+#ifndef DOT_BIAS
+#define DOT_BIAS 0
+INLINE vfloat dot_to_float(vint dot) { return to_float(dot); }
+#endif
+
 INLINE vfloat blend(vint mask, vfloat yes, vfloat no) { return (vfloat)((mask & (vint)yes) | (~mask & (vint)no)); }
 
 // The low 16 bits of each, in one word.

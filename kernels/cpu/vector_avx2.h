@@ -1,23 +1,9 @@
 // AVX2 with FMA and F16C. See vector.h.
-#include <immintrin.h>
+#include "vector_avx.h"
 
-#define LANES 8
-#define REGISTERS 16
 #define TILE_ROWS 5
-#define TILE_QUERIES 6
 #define DOT_BITS 4
-DECLARE_VECTORS
-
-INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE vfloat vmax(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
-INLINE vint vround(vfloat x) { return (vint)_mm256_cvtps_epi32(x); }
-INLINE vfloat load_half(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
-INLINE void store_half(void *p, vfloat x) { _mm_storeu_si128(p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
-
-INLINE void store_bytes(void *p, vint x) {
-    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
-    _mm_storel_epi64(p, _mm_packs_epi16(words, words));
-}
+#define DOT_IS_SIGNED 0
 
 // A lane's dot is two int16 sums of 16 terms each. With half of the offset in each, neither passes
 // 127 * (16 * 11 + 16 * 4) = 30480, so a whole block needs one widening multiply.

@@ -3,9 +3,10 @@
 
 #define LANES 16
 #define REGISTERS 32
-#define TILE_ROWS 6
+#define TILE_ROWS 8
 #define TILE_QUERIES 12
 #define DOT_BITS 8
+#define DOT_IS_SIGNED 0
 DECLARE_VECTORS
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
@@ -19,7 +20,9 @@ INLINE int32_t dot_offset(int32_t sum) { return -8 * sum; }
 INLINE vint dot_total(vint dot, int16_t factor) { return dot * (int32_t)factor; }
 
 INLINE vint dot_add(vint dot, vint codes, vint x) {
-    return (vint)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+    __m512i sum = _mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+    __asm__ volatile("" : "+v"(sum));  // or the compiler puts the dots off until their use, and spills their operands
+    return (vint)sum;
 }
 
 INLINE vint pair_dot_add(vint dot, vint a, vint b) {

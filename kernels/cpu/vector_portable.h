@@ -4,9 +4,10 @@
 
 #define LANES PORTABLE_LANES
 #define REGISTERS 32
-#define TILE_ROWS 6
+#define TILE_ROWS 8
 #define TILE_QUERIES 12
 #define DOT_BITS 8
+#define DOT_IS_SIGNED 0
 DECLARE_VECTORS
 
 #define EACH_LANE for (int i = 0; i < LANES; i++)

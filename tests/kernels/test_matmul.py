@@ -20,7 +20,7 @@ def test_every_format_equals_numpy_for_every_number_of_rows(bits, block, zero_po
     x = random(1, 101, 200)
     whole = run(x)
     assert_close(whole, weights.apply(x))
-    for rows in range(1, 15):
+    for rows in [*range(1, 20), 24, 25, 33]:
         np.testing.assert_array_equal(run(x[:, -rows:]), whole[:, -rows:])
 
 
@@ -39,7 +39,7 @@ def test_float_weights(inputs, columns, tmp_path, library):
     whole = session.run(None, {"x": rows})[0]
     assert operators == ["Chain"]
     assert_close(whole, rows.astype(float) @ weight)
-    for count in range(1, 8):
+    for count in range(1, 19):
         np.testing.assert_array_equal(session.run(None, {"x": rows[:, :count]})[0], whole[:, :count])
 
 

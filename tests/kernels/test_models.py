@@ -145,10 +145,12 @@ def test_without_the_library_auto_warns_once_and_native_raises(folder, no_librar
         genloop.load(folder, kernels="native")
 
 
-def test_a_processor_without_avx2_uses_stock_operators(folder, monkeypatch):
+def test_a_processor_without_the_instructions_uses_stock_operators(folder, monkeypatch):
     monkeypatch.delenv("GENLOOP_ISA", raising=False)
-    monkeypatch.setattr(libraries, "instruction_sets", lambda: ["portable"])
+    monkeypatch.setattr(libraries, "processor_features", set)
     assert genloop.load(folder).kernels == "stock"
+    with pytest.raises(genloop.DeviceError, match="need x86-64 with AVX2, or 64-bit Arm with sdot"):
+        genloop.load(folder, kernels="native")
     monkeypatch.setenv("GENLOOP_ISA", "avx2")
     with pytest.raises(genloop.DeviceError, match="GENLOOP_ISA is 'avx2'"):
         genloop.load(folder)
