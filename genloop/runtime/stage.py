@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop.errors import DeviceError, GenloopError, InputError, ModelError, NumericsError, model_is_closed
 from genloop.runtime import forks
-from genloop.runtime.cores import thread_limit
+from genloop.runtime.cores import default_threads, most_threads
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.dtypes import dtype_of, is_castable, is_float
 from genloop.storage.entries import Lease
@@ -50,14 +50,14 @@ def is_out_of_memory(error: Exception) -> bool:
 def _threads_set(options: ort.SessionOptions, threads: int) -> Iterator[None]:
     """Sets the thread counts within the block, and restores them after it: the options may be a user's.
 
-    With an explicit count, onnxruntime does not pin its threads to cores.
+    With an explicit count, onnxruntime does not pin its threads to cores, so they can avoid a busy one.
     """
     within_operators = options.intra_op_num_threads
     between_operators = options.inter_op_num_threads
-    limit = thread_limit() or 0
+    default = default_threads()
     try:
-        options.intra_op_num_threads = threads or limit
-        options.inter_op_num_threads = between_operators or limit
+        options.intra_op_num_threads = min(threads, most_threads()) if threads else default
+        options.inter_op_num_threads = between_operators or default
         yield
     finally:
         options.intra_op_num_threads = within_operators

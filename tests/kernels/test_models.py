@@ -11,7 +11,7 @@ import pytest
 import genloop
 from genloop.graph.nodes import nodes_of
 from genloop.model import parts_of
-from genloop.runtime import compiler
+from genloop.runtime import compiler, stage
 from genloop.runtime import library as libraries
 from tests.support.native import constant, edit_graph
 from tests.support.plain import PlainModel, log_softmax
@@ -55,7 +55,8 @@ def test_a_quantized_model_is_one_chain_and_as_close_to_fp32_as_on_stock(precisi
     assert divergence(exact, all_logits(native)) <= 1.05 * divergence(exact, all_logits(stock))
 
 
-def test_threads_and_profiling_do_not_change_a_bit(int8, tmp_path, library):
+def test_threads_and_profiling_do_not_change_a_bit(int8, tmp_path, library, monkeypatch):
+    monkeypatch.setattr(stage, "most_threads", lambda: 5)
     profiled = ort.SessionOptions()
     profiled.enable_profiling, profiled.profile_file_prefix = True, str(tmp_path / "profile")
     want = all_logits(genloop.load(int8, threads=1))
