@@ -29,6 +29,7 @@ class Decoder:
     prepared: Prepared
     stage: Stage
     library: Library | None
+    kv_cache: str  # as `load` was given it
     embedding: Stage | None  # for a decoder that takes embeddings
     first_pass: Stage | None  # a split export's graph for prompts, if the decoder takes only one token at a time
     tables: Mapping[bool, dict[str, Buffer]]  # a long-rope graph's inputs, for short and for long sequences
@@ -113,6 +114,7 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
         prepared=prepared,
         stage=stage,
         library=library if prepared.native else None,
+        kv_cache=settings.kv_cache,
         embedding=_open_embedding(manifest, stage, settings),
         first_pass=None if adapted else _open_first_pass(manifest, stage, settings),
         tables={long: _upload_rope_tables(prepared, stage, long) for long in (False, True)},

@@ -34,11 +34,13 @@ class Settings:
     kernels: str
     options: ort.SessionOptions | None
     prefix_reuse: bool | str = "auto"
+    kv_cache: str = "auto"
 
     def __post_init__(self) -> None:
         threads = self.threads
         options = self.options
         arguments.choice("kernels", self.kernels, ("auto", "native", "stock"))
+        arguments.choice("kv_cache", self.kv_cache, ("auto", "int8"))
         if not isinstance(self.prefix_reuse, bool | str) or self.prefix_reuse not in ("auto", True, False):
             raise InputError(f"prefix_reuse must be 'auto', True or False, not {self.prefix_reuse!r}.")
         if isinstance(self.precision, Mapping):
