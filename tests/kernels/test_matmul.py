@@ -30,6 +30,15 @@ def test_any_shape(inputs, columns, tmp_path, library):
     assert_close(product(weights, tmp_path, library)[0](x), weights.apply(x))
 
 
+@pytest.mark.parametrize("inputs", [21824, 21856])
+def test_a_long_row_alone_has_the_bits_that_it_has_among_others(inputs, tmp_path, library):
+    """The first is the longest that each worker quantizes for itself."""
+    weights, x = Weights(inputs, 20), random(1, 9, inputs)
+    run, _ = product(weights, tmp_path, library)
+    assert_close(run(x), weights.apply(x))
+    np.testing.assert_array_equal(run(x[:, :1]), run(x)[:, :1])
+
+
 @pytest.mark.parametrize(("inputs", "columns"), [(1, 1), (33, 17), (64, 32), (500, 2100)])
 def test_float_weights(inputs, columns, tmp_path, library):
     (graph, x), weight, rows = new_graph("x"), random(inputs, columns, seed=2), random(1, 140, inputs)

@@ -29,12 +29,17 @@ pytestmark = pytest.mark.reference
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 LINUX, WINDOWS = "manylinux_2_17_x86_64", "win_amd64"
+ON_ARM = {  # the library's suffix, its first bytes, and what else it must hold
+    "manylinux_2_17_aarch64": (".so", rb"\x7fELF.{14}\xb7\x00", b"GLIBC_2.17"),
+    "macosx_11_0_arm64": (".so", rb"\xcf\xfa\xed\xfe\x0c\x00\x00\x01", b"\xfa\xde\x0c\xc0"),  # a code signature
+    "win_arm64": (".dll", rb"MZ.{58,300}PE\x00\x00\x64\xaa", b"KERNEL32.dll"),
+}
 OLDEST = ["onnxruntime==1.24.*", "tokenizers<1", "onnx-ir", "ml_dtypes", "safetensors", "filelock"]
 # ziglang behind a cache, as with ccache. A library's name holds a digest of its sources and flags.
 CACHING_COMPILER = """
 import os, pathlib, shutil, subprocess, sys
 tools, output = pathlib.Path(os.environ["BUILD_TOOLS"]), pathlib.Path(sys.argv[-1])
-system = "windows-" * ("x86_64-windows-gnu" in sys.argv)
+system = sys.argv[sys.argv.index("-target") + 1] + "-"
 if not (kept := tools / "ziglang" / (system + output.name)).exists():
     subprocess.run([tools / "ziglang/zig", *sys.argv[1:]], check=True)
     os.replace(shutil.copy(output, kept.with_suffix(".new")), kept)
@@ -177,12 +182,35 @@ def test_the_sdist_holds_sources_only(home, commands):
     assert [name for name in names if name.endswith((".so", ".pyc"))] == []
 
 
-def test_the_wheel_holds_both_libraries_and_the_sources(installed):
+def test_the_wheel_holds_the_libraries_and_the_sources(installed):
     kernels = installed / "genloop" / "_kernels"
-    assert sorted(path.name.split("_")[1] for path in kernels.glob("genloop_*")) == ["avx2", "avx512"]
+    assert sorted(path.name.split("_")[1] for path in kernels.glob("genloop_*")) == ["avx2", "avx512", "avxvnni"]
     assert all(
         path.exists() for path in (kernels / "cpu/matmul.c", kernels / "cuda/sample.cu", kernels / "../py.typed")
     )
+
+
+def libraries_of(wheels, platform, builds, suffix, folder):
+    assert wheels.keys() == {LINUX, WINDOWS, *ON_ARM}
+    with zipfile.ZipFile(wheels[platform]) as wheel:
+        wheel.extractall(folder)
+    description = next(folder.glob("*.dist-info/WHEEL")).read_text()
+    assert re.findall("Tag: (.*)", description) == [f"py3-none-{platform}"]
+    kernels = folder / "genloop/_kernels"
+    # The names that genloop derives from the wheel's own sources, and nothing else.
+    names = [compiler.library_name(kernels / "cpu", name) for name in builds]
+    libraries = [(kernels / name).with_suffix(suffix) for name in names]
+    assert sorted(kernels.iterdir()) == [kernels / "cpu", kernels / "cuda", *libraries]
+    return libraries
+
+
+@pytest.mark.parametrize("platform", ON_ARM)
+def test_a_wheel_for_arm_is_what_its_tag_says(wheels, platform, tmp_path):
+    suffix, start, mark = ON_ARM[platform]
+    [library] = libraries_of(wheels, platform, ["neon"], suffix, tmp_path)
+    content = library.read_bytes()
+    assert re.match(start, content, re.DOTALL)
+    assert mark in content
 
 
 @pytest.mark.parametrize(
@@ -193,17 +221,7 @@ def test_the_wheel_holds_both_libraries_and_the_sources(installed):
     ],
 )
 def test_a_released_wheel_is_what_its_tag_says(wheels, platform, suffix, kind, allowed, tmp_path):
-    assert wheels.keys() == {LINUX, WINDOWS}
-    with zipfile.ZipFile(wheels[platform]) as wheel:
-        wheel.extractall(tmp_path)
-    description = next(tmp_path.glob("*.dist-info/WHEEL")).read_text()
-    assert re.findall("Tag: (.*)", description) == [f"py3-none-{platform}"]
-    kernels = tmp_path / "genloop/_kernels"
-    # The names that genloop derives from the wheel's own sources, and nothing else.
-    names = [compiler.library_name(kernels / "cpu", name) for name in ("avx2", "avx512")]
-    libraries = [(kernels / name).with_suffix(suffix) for name in names]
-    assert sorted(kernels.iterdir()) == [kernels / "cpu", kernels / "cuda", *libraries]
-    for library in libraries:
+    for library in libraries_of(wheels, platform, ["avx2", "avx512", "avxvnni"], suffix, tmp_path):
         headers = succeed("objdump", "--private-headers", library)
         assert f"file format {kind}" in headers
         needed = re.findall(r"(?:NEEDED|DLL Name:) +(\S+)", headers)

@@ -37,5 +37,5 @@ def test_the_kernels(instruction_set, tmp_path):
     command = [sys.executable, "-m", "pytest", "-qx", "--capture=sys", "-p", "tests.stress.sanitized", *tests]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[:6000]
-    assert f"kernels in use: {[str(built)]}" in done.stdout
+    assert str(built) in done.stdout.partition("kernels in use:")[2]  # the AVX2 build also looks for AVX-VNNI
     print(done.stdout.splitlines()[-1])
