@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from genloop.core.fingerprint import Fingerprint
 from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
 from genloop.core.state import SequenceState
 from genloop.decoding import beams, scoring
-from genloop.decoding.options import Options
+from genloop.decoding.options import Options, SequenceOptions
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
@@ -155,11 +155,11 @@ class Sequence:
 
         save(self._context, self._state, arguments.path("path", path), self._fingerprint)
 
-    def stream(self, max_tokens: int = 256, **options: Any) -> Stream:
+    def stream(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""
         return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)), self)
 
-    def generate(self, max_tokens: int = 256, **options: Any) -> Generation:
+    def generate(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Generation:
         """Appends tokens until an end token, a stop, `max_tokens` or the end of the context.
 
         Options:

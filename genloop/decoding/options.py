@@ -3,7 +3,7 @@
 import copy
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from genloop import arguments
 from genloop.decoding.speculation import MAX_DRAFT, Drafter
@@ -14,6 +14,28 @@ from genloop.text.stops import Stop, Stops
 
 if TYPE_CHECKING:
     from genloop.sampling.constraints import Constraint
+
+
+class SharedOptions(TypedDict, total=False):
+    """What every call that generates takes as keywords. `Sequence.generate` says what they mean."""
+
+    min_tokens: int
+    stop: Stop | Iterable[Stop]
+    constraint: "Constraint | None"
+    drafter: Drafter | None
+    draft_tokens: int | None
+
+
+class SequenceOptions(SharedOptions, total=False):
+    """For a call that spells out `max_tokens`."""
+
+    sampler: Chooser | None
+
+
+class GenerationOptions(SequenceOptions, total=False):
+    """All the options of one generation, for `**options: Unpack[GenerationOptions]`."""
+
+    max_tokens: int
 
 
 class Options:
