@@ -23,15 +23,19 @@ if TYPE_CHECKING:
     from genloop.model import Model
     from genloop.runtime.stage import Stage
     from genloop.sampling.constraints import Choice, Grammar, JsonSchema, Regex
+    from genloop.sampling.filters import MinP, Temperature, TopK, TopP
+    from genloop.sampling.mirostat import Mirostat
     from genloop.sampling.processors import (
         BanSequences,
+        Dry,
         FrequencyPenalty,
         LogitBias,
         NoRepeatNgram,
         PresencePenalty,
         RepetitionPenalty,
     )
-    from genloop.sampling.sampler import Sampler
+    from genloop.sampling.sampler import Sampler, log_softmax
+    from genloop.sampling.stateful import StatefulSampler
     from genloop.sequence import Sequence, beam_search
     from genloop.speech.transcript import Segment, Transcript
 
@@ -48,15 +52,19 @@ _LAZY = {
     "loader": ["load"],
     "runtime.stage": ["Stage"],
     "sampling.constraints": ["Choice", "Grammar", "JsonSchema", "Regex"],
+    "sampling.filters": ["MinP", "Temperature", "TopK", "TopP"],
+    "sampling.mirostat": ["Mirostat"],
     "sampling.processors": [
         "BanSequences",
+        "Dry",
         "FrequencyPenalty",
         "LogitBias",
         "NoRepeatNgram",
         "PresencePenalty",
         "RepetitionPenalty",
     ],
-    "sampling.sampler": ["Sampler"],
+    "sampling.sampler": ["Sampler", "log_softmax"],
+    "sampling.stateful": ["StatefulSampler"],
     "sequence": ["Sequence", "beam_search"],
     "speech.transcript": ["Segment", "Transcript"],
 }
@@ -68,6 +76,7 @@ __all__ = [
     "ContextLengthError",
     "DeviceError",
     "DraftModel",
+    "Dry",
     "Engine",
     "FrequencyPenalty",
     "Generation",
@@ -77,6 +86,8 @@ __all__ = [
     "Inputs",
     "JsonSchema",
     "LogitBias",
+    "MinP",
+    "Mirostat",
     "Model",
     "ModelError",
     "NoRepeatNgram",
@@ -91,22 +102,29 @@ __all__ = [
     "Segment",
     "Sequence",
     "Stage",
+    "StatefulSampler",
     "Stats",
     "Step",
     "Stream",
+    "Temperature",
+    "TopK",
+    "TopP",
     "Transcript",
     "beam_search",
     "convert",
     "load",
+    "log_softmax",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    for module, names in _LAZY.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"genloop.{module}"), name)
-            return globals()[name]
-    raise AttributeError(f"module 'genloop' has no attribute {name!r}")
+if not TYPE_CHECKING:  # with it, a type checker would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _LAZY.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"genloop.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'genloop' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -91,6 +91,24 @@ def number_that_is(rule: str, holds: Callable[[float], bool]) -> Callable[[str, 
     return functools.partial(number, rule=rule, holds=holds)
 
 
+def as_call(instance: object, /, *values: object, **settings: object) -> str:
+    """A repr in the form of the call that makes `instance`. Unset settings are left out, and long ones are cut."""
+    shown = [abridged(value) for value in values]
+    for name, value in settings.items():
+        if value is not None and value != ():
+            shown.append(f"{name}={abridged(value)}")
+    return f"{type(instance).__name__}({', '.join(shown)})"
+
+
+def abridged(value: object) -> str:
+    """A repr of about a line at most."""
+    short = reprlib.Repr()
+    short.maxlevel = 2
+    short.maxstring = 60
+    short.maxother = 80
+    return short.repr(value)
+
+
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     """Raises for the first option name in `given` that is not `known`, with a guess at what was meant."""
     for name in given:

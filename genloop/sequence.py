@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arrays import Logits
@@ -14,13 +14,14 @@ from genloop.core.context import Context
 from genloop.core.fingerprint import Fingerprint
 from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
 from genloop.core.state import SequenceState
-from genloop.decoding import beams, scoring
-from genloop.decoding.options import Options, SequenceOptions
+from genloop.decoding import beams, choosing, scoring
+from genloop.decoding.options import Options, SequenceOptions, checked_sampler
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.sampler import Processor, checked_processors
+from genloop.sampling.stateful import AnySampler
 from genloop.text.stops import Stop
 
 if TYPE_CHECKING:
@@ -155,6 +156,14 @@ class Sequence:
 
         save(self._context, self._state, arguments.path("path", path), self._fingerprint)
 
+    @arguments.explains_options
+    def sample(self, sampler: AnySampler | None = None, logits: ArrayLike | None = None) -> int:
+        """One step of your own loop: chooses a token, appends it and returns it. Without a sampler it is greedy.
+
+        `logits` [vocab] stand in for the model's, and are not changed. A `StatefulSampler` goes on from its state.
+        """
+        return choosing.sample(self._context, self._state, checked_sampler(sampler), logits)
+
     def stream(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""
         return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)), self)
@@ -164,11 +173,12 @@ class Sequence:
 
         Options:
             min_tokens: no end token is chosen, and no stop counts, before this many tokens.
-            sampler: any callable `(tokens, logits) -> id`. Without one, decoding is greedy.
+            sampler: any callable `(tokens, logits) -> id`, or a `StatefulSampler`. Without one, decoding is greedy.
             stop: a string, a token id, a callable `(tokens) -> bool` that is asked after each token, or several.
             constraint: a `JsonSchema`, `Regex`, `Choice` or `Grammar`.
             drafter: any object with `.propose(tokens, limit) -> ids`. It changes the speed, never the output.
             draft_tokens: a fixed draft length. Without one, the length adapts.
+            top_logprobs: how many of the likeliest tokens each step lists, with the model's own log-probabilities.
         """
         return self.stream(max_tokens, **options).finish()
 

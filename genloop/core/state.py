@@ -6,7 +6,7 @@ assignments so that an interrupt between any two loses only work.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,15 @@ class OpenConstraint:
     matcher: Any = None  # its state at the sequence's end, if that is known. Only this sequence may advance it
 
 
+class SamplerState(NamedTuple):
+    """A stateful sampler's state after a token that it chose. These form a list, whose tail forks share."""
+
+    length: int  # of the sequence, with that token
+    key: object  # stands for the sampler
+    value: Any
+    earlier: "SamplerState | None"
+
+
 class SequenceState:
     """One thread uses a state at a time. `slot.cached` says how many of its tokens the cache holds."""
 
@@ -53,6 +62,7 @@ class SequenceState:
         self.kept_logits: tuple[int, Rows] | None = None  # [vocab]
         self.kept_outputs: tuple[int, dict[str, Any]] | None = None
         self.open_constraint: OpenConstraint | None = None
+        self.sampler_states: SamplerState | None = None  # the latest
 
         self.version = 0  # counts changes of the tokens, so that a generation can tell that someone else made one
         self.passes = 0  # how many it has been in
@@ -110,7 +120,21 @@ class SequenceState:
         if self.kept_outputs is not None and self.kept_outputs[0] > length:
             self.kept_outputs = None
         self.open_constraint = self._constraint_at(length)
-        self._set_content(self.conditioning.cut(length), length)
+        kept = self.sampler_states
+        while kept is not None and kept.length > length:
+            kept = kept.earlier
+        self._set_content(self.conditioning.cut(length), length, kept)
+
+    def sampler_state(self, key: object) -> SamplerState | None:
+        """That sampler's latest state."""
+        kept = self.sampler_states
+        while kept is not None and kept.key is not key:
+            kept = kept.earlier
+        return kept
+
+    def keep_sampler_state(self, key: object, value: Any) -> None:
+        """That sampler's state after the last token."""
+        self.sampler_states = SamplerState(self.length, key, value, self.sampler_states)
 
     def become(self, other: "SequenceState") -> None:
         """Takes another state's tokens and images, and keeps its own cache for as long as the two agree."""
@@ -125,6 +149,7 @@ class SequenceState:
         twin.length = self.length
         twin.kept_outputs = self.kept_outputs
         twin.open_constraint = self._constraint_at(self.length)
+        twin.sampler_states = self.sampler_states
         twin.prefix_group = self.prefix_group
         return twin
 
@@ -140,15 +165,17 @@ class SequenceState:
         if len(ids):
             self.version += 1
             self.open_constraint = None
-        self._set_content(conditioning, self.length + len(ids))
+        self._set_content(conditioning, self.length + len(ids), self.sampler_states)
 
-    def _set_content(self, conditioning: Conditioning, length: int) -> None:
-        """Either without the other would put images at the wrong tokens, so after an interrupt both are set again."""
+    def _set_content(self, conditioning: Conditioning, length: int, sampler_states: SamplerState | None) -> None:
+        """One without the others would put images or states at the wrong tokens, so an interrupt sets all again."""
         try:
             self.conditioning = conditioning
+            self.sampler_states = sampler_states
             self.length = length
         except BaseException:
             self.conditioning = conditioning
+            self.sampler_states = sampler_states
             self.length = length
             raise
 

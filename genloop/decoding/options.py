@@ -9,7 +9,8 @@ from genloop import arguments
 from genloop.decoding.speculation import MAX_DRAFT, Drafter
 from genloop.errors import InputError
 from genloop.sampling.processors import RepetitionPenalty
-from genloop.sampling.sampler import Chooser, Sampler
+from genloop.sampling.sampler import Sampler
+from genloop.sampling.stateful import AnySampler, StatefulSampler
 from genloop.text.stops import Stop, Stops
 
 if TYPE_CHECKING:
@@ -24,12 +25,13 @@ class SharedOptions(TypedDict, total=False):
     constraint: "Constraint | None"
     drafter: Drafter | None
     draft_tokens: int | None
+    top_logprobs: int
 
 
 class SequenceOptions(SharedOptions, total=False):
     """For a call that spells out `max_tokens`."""
 
-    sampler: Chooser | None
+    sampler: AnySampler | None
 
 
 class GenerationOptions(SequenceOptions, total=False):
@@ -45,21 +47,19 @@ class Options:
         *,
         max_tokens: int = 256,
         min_tokens: int = 0,
-        sampler: Chooser | None = None,
+        sampler: AnySampler | None = None,
         stop: Stop | Iterable[Stop] = (),
         constraint: "Constraint | None" = None,
         drafter: Drafter | None = None,
         draft_tokens: int | None = None,
+        top_logprobs: int = 0,
     ) -> None:
         self.max_tokens = arguments.integer("max_tokens", max_tokens, least=0)
         self.min_tokens = arguments.integer("min_tokens", min_tokens, least=0)
         if self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Raise max_tokens.")
-        for name, given in (("sampler", sampler), ("drafter", drafter)):
-            if isinstance(given, type):
-                raise InputError(f"{name} must be an object, not a class. Write {given.__name__}(...).")
-        if sampler is not None and not callable(sampler):
-            raise InputError(f"sampler must be a callable (tokens, logits) -> id, such as Sampler(), not {sampler!r}.")
+        self.sampler = checked_sampler(sampler)
+        _refuse_class("drafter", drafter)
         if constraint is not None and (isinstance(constraint, type) or not hasattr(constraint, "matcher")):
             raise InputError(
                 f"constraint must be a JsonSchema, Regex, Choice or Grammar, not {reprlib.repr(constraint)}. "
@@ -74,7 +74,7 @@ class Options:
             drafter is None or arguments.integer("draft_tokens", draft_tokens, least=0) > MAX_DRAFT
         ):
             raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
-        self.sampler = sampler
+        self.top_logprobs = arguments.integer("top_logprobs", top_logprobs, least=0)
         self.constraint = constraint
         self.drafter = drafter
         self.draft_tokens = draft_tokens
@@ -83,11 +83,32 @@ class Options:
     def for_prompt(self, index: int) -> "Options":
         """For one prompt of a batch, which gets a stream of random numbers and a drafter of its own."""
         own = copy.copy(self)
-        if isinstance(self.sampler, Sampler):
+        if isinstance(self.sampler, Sampler | StatefulSampler):
             own.sampler = self.sampler.spawn(index)
         if hasattr(self.drafter, "__copy__"):  # a drafter that follows a history serves one prompt best
             own.drafter = copy.copy(self.drafter)
         return own
+
+
+def checked_sampler(sampler: Any) -> AnySampler | None:
+    _refuse_class("sampler", sampler)
+    if sampler is None or isinstance(sampler, StatefulSampler) or callable(sampler):
+        checked: AnySampler | None = sampler
+        return checked
+    advice = ""
+    if isinstance(sampler, list | tuple):
+        advice = " Only model.generate takes a list, with a sampler for each prompt."
+    elif hasattr(sampler, "choose"):
+        advice = " Derive its class from genloop.StatefulSampler."
+    raise InputError(
+        "sampler must be a callable (tokens, logits) -> id, such as Sampler(), or a StatefulSampler, "
+        f"not {arguments.abridged(sampler)}.{advice}"
+    )
+
+
+def _refuse_class(name: str, given: object) -> None:
+    if isinstance(given, type):
+        raise InputError(f"{name} must be an object, not a class. Write {given.__name__}(...).")
 
 
 def named_options(settings: Mapping[str, Any], stream: int | None = None) -> dict[str, Any]:

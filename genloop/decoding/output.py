@@ -7,12 +7,15 @@ from genloop.arrays import Tokens
 from genloop.core.context import Context
 from genloop.core.state import OpenConstraint, SequenceState
 from genloop.decoding.options import Options
-from genloop.decoding.results import FinishReason, Generation, Stats, Step
+from genloop.decoding.results import FinishReason, Generation, Stats, Step, note_spellings
 from genloop.sampling.bitmask import Bitmask, allow_all, forbid
 from genloop.text.detokenizer import Detokenizer
+from genloop.text.stops import StopFinder
 
 if TYPE_CHECKING:
     from genloop.sampling.matcher import Matcher
+
+_CHECKPOINT_STEPS = 16
 
 
 class Output:
@@ -38,13 +41,16 @@ class Output:
             if opened is None or opened.constraint is not options.constraint or history[-1] in self._eos_ids:
                 opened = OpenConstraint(options.constraint, self.start)
             self.open_constraint = opened
-        self._begin(history)
-
-    def _begin(self, history: Tokens) -> None:
-        """Sets up the state before the first step."""
-        self._detokenizer = Detokenizer(self._tokenizer, history)
-        self._stops = self._options.stops.finder(self._tokenizer.control)
         self.finish_reason = self._limit_reached(0)
+        self._detokenizer = Detokenizer(self._tokenizer, history)
+        self._stops = options.stops.finder(self._tokenizer.control)
+        self._held_at_cancel = ""  # text that no step has given out
+        # The text's state after 0 steps and after every `_CHECKPOINT_STEPS` more, as far as `roll_back` has come by.
+        self._checkpoints = [self._checkpoint()]
+        self._open_matcher(history)
+
+    def _open_matcher(self, history: Tokens) -> None:
+        """Takes the constraint's state at the end of `history` from the sequence, or else builds it from the tokens."""
         opened = self.open_constraint
         constraint = self._options.constraint
         if opened is None or constraint is None:
@@ -56,14 +62,25 @@ class Output:
             self.matcher.consume(history[opened.start :].tolist())
             self.open_constraint = OpenConstraint(constraint, opened.start, self.matcher)
 
+    def _checkpoint(self) -> tuple[Detokenizer, StopFinder]:
+        return self._detokenizer.copy(), copy.copy(self._stops)
+
     def roll_back(self, count: int, history: Tokens) -> None:
         """Keeps the first `count` steps, which `history` ends with, and builds all other state again from them."""
         del self.steps[count:]
+        self.finish_reason = self._limit_reached(0)
         if self.open_constraint is not None:
             self.open_constraint = OpenConstraint(self.open_constraint.constraint, self.open_constraint.start)
-        self._begin(history[: self.start])
-        for number, step in enumerate(self.steps, 1):
-            self._stops.push(self._read(step.token), step.token, armed=number >= self._options.min_tokens)
+        self._open_matcher(history)
+        del self._checkpoints[count // _CHECKPOINT_STEPS + 1 :]
+        detokenizer, stops = self._checkpoints[-1]
+        self._detokenizer = detokenizer.copy()
+        self._stops = copy.copy(stops)
+        first = (len(self._checkpoints) - 1) * _CHECKPOINT_STEPS
+        for number, step in enumerate(self.steps[first:], first + 1):
+            self._stops.push(self._detokenizer.push(step.token), step.token, armed=number >= self._options.min_tokens)
+            if number % _CHECKPOINT_STEPS == 0:
+                self._checkpoints.append(self._checkpoint())
 
     def copy(self) -> Self:
         twin: Self = copy.copy(self)
@@ -72,6 +89,7 @@ class Output:
         twin.open_constraint = None
         twin._detokenizer = self._detokenizer.copy()
         twin._stops = copy.copy(self._stops)
+        twin._checkpoints = list(self._checkpoints)
         return twin
 
     @property
@@ -81,7 +99,7 @@ class Output:
 
     @property
     def text(self) -> str:
-        return "".join(step.text for step in self.steps)
+        return "".join(step.text for step in self.steps) + self._held_at_cancel
 
     def allowed(self) -> Bitmask | None:
         """The tokens that may come next, or None for all."""
@@ -94,13 +112,7 @@ class Output:
         """A constraint that has nothing left to say overrides `min_tokens`."""
         return len(self.steps) >= self._options.min_tokens or bool(self.matcher and self.matcher.exhausted)
 
-    def _read(self, token: int) -> str:
-        """Passes a token that is no end token to the constraint, and returns the text that it completes."""
-        if self.matcher:
-            self.matcher.consume([token])
-        return self._detokenizer.push(token)
-
-    def push(self, token: int, logprob: float, history: Tokens) -> Step:
+    def push(self, token: int, logprob: float, history: Tokens, top_logprobs: dict[int, float] | None = None) -> Step:
         """`history` ends with the token."""
         count = len(self.steps) + 1
         stops = self._options.stops
@@ -115,7 +127,9 @@ class Output:
             text = ""
             reason = "stop"
         else:
-            text = self._read(token)
+            if self.matcher:
+                self.matcher.consume([token])
+            text = self._detokenizer.push(token)
             reason = self._limit_reached(count)
         for wants_to_stop in stops.callables:
             if wants_to_stop(history) and armed and reason != "eos":
@@ -127,10 +141,18 @@ class Output:
             reason = "stop"
         elif reason:
             text += self._stops.flush()
-        step = Step(token, text, logprob)
+        step = Step(token, text, logprob, top_logprobs or {})
         self.steps.append(step)
         self.finish_reason = reason
         return step
+
+    def cancel(self) -> None:
+        """Ends it here, with the text that `max_tokens` would have left. It is safe to repeat after an interrupt."""
+        if self.finish_reason is None:
+            detokenizer, stops = self._checkpoint()
+            armed = len(self.steps) >= self._options.min_tokens
+            self._held_at_cancel = stops.push(detokenizer.flush(), armed=armed) + stops.flush()
+            self.finish_reason = "cancelled"
 
     def result(self, stats: Stats, score: float | None = None) -> Generation:
         assert self.finish_reason
@@ -140,7 +162,10 @@ class Output:
             parsed = constraint.parse(self.matcher.text)
         tokens = tuple(step.token for step in self.steps)
         logprobs = tuple(step.logprob for step in self.steps)
-        return Generation(self.text, tokens, logprobs, self.finish_reason, stats, parsed, score)
+        tops = [step.top_logprobs for step in self.steps] if self._options.top_logprobs else []
+        result = Generation(self.text, tokens, logprobs, self.finish_reason, stats, parsed, score, tops)
+        note_spellings(result, self._tokenizer.token_bytes)
+        return result
 
     def _limit_reached(self, count: int) -> FinishReason | None:
         if count < self._max_steps:

@@ -5,26 +5,30 @@ grammar's forced tokens and a drafter's guesses. Its rows serve for as long as t
 itself, so the output is the same with any draft or none.
 """
 
+import dataclasses
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self, cast
 
 import numpy as np
 
-from genloop.arrays import Tokens
+from genloop import arguments
 from genloop.core.content import token_ids
 from genloop.core.context import Context
 from genloop.core.logits import Prefill, draft_logits, next_logits
 from genloop.core.state import SequenceState
+from genloop.decoding.choosing import note_failure, picker_for
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats, Step
 from genloop.decoding.speculation import MAX_DRAFT, Pacer
 from genloop.errors import InputError
-from genloop.runtime.device import Device, Rows
-from genloop.sampling.bitmask import Bitmask, is_allowed
-from genloop.sampling.sampler import Chooser, Journal, current_step, pick_on_host
+from genloop.runtime.device import Rows
+from genloop.sampling.bitmask import is_allowed
+from genloop.sampling.sampler import Journal, current_step, top_logprobs
+from genloop.sampling.stateful import StatefulSampler, StatefulStep
 
 _MAX_FORCED = 64  # of a grammar's tokens in one pass
 
@@ -49,7 +53,9 @@ class Run:
             if length is None and not context.device.appends_chunks:  # each drafted token would cost a whole step
                 length = 0
             self._pacer = Pacer(context.pass_cost, length, timed=timed)
-        self._pick = _picker_for(context.device)
+        self._pick = picker_for(context.device)
+        # Asked once, since `isinstance` is slow for an abstract class.
+        self._is_stateful = isinstance(options.sampler, StatefulSampler)
         self._passes_before = state.passes
         self._version = state.version  # any other means that someone else has changed the sequence
         self._result: Generation | None = None
@@ -148,13 +154,17 @@ class Run:
             rows = self._rows
             self._rows = deque()
             current_step.journal = journal
-            token, logprob = self._choose(rows.popleft())
+            logits = rows.popleft()
+            top = self._top_logprobs(logits) if self.options.top_logprobs else None
+            token, logprob, stateful_step = self._choose(logits)
             current_step.journal = outer_journal
             is_chosen = True
             state.append(token)
+            if stateful_step:
+                stateful_step.keep_state()
             state.open_constraint = output.open_constraint
             self._version = state.version
-            step = output.push(token, logprob, state.history())
+            step = output.push(token, logprob, state.history(), top)
             if self.options.stops.callables:
                 self.require_unchanged()
             if self._follows_draft(token):
@@ -164,21 +174,30 @@ class Run:
         except BaseException:
             current_step.journal = outer_journal
             self._rows = deque()
-            for draws, drawn in journal.items():
-                draws.rewind(drawn)
+            for source, position in journal.items():
+                source.rewind(position)
             # With more changes than this step's own, a callback has taken the sequence over, and the run is void.
             own_changes = 1 if is_chosen else 0
             if (is_chosen or output.matcher) and state.version <= version_before + own_changes:
                 self._roll_back(steps_before)
             raise
 
-    def _choose(self, logits: Rows) -> tuple[int, float]:
+    def _top_logprobs(self, logits: Rows) -> dict[int, float]:
+        return top_logprobs(self.context.device.to_host(logits, copy=False), self.options.top_logprobs)
+
+    def _choose(self, logits: Rows) -> tuple[int, float, StatefulStep | None]:
         allowed = self.output.allowed()
-        token, logprob = self._pick(self.options.sampler, self.state.history(), logits, allowed)
+        sampler: Any = self.options.sampler
+        stateful_step = StatefulStep(sampler, self.state, allowed) if self._is_stateful else None
+        try:
+            token, logprob = self._pick(stateful_step or sampler, self.state.history(), logits, allowed)
+        except Exception as error:
+            note_failure(error, sampler, self.state)
+            raise
         self.require_unchanged()
         if self.output.matcher and allowed is not None and not is_allowed(allowed, token):
             raise InputError(f"The sampler chose token {token}, whose logit the constraint had set to -inf.")
-        return token, logprob
+        return token, logprob, stateful_step
 
     def _follows_draft(self, token: int) -> bool:
         """Whether the draft's next token is this one, so that the next row of logits is valid."""
@@ -194,14 +213,34 @@ class Run:
     def _count_step(self, seconds: float) -> None:
         stats = self.stats
         stats.new_tokens = len(self.output.steps)
-        if stats.new_tokens == 1:
+        if not stats.first_token_seconds:
             stats.first_token_seconds = seconds
         else:
             stats.decode_seconds += seconds
 
+    # Going back.
+
+    def rewind(self, steps: int) -> None:
+        """Drops its last tokens, also once it has finished. An interrupt leaves that done in whole or not at all."""
+        self.require_unchanged()
+        generated = len(self.output.steps)
+        if not 0 <= steps <= generated:
+            raise InputError(
+                f"Cannot rewind by {steps} tokens: this generation has {generated}, so pass 0 to {generated}. "
+                "To go back further, rewind the sequence and start a new stream."
+            )
+        if steps:
+            self.stats = dataclasses.replace(self.stats)  # a result that was handed out keeps its own
+            try:
+                self._roll_back(generated - steps)
+            except BaseException:
+                self._roll_back(generated - steps)
+                raise
+
     def _roll_back(self, count: int) -> None:
         """Keeps `count` steps. A second interrupt in here leaves the versions apart, and the run refuses to go on."""
         state = self.state
+        self._rows = deque()
         state.truncate(self.output.start + count)
         self.output.roll_back(count, state.history())
         opened = self.output.open_constraint
@@ -225,62 +264,105 @@ def compute(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill] =
         run.take_logits(rows, seconds_per_row * len(rows) if is_decoding else None)
 
 
-def _picker_for(device: Device) -> Callable[[Chooser | None, Tokens, Rows, Bitmask | None], tuple[int, float]]:
-    if not device.samples:
-        return pick_on_host
-    from genloop.sampling.cuda_picker import CudaPicker
-
-    return CudaPicker(cast(Any, device)).pick
-
-
 class Stream:
-    """Yields a `Step` for each token. The sequence always ends with the last token that was yielded."""
+    """Yields a `Step` for each token. The sequence always ends with the last token that was yielded and not rewound.
+
+    One thread reads a stream, and any may cancel it. So does the end of a `with` block.
+    """
 
     def __init__(self, run: Run, sequence: object = None) -> None:
         self._run = run
         self._sequence = sequence  # the public one, which must not count as dropped while its stream lives
         self._closed = False
+        self._is_cancelled = False
         self._is_stepping = False
+        self._lock = threading.RLock()  # held for a step, so that `cancel` can wait for its end
+
+    def __repr__(self) -> str:
+        output = self._run.output
+        status = output.finish_reason or ("closed" if self._closed else "open")
+        return f"<Stream of {len(output.steps)} tokens, {status}: {arguments.abridged(output.text)}>"
 
     def __reduce__(self) -> NoReturn:
         raise InputError("A stream cannot be pickled or copied. Use seq.save, or start another on seq.fork().")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cancel()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Step:
         run = self._run
-        if run.finished or self._closed:
-            raise StopIteration
-        if self._is_stepping:
-            raise InputError(
-                "This stream is in the middle of a step, so its own sampler, drafter or stop cannot advance it. "
-                "To look ahead, generate on seq.fork()."
-            )
-        run.require_unchanged()
-        started = time.perf_counter()
-        try:
-            self._is_stepping = True
-            if not run.has_logits:
-                run.plan()
-                compute(run.context, [run])
-            step = run.advance(started)
-            self._is_stepping = False
-            return step
-        except BaseException as error:  # an interrupt could skip a `finally`
-            self._is_stepping = False
-            if isinstance(error, StopIteration):  # from a user's callback: it must not pass for the end of the stream
-                raise RuntimeError("A sampler, drafter or stop raised StopIteration.") from error
-            raise
+        with self._lock:
+            if self._is_stepping:
+                raise _in_a_step("advance", "To look ahead, generate on seq.fork().")
+            if self._is_cancelled:
+                run.output.cancel()  # the thread that asked for it may still be waiting for the lock
+            if run.output.finish_reason or self._closed:
+                raise StopIteration
+            run.require_unchanged()
+            started = time.perf_counter()
+            try:
+                self._is_stepping = True
+                if not run.has_logits:
+                    run.plan()
+                    compute(run.context, [run])
+                step = run.advance(started)
+                self._is_stepping = False
+            except BaseException as error:  # an interrupt could skip a `finally`
+                self._is_stepping = False
+                if isinstance(error, StopIteration):  # from a user's callback: it must not pass for the stream's end
+                    raise RuntimeError("A sampler, drafter or stop raised StopIteration.") from error
+                raise
+        return step
 
-    def close(self) -> None:
-        """Ends the stream early, as a generator's `close` does."""
-        self._closed = True
+    @property
+    def text(self) -> str:
+        """The text so far, after any rewinds. What may still become a character or a stop string is not in it yet."""
+        return self._run.output.text
 
     @property
     def result(self) -> Generation | None:
         """The whole generation, or None until the last step has been yielded."""
         return self._run.result
+
+    @arguments.explains_options
+    def rewind(self, n: int) -> None:
+        """Drops this generation's last `n` tokens. It then goes on from there, even if it had finished.
+
+        The text, the stops, the constraint and a sampler's states follow. Random numbers do not, so a retry differs.
+        """
+        steps = arguments.integer("n", n)
+        with self._lock:
+            if self._is_stepping:
+                raise _in_a_step("rewind", "Rewind in the loop that reads the stream.")
+            if self._closed or self._is_cancelled:
+                raise InputError("This stream was closed or cancelled. Rewind the sequence, and start a new one.")
+            self._run.rewind(steps)
+
+    def cancel(self) -> Generation:
+        """Ends it for good, with what it has. From another thread, it first waits for a step that is under way."""
+        self._cancel()
+        result = self.result
+        assert result is not None
+        return result
+
+    def _cancel(self) -> None:
+        was_cancelled = self._is_cancelled
+        self._is_cancelled = True  # before the lock, which a busy reader could take again and again
+        with self._lock:
+            if self._is_stepping:
+                self._is_cancelled = was_cancelled
+                raise _in_a_step("cancel", "To end it from within, pass a callable as stop=.")
+            self._run.output.cancel()
+
+    def close(self) -> None:
+        """Ends the stream early and without a result, as a generator's `close` does."""
+        self._closed = True
 
     def finish(self) -> Generation:
         """Runs to the end."""
@@ -289,3 +371,9 @@ class Stream:
         if self.result is None:
             raise InputError("This stream was closed before its end. Start a new one to generate more.")
         return self.result
+
+
+def _in_a_step(action: str, remedy: str) -> InputError:
+    return InputError(
+        f"This stream is in the middle of a step, so its own sampler, drafter or stop cannot {action} it. {remedy}"
+    )

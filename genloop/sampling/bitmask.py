@@ -25,6 +25,15 @@ def is_allowed(allowed: Bitmask, token: int) -> bool:
     return bool((allowed[word] >> bit) & 1)
 
 
+def only_token(allowed: Bitmask) -> int | None:
+    """The one token that is allowed, or None if there is a choice."""
+    if np.count_nonzero(allowed) != 1:
+        return None
+    word = int(allowed.argmax())
+    bits = int(allowed[word])
+    return 32 * word + bits.bit_length() - 1 if bits.bit_count() == 1 else None
+
+
 def apply_bitmask(logits: Logits, allowed: Bitmask) -> None:
     """Sets the other tokens' logits [vocab] to -inf, in place."""
     banned = np.unpackbits((~allowed).view(np.uint8), count=len(logits), bitorder="little")

@@ -15,6 +15,9 @@ from genloop.arguments import Checked, integer_from, number_that_is
 from genloop.arrays import Logits, Tokens
 from genloop.errors import InputError
 
+_LARGEST_PENALTY = 1e38  # finite in float32
+_DRY_BLOCK = 64  # tokens of each repeat that are compared at once
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -70,6 +73,9 @@ class RepetitionPenalty(SparseProcessor):
         self.penalty = penalty
         self.window = window
 
+    def __repr__(self) -> str:
+        return arguments.as_call(self, self.penalty, window=self.window)
+
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         recent = tokens if self.window is None else tokens[-self.window :]
         return Edit.of(recent, 0, self.penalty)
@@ -83,6 +89,9 @@ class _CountingPenalty(SparseProcessor):
     def __init__(self, penalty: float, start: int = 0) -> None:
         self.penalty = penalty
         self.start = start
+
+    def __repr__(self) -> str:
+        return arguments.as_call(self, self.penalty, start=self.start or None)
 
 
 class PresencePenalty(_CountingPenalty):
@@ -111,6 +120,10 @@ class LogitBias(SparseProcessor):
         rule = "a finite number or -inf"
         values = [arguments.number("A bias", bias, rule, lambda value: value < math.inf) for bias in biases.values()]
         self._biases = np.array(values, np.float32)
+        self._shown = arguments.abridged(dict(zip(self._tokens, values, strict=True)))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown})"
 
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         self._require_in_vocabulary(self._largest, vocab_size)
@@ -131,6 +144,9 @@ class BanSequences(SparseProcessor):
             self._largest = max(self._largest, *ids)
         self._lengths = {len(prefix) for prefix in self._endings}
 
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {sum(map(len, self._endings.values()))} runs of ids>"
+
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         self._require_in_vocabulary(self._largest, vocab_size)
         banned: list[int] = []
@@ -150,6 +166,9 @@ class NoRepeatNgram(SparseProcessor):
     def __init__(self, size: int) -> None:
         self.size = size
 
+    def __repr__(self) -> str:
+        return arguments.as_call(self, self.size)
+
     def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
         if len(tokens) < self.size:
             return Edit.of([], 0)
@@ -157,3 +176,76 @@ class NoRepeatNgram(SparseProcessor):
         tail = ngrams[-1, 1:]  # [size - 1]: the end of the history
         starts_with_tail = (ngrams[:, :-1] == tail).all(axis=1)  # [count]
         return Edit.of(ngrams[starts_with_tail, -1], -math.inf)
+
+
+def _token_list(name: str, value: Any) -> tuple[int, ...]:
+    members = arguments.items(name, value, "token ids")
+    return tuple(arguments.integer(f"A token id in {name}", member, least=0) for member in members)
+
+
+class Dry(SparseProcessor):
+    """Penalizes each token that would extend a repeat of n tokens by `multiplier * base ** (n - allowed_length)`.
+
+    A repeat is an end of the history that also occurs earlier in the last `window` tokens. One that is shorter than
+    `allowed_length` is free. It cannot reach across one of the `breakers`, and those are never penalized.
+    """
+
+    multiplier = Checked(number_that_is("0 or a positive number", lambda value: 0 <= value < math.inf))
+    base = Checked(number_that_is("a number of at least 1", lambda value: 1 <= value < math.inf))
+    allowed_length = Checked(integer_from(1))
+    breakers = Checked(_token_list)
+    window = Checked[int | None](integer_from(1), optional=True)
+
+    @arguments.explains_options
+    def __init__(
+        self,
+        multiplier: float = 0.8,
+        base: float = 1.75,
+        allowed_length: int = 2,
+        breakers: Iterable[int] = (),
+        window: int | None = None,
+    ) -> None:
+        self.multiplier = multiplier
+        self.base = base
+        self.allowed_length = allowed_length
+        self.breakers = breakers
+        self.window = window
+
+    def __repr__(self) -> str:
+        names = ("multiplier", "base", "allowed_length", "breakers", "window")
+        return arguments.as_call(self, **{name: getattr(self, name) for name in names})
+
+    def edit(self, tokens: Tokens, vocab_size: int) -> Edit:
+        self._require_in_vocabulary(max(self.breakers, default=0), vocab_size)
+        backward = tokens[::-1][: self.window]  # [n], the latest first
+        is_breaker = np.isin(backward, self.breakers)
+        unbroken = int(is_breaker.argmax()) if is_breaker.any() else len(backward)
+        if unbroken < self.allowed_length:
+            return Edit.of([], 0)
+        # Past this exponent the power leaves float32, so a longer repeat need not be measured.
+        max_exponent = int(math.log(_LARGEST_PENALTY, self.base)) if self.base > 1 else 0
+        ends = np.flatnonzero((backward[1:] == backward[0]) & ~is_breaker[:-1]) + 1  # of the earlier occurrences
+        lengths = _repeat_lengths(backward, ends, min(unbroken, self.allowed_length + max_exponent))
+        counts = lengths >= self.allowed_length
+        followers, which = np.unique(backward[ends[counts] - 1], return_inverse=True)
+        longest = np.zeros(len(followers), np.intp)
+        np.maximum.at(longest, which, lengths[counts])
+        penalties = np.minimum(self.multiplier * self.base ** (longest - self.allowed_length), _LARGEST_PENALTY)
+        return Edit(followers, -penalties.astype(np.float32))
+
+
+def _repeat_lengths(tokens: Tokens, offsets: NDArray[np.intp], limit: int) -> NDArray[np.intp]:
+    """For each of the offsets, how many tokens from there on equal the first ones, up to `limit`."""
+    padded = np.concatenate([tokens, np.full(_DRY_BLOCK, -1)], dtype=np.int32)
+    blocks = sliding_window_view(padded, _DRY_BLOCK)  # [tokens + 1, block]
+    lengths = np.full(len(offsets), limit)
+    going = np.arange(len(offsets))  # those that are equal so far
+    for depth in range(0, limit, _DRY_BLOCK):
+        differs = blocks[offsets[going] + depth] != blocks[depth]  # [going, block]
+        first = differs.argmax(axis=1)
+        has_ended = (first > 0) | differs[:, 0]
+        lengths[going[has_ended]] = np.minimum(depth + first[has_ended], limit)
+        going = going[~has_ended]
+        if not going.size:
+            break
+    return lengths

@@ -7,10 +7,10 @@ import random
 import reprlib
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arguments import Checked, integer_from, number_that_is
@@ -21,6 +21,12 @@ from genloop.sampling.bitmask import Bitmask, apply_bitmask
 Processor = Callable[[Tokens, Logits], Any]  # returns logits
 Chooser = Callable[[Tokens, Logits], Any]  # any sampler: returns a token id
 
+TEMPERATURE = number_that_is("0 or a positive number", lambda value: 0 <= value < math.inf)
+TOP_P = number_that_is("above 0 and at most 1", lambda value: 0 < value <= 1)
+MIN_P = number_that_is("from 0 to 1", lambda value: 0 <= value <= 1)
+
+_STRIPES = 2048  # into which `top_ids` cuts a row
+_FEW_TO_SORT = 2048
 _LARGEST = float(np.finfo(np.float32).max)
 # Without a seed, the system's generator: forked processes would all inherit the same state of any other.
 _SYSTEM_RANDOM = random.SystemRandom()
@@ -43,10 +49,10 @@ class Sampler:
     A seed starts one stream of random numbers, and each call draws one of them.
     """
 
-    temperature = Checked(number_that_is("0 or a positive number", lambda value: 0 <= value < math.inf))
+    temperature = Checked(TEMPERATURE)
     top_k = Checked[int | None](integer_from(1), optional=True)
-    top_p = Checked[float | None](number_that_is("above 0 and at most 1", lambda value: 0 < value <= 1), optional=True)
-    min_p = Checked[float | None](number_that_is("from 0 to 1", lambda value: 0 <= value <= 1), optional=True)
+    top_p = Checked[float | None](TOP_P, optional=True)
+    min_p = Checked[float | None](MIN_P, optional=True)
     processors = Checked(lambda name, value: checked_processors(value))
 
     @arguments.explains_options
@@ -68,9 +74,7 @@ class Sampler:
 
     def __repr__(self) -> str:
         names = ("temperature", "top_k", "top_p", "min_p", "seed", "processors")
-        settings = {name: getattr(self, name) for name in names}
-        shown = (f"{name}={value!r}" for name, value in settings.items() if value not in (None, ()))
-        return f"Sampler({', '.join(shown)})"
+        return arguments.as_call(self, **{name: getattr(self, name) for name in names})
 
     @property
     def seed(self) -> int | None:
@@ -96,24 +100,30 @@ class Sampler:
         if self.temperature == 0:
             return best
         ids, weights = self._candidates(logits, logits[best])
-        totals = np.cumsum(weights, dtype=np.float64)
-        index = int(np.searchsorted(totals, self._draws.next() * totals[-1], side="right"))
+        index = draw(weights, self._draws.next())
         return index if ids is None else int(ids[index])
+
+    def probs(self, tokens: ArrayLike, logits: ArrayLike) -> NDArray[np.float32]:
+        """[vocab]: the distribution that a call would draw from. Nothing is drawn, and `logits` stay as they are."""
+        history = np.asarray(tokens, np.int64)
+        row = process(self.processors, history, host_row(logits).copy())
+        best = greedy(history, row)
+        probs = np.zeros(len(row), np.float32)
+        if self.temperature == 0:
+            probs[best] = 1
+        else:
+            ids, weights = self._candidates(row, row[best])
+            probs[slice(None) if ids is None else ids] = weights / weights.sum()
+        return probs
 
     def _candidates(self, logits: Logits, peak: np.float32) -> tuple[NDArray[np.intp] | None, NDArray[Any]]:
         """The ids [n] that pass the filters, ascending (None for all), and their weights [n], the largest being 1."""
         ids = None
-        if peak == math.inf:
-            logits = np.where(logits == peak, 0, -math.inf).astype(np.float32)  # the infinite ones share all the weight
-            peak = np.float32(0)
         if self.top_k is not None and self.top_k < len(logits):
-            ids = _largest(logits, self.top_k, np.partition(logits, -self.top_k)[-self.top_k])
+            ids = top_ids(logits, self.top_k)
             logits = logits[ids]
-        with np.errstate(over="ignore", under="ignore"):
-            weights = logits - peak
-            weights *= np.float32(inverse_temperature(self.temperature))
-            np.exp(weights, out=weights)
-        kept = None if self.top_p is None or self.top_p == 1 else _nucleus(weights, self.top_p)
+        weights = weights_of(logits, peak, self.temperature)
+        kept = None if self.top_p is None or self.top_p == 1 else nucleus(weights, self.top_p)
         if self.min_p:
             kept = np.flatnonzero(weights >= self.min_p) if kept is None else kept[weights[kept] >= self.min_p]
         if kept is None:
@@ -147,7 +157,11 @@ class Draws:
         self._count = count
 
 
-Journal = dict[Draws, int]  # each stream that a step drew from, with its count before the step
+class RandomSource(Protocol):
+    def rewind(self, position: Any, /) -> None: ...
+
+
+Journal = dict[RandomSource, Any]  # each source that a step drew from, with its position before the step
 
 
 class _CurrentStep(threading.local):
@@ -167,6 +181,48 @@ def next_draw(sampler: Sampler) -> float:
 def inverse_temperature(temperature: float) -> float:
     """Kept finite and above 0 in float32, where 0 times an infinite logit would be NaN."""
     return min(max(1 / temperature, 1e-30), _LARGEST)
+
+
+def weights_of(logits: Logits, peak: np.float32, temperature: float = 1.0) -> NDArray[np.float32]:
+    """The probabilities, scaled so that the one of `peak`, the largest logit, is 1."""
+    if peak == math.inf:
+        return np.equal(logits, peak).astype(np.float32)  # the infinite ones share all the weight
+    with np.errstate(over="ignore", under="ignore"):
+        weights = logits - peak
+        if temperature != 1:
+            weights *= np.float32(inverse_temperature(temperature))
+        np.exp(weights, out=weights)
+    return weights
+
+
+def draw(weights: NDArray[np.float32], uniform: float) -> int:
+    """An index, with a chance in proportion to its weight, given a random number from 0 to 1."""
+    totals = np.cumsum(weights, dtype=np.float64)
+    return int(np.searchsorted(totals, uniform * totals[-1], side="right"))
+
+
+def log_softmax(logits: ArrayLike) -> Logits:
+    """Log-probabilities along the last axis, in a new float32 array. Logits of +inf share all the probability."""
+    rows = _host_floats(logits)
+    if not rows.ndim or not rows.shape[-1]:
+        raise InputError(f"Logits must have the vocabulary as their last axis, not the shape {list(rows.shape)}.")
+    peaks = rows.max(axis=-1, keepdims=True)
+    if not (peaks > -math.inf).all():
+        raise NumericsError("A row of the logits holds NaN, or nothing but -inf, so it has no probabilities.")
+    with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+        shifted: Logits = rows - peaks
+        if np.isinf(peaks).any():
+            shifted[rows == math.inf] = 0
+        shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
+
+
+def top_logprobs(logits: Logits, count: int) -> dict[int, float]:
+    """The likeliest tokens, likeliest first, each with what `logprob` gives for it."""
+    ids = top_ids(logits, count)
+    ids = ids[np.argsort(-logits[ids], kind="stable")]
+    logprobs = (logits[ids].astype(np.float64) - log_normalizer(logits)).astype(np.float32)
+    return dict(zip(ids.tolist(), logprobs.tolist(), strict=True))
 
 
 def log_normalizer(logits: Logits) -> float:
@@ -196,8 +252,11 @@ def checked_token(token: Any, vocab_size: int) -> int:
     if not isinstance(token, int) and getattr(token, "shape", None) == () and hasattr(token, "item"):
         token = token.item()  # a scalar of NumPy or of another array library
     if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocab_size:
+        shape = getattr(token, "shape", None)
+        found = f"an array of shape {list(shape)}" if shape else reprlib.repr(token)
+        advice = " What returns logits goes in Sampler(processors=[...])." if shape == (vocab_size,) else ""
         raise InputError(
-            f"The sampler returned {reprlib.repr(token)}. It must return one token id, from 0 to {vocab_size - 1}."
+            f"The sampler returned {found}. It must return one token id, from 0 to {vocab_size - 1}.{advice}"
         )
     return int(token)
 
@@ -210,25 +269,84 @@ def checked_processors(processors: Iterable[Processor]) -> tuple[Processor, ...]
     return tuple(members)
 
 
+def host_row(logits: Any) -> Logits:
+    """A caller's logits as float32 [vocab] on the host, without a copy if they are that already."""
+    row = _host_floats(logits)
+    if row.ndim != 1 or not row.size:
+        raise InputError(f"Logits must be one row, not of shape {list(row.shape)}.")
+    return row
+
+
+def _host_floats(logits: Any) -> Logits:
+    if hasattr(logits, "get") and hasattr(logits, "shape"):  # a CuPy array
+        logits = logits.get()
+    try:
+        return np.asarray(logits, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Logits must be an array of numbers, not {reprlib.repr(logits)}.") from error
+
+
 def process(processors: tuple[Processor, ...], tokens: Tokens, logits: Logits) -> Logits:
     """Applies the processors in order, to logits [vocab]."""
-    if hasattr(logits, "get"):  # a CuPy array, which comes to the host
-        logits = logits.get()
-    logits = np.asarray(logits, np.float32)
-    if logits.ndim != 1 or not logits.size:
-        raise InputError(f"Logits must be one row, not of shape {list(logits.shape)}.")
+    logits = host_row(logits)
     for processor in processors:
         shape = logits.shape
         result = processor(np.asarray(tokens, np.int64), logits if logits.flags.writeable else logits.copy())
-        logits = np.asarray(checked_logits(processor, result, shape), np.float32)
+        logits = _host_floats(checked_logits(processor, result, shape))
     return logits
 
 
 def checked_logits(processor: Processor, result: Any, shape: tuple[int, ...]) -> Any:
-    if np.shape(result) != shape:
-        found = "None" if result is None else f"shape {list(np.shape(result))}"
-        raise InputError(f"The processor {processor!r} must return logits of shape {list(shape)}, not {found}.")
+    try:
+        found = np.shape(result)
+    except ValueError:  # its parts differ in shape, as in a pair of logits and a state
+        found = ()
+    if found != shape:
+        shown = f"shape {list(found)}" if found else reprlib.repr(result)
+        raise InputError(f"The processor {processor!r} must return logits of shape {list(shape)}, not {shown}.")
     return result
+
+
+def top_ids(logits: Logits, count: int) -> NDArray[np.intp]:
+    """The ids of the `count` largest logits, ascending. Among equals, low ids win.
+
+    A long row is cut into stripes. `count` of their maxima bound the answer from below, which rules out most of it.
+    """
+    if count >= len(logits):
+        return np.arange(len(logits))
+    ids = None
+    if 2 * count <= _STRIPES < len(logits):
+        maxima = logits[: len(logits) // _STRIPES * _STRIPES].reshape(-1, _STRIPES).max(axis=0)
+        bound = np.partition(maxima, -count)[-count]
+        ids = np.flatnonzero(logits > bound)
+        if len(ids) < count:
+            return _largest(logits, count, bound)
+        logits = logits[ids]
+    best = _largest(logits, count, np.partition(logits, -count)[-count])
+    return best if ids is None else ids[best]
+
+
+def nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
+    """The fewest indices that hold `share` of the weight, ascending. Only those near the cut are sorted."""
+    total = float(weights.sum())
+    # All the weights below this floor together hold less than the part that is cut. Rounding could raise it above all.
+    floor = min((1 - share) * total / len(weights), float(weights.max()))
+    undecided = weights[np.flatnonzero(weights >= floor)]
+    count = 0  # of the weights that are known to be in
+    missing = share * total
+    while len(undecided) > _FEW_TO_SORT:
+        middle = len(undecided) // 2
+        undecided.partition(middle)
+        upper_weight = float(undecided[middle:].sum(dtype=np.float64))
+        if upper_weight >= missing:
+            undecided = undecided[middle:]
+        else:
+            count += len(undecided) - middle
+            missing -= upper_weight
+            undecided = undecided[:middle]
+    ranked = np.sort(undecided)[::-1]
+    last = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), missing)), len(ranked) - 1)
+    return _largest(weights, count + last + 1, ranked[last])
 
 
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
@@ -238,16 +356,3 @@ def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
     if surplus:
         indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
     return indices
-
-
-def _nucleus(weights: NDArray[Any], share: float) -> NDArray[np.intp]:
-    """The fewest indices that hold `share` of the weight, without sorting the long tail."""
-    total = float(weights.sum())
-    # All the weights below this floor together hold less than the part that is cut.
-    likely = np.flatnonzero(weights >= (1 - share) * total / len(weights))
-    if not likely.size:  # rounding, when all are equal
-        likely = np.arange(len(weights))
-    candidates = weights[likely]
-    ranked = np.sort(candidates)[::-1]
-    count = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), share * total)) + 1, len(ranked))
-    return likely[_largest(candidates, count, ranked[count - 1])]

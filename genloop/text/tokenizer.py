@@ -28,6 +28,13 @@ History = Sequence[int] | NDArray[np.int64]
 _HEADER_CHARACTERS = 16  # how much of the end of a reply header is compared
 _LETTER = "a"  # a sample text, to see what the tokenizer does before, after and around one
 
+# A byte-level vocabulary spells a printable byte as itself, and the others in order from U+0100 on.
+_PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHER_BYTES = sorted(set(range(256)) - set(_PRINTABLE_BYTES))
+_BYTE_OF_SYMBOL = {chr(byte): byte for byte in _PRINTABLE_BYTES} | {
+    chr(0x100 + index): byte for index, byte in enumerate(_OTHER_BYTES)
+}
+
 
 class Tokenizer:
     """Wraps a `tokenizers.Tokenizer`, the `backend`. `added`, `control` and `markup` map ids to spellings."""
@@ -46,7 +53,17 @@ class Tokenizer:
         self._role_markers = frozenset[int]()  # the control tokens that the chat template spells
         self._reply_header: Callable[[], str] | None = None
         self._encodable: set[str] = set()  # characters that have passed `_refuse_unencodable`
+        self._known_bytes: dict[int, bytes] = {}  # what `token_bytes` has answered
         self.bos = self._leading_tokens()
+
+    @property
+    def bos_id(self) -> int | None:
+        """The token that is put before a text, or else the one that the configs name as `bos_token`."""
+        if self.bos:
+            return self.bos[0]
+        spelling = self.config.named.get("bos_token")
+        token: int | None = self.backend.token_to_id(spelling) if spelling else None
+        return token
 
     @property
     def eos_ids(self) -> tuple[int, ...]:
@@ -127,6 +144,25 @@ class Tokenizer:
             tokens = self._replace_invalid_bytes([token for token in tokens if special or token not in self.control])
         text: str = self.backend.decode(tokens, skip_special_tokens=not special)
         return text
+
+    def token_bytes(self, token: int) -> bytes:
+        """What it adds in the middle of a text, which may be part of a character. A control token is spelt out."""
+        if token not in self._known_bytes:
+            self._known_bytes[token] = self._bytes_of(token)
+        return self._known_bytes[token]
+
+    def _bytes_of(self, token: int) -> bytes:
+        if token in self._byte_values:
+            return bytes([self._byte_values[token]])
+        if token in self.control:
+            return self.control[token].encode()
+        piece = self.backend.id_to_token(token)
+        if piece is None:
+            return b""
+        text = self.decode([*self.letter_ids, token]).removeprefix(self.decode(self.letter_ids))
+        if "\ufffd" in text and all(symbol in _BYTE_OF_SYMBOL for symbol in piece):
+            return bytes(_BYTE_OF_SYMBOL[symbol] for symbol in piece)
+        return text.encode()
 
     def refuse_oversize(self, text: str, context_length: int) -> None:
         """Refuses text that cannot fit however it is split, without the cost of encoding it."""

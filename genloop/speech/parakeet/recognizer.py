@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from genloop import arguments
 from genloop.core.self_check import checked_stage
-from genloop.decoding.options import Options
+from genloop.decoding.options import checked_sampler
 from genloop.errors import InputError, ModelError
 from genloop.loading.layouts.frames import FrameManifest
 from genloop.loading.session import Settings
@@ -14,9 +14,10 @@ from genloop.loading.stages import open_stage
 from genloop.manifest import Manifest
 from genloop.runtime.device import Device
 from genloop.runtime.library import choose_library
-from genloop.sampling.sampler import Chooser, Processor, checked_processors, greedy
+from genloop.sampling.sampler import Processor, checked_processors, greedy
+from genloop.sampling.stateful import AnySampler
 from genloop.speech.audio import RATE, Audio, AudioSource
-from genloop.speech.choosing import with_processors
+from genloop.speech.choosing import carrying_state, with_processors
 from genloop.speech.parakeet.chunks import encode_in_chunks
 from genloop.speech.parakeet.decoding import FrameDecoder, Hypothesis
 from genloop.speech.parakeet.encoder import FrameEncoder, probe
@@ -57,7 +58,7 @@ class Recognizer:
         task: str = "transcribe",
         timestamps: bool = False,
         *,
-        sampler: Chooser | None = None,
+        sampler: AnySampler | None = None,
         processors: Iterable[Processor] = (),
         chunk_seconds: float = 40,
         progress: OnProgress | None = None,
@@ -67,12 +68,12 @@ class Recognizer:
             raise InputError("This model writes down what it hears, and takes no language or task. Leave them out.")
         chunk = arguments.number("chunk_seconds", chunk_seconds, "from 5 to 400", lambda value: 5 <= value <= 400)
         report = checked_progress(progress)
-        sampler = Options(sampler=sampler).sampler  # Options checks it
+        sampler = checked_sampler(sampler)
         processors = checked_processors(processors)
         if processors:
             sampler = with_processors(processors, sampler or greedy)
 
-        hypothesis = Hypothesis(sampler)
+        hypothesis = Hypothesis(carrying_state(sampler))
         loop = self.loop.start(hypothesis)
         frame_seconds = self._encoder.settings.frame_samples / RATE
         skipped = SkippedSpans()

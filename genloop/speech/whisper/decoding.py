@@ -23,7 +23,8 @@ from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run, Stream
 from genloop.errors import ContextLengthError, InputError
-from genloop.sampling.sampler import Chooser, Processor, Sampler, checked_processors, greedy, logprob
+from genloop.sampling.sampler import Processor, Sampler, checked_processors, greedy, logprob
+from genloop.sampling.stateful import AnySampler
 from genloop.speech.audio import Samples
 from genloop.speech.choosing import with_processors
 from genloop.speech.loudness import leading_background
@@ -71,7 +72,7 @@ class DecodingStrategy:
                 "callables. Pass strings, or use model.sequence(source=...).generate."
             )
         self._options["stop"] = ()  # `transcribe` finds stops, since a run would match them in a timestamp's spelling
-        self._sampler: Chooser | None = self._options.pop("sampler", None)
+        self._sampler: AnySampler | None = self._options.pop("sampler", None)
         self._processors = checked_processors(processors)
         self._beams = None if beams is None else checked_width("beams", beams)
         if self._beams and (self._sampler or checked.drafter or checked.min_tokens):
