@@ -15,6 +15,7 @@ from genloop.errors import InputError, UnknownOptionError
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_LINE = 120
 _SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "processors")
 
 
@@ -106,7 +107,8 @@ def abridged(value: object) -> str:
     short.maxlevel = 2
     short.maxstring = 60
     short.maxother = 80
-    return short.repr(value)
+    text = short.repr(value)
+    return text if len(text) <= _LINE else text[: _LINE - 3] + "..."
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:

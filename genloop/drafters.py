@@ -8,6 +8,7 @@ import threading
 import numpy as np
 from numpy.typing import ArrayLike
 
+from genloop import arguments
 from genloop.arrays import Tokens, shared_length
 from genloop.core.content import checked_content
 from genloop.core.context import Context
@@ -29,6 +30,9 @@ class PromptLookup:
         self._seen = np.empty(0, np.int64)  # the same, for comparing quickly
         self._followers: dict[tuple[int, int], list[int]] = {}  # two tokens -> the positions just after them
         self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return arguments.as_call(self)
 
     def __copy__(self) -> "PromptLookup":
         return type(self)()
@@ -84,6 +88,9 @@ class DraftModel:
         self._state = self._parts.context.new_state(conditioning)
         self._vocab_size = model.vocab_size  # the two models may pad their vocabularies differently
         self._lock = threading.Lock()
+
+    def __repr__(self) -> str:
+        return arguments.as_call(self, self.model)
 
     def __copy__(self) -> "DraftModel":
         return type(self)(self.model)

@@ -4,7 +4,7 @@ import gc
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, Unpack
 
 import numpy as np
 import tokenizers
@@ -13,21 +13,25 @@ from numpy.typing import NDArray
 from genloop import arguments
 from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.logits import batch_logits
-from genloop.decoding.options import Options
+from genloop.decoding.options import BatchOptions, Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
 from genloop.errors import InputError, ModelError, model_is_closed
 from genloop.loading.sources import Source
 from genloop.parts import ModelParts, takes_audio
+from genloop.sampling.sampler import Processor, Sampler
+from genloop.sampling.stateful import AnySampler, StatefulSampler
 from genloop.sequence import Sequence, context_of, state_of
 from genloop.storage.entries import Lease
 from genloop.text.messages import Messages
 from genloop.text.template import template_options
 
 if TYPE_CHECKING:
+    from genloop.decoding.speculation import Drafter
+    from genloop.sampling.constraints import Constraint
     from genloop.speech.parakeet.recognizer import Recognizer
-    from genloop.speech.transcript import Transcript
+    from genloop.speech.transcript import OnProgress, Transcript
 
 _PREPARE_OPTIONS = (
     "messages",
@@ -37,6 +41,33 @@ _PREPARE_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
 )
+
+
+class ImageSizes(TypedDict, total=False):
+    """The options of `Model.prepare` that make an image's input smaller."""
+
+    max_tiles: int | None
+    resolution: int | None
+
+
+class TranscribeOptions(TypedDict, total=False):
+    """Whisper takes all but `chunk_seconds`, and Parakeet the first four."""
+
+    chunk_seconds: float
+    sampler: AnySampler | None
+    processors: Iterable[Processor]
+    progress: "OnProgress | None"
+    prompt: str | None
+    condition: bool
+    beams: int | None
+    fallback: Iterable[float] | None
+    seed: int
+    max_tokens: int
+    min_tokens: int
+    stop: str | Iterable[str]
+    constraint: "Constraint | None"
+    drafter: "Drafter | None"
+    draft_tokens: int | None
 
 
 class Model:
@@ -52,12 +83,14 @@ class Model:
             self.vocab_size = backend.manifest.vocab_size
             self.context_length = backend.manifest.context_length
             self.eos_ids = backend.manifest.eos_ids
+            self.bos_id = backend.tokenizer.bos_id
         else:
             main_stage = backend.stages["encoder"]
             library = backend.library
             self.vocab_size = len(backend.pieces.spellings)
             self.context_length = 0
             self.eos_ids = ()
+            self.bos_id = None
             self.loop = backend.loop.name
             self.pieces = backend.pieces.spellings
             self.blank_id = backend.pieces.blank
@@ -117,6 +150,18 @@ class Model:
             return self._backend.tokenizer.decode(ids, special=special)
         return self._backend.pieces.decode(ids, special)
 
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character. A control token is spelt out."""
+        token = int(token_ids(arguments.integer("id", id), self.vocab_size)[0])
+        if isinstance(self._backend, ModelParts):
+            return self._backend.tokenizer.token_bytes(token)
+        return self._backend.pieces.token_bytes(token)
+
+    @arguments.explains_options
+    def recommended_sampler(self, seed: int | None = None) -> Sampler:
+        """A new `Sampler` as generation_config.json or else genai_config.json has it. Greedy if they say nothing."""
+        return parts_of(self).recommendation.sampler(seed)
+
     def prepare(
         self,
         messages: Messages,
@@ -126,7 +171,7 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        **options: Any,
+        **options: Unpack[ImageSizes],
     ) -> Inputs:
         """The chat template applied, ready for the reply. A str is one user message.
 
@@ -182,35 +227,44 @@ class Model:
         language: str | None = None,
         task: str = "transcribe",
         timestamps: bool = False,
-        **options: Any,
+        **options: Unpack[TranscribeOptions],
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
         backend = self._backend
         if self._is_closed:
             raise model_is_closed()
+        given: dict[str, Any] = dict(options)  # each kind of model refuses those that it does not take
         if not isinstance(backend, ModelParts):
-            return backend.transcribe(audio, sample_rate, language, task, timestamps, **options)
+            return backend.transcribe(audio, sample_rate, language, task, timestamps, **given)
         if not takes_audio(self.stages):
             raise ModelError(f"{backend.manifest.title} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 
-        return transcribe(backend.conditioning_builder, audio, sample_rate, language, task, timestamps, **options)
+        return transcribe(backend.conditioning_builder, audio, sample_rate, language, task, timestamps, **given)
 
     def generate(
-        self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
+        self,
+        prompts: Iterable[Content | Sequence],
+        *,
+        max_batch: int = 8,
+        sampler: AnySampler | Iterable[AnySampler | None] | None = None,
+        **options: Unpack[BatchOptions],
     ) -> list[Generation]:
         """Generates for each prompt, batched, with the options of `Sequence.generate`. The results are in order.
 
-        No template is applied. With a `Sampler`, prompt i draws from `sampler.spawn(i)`.
+        No template is applied. With a `Sampler` or a `StatefulSampler`, prompt i draws from `sampler.spawn(i)`. A list
+        has a sampler for each prompt, and those are used as they are.
         """
         context = parts_of(self).context
         max_batch = arguments.integer("max_batch", max_batch, least=1)
-        checked = Options(**options)
+        members = _listed_prompts(prompts)
+        shared_sampler, own_samplers = _split_samplers(sampler, len(members))
+        checked = Options(sampler=shared_sampler, **options)
         scheduler = Scheduler(context)
         jobs = []
-        for index, prompt in enumerate(_listed_prompts(prompts)):
+        for index, prompt in enumerate(members):
             try:
-                job, sequence = new_job(self, prompt, checked.for_prompt(index))
+                job, sequence = new_job(self, prompt, checked.for_prompt(index, own_samplers[index]))
                 scheduler.add(job, sequence)
             except InputError as error:
                 raise type(error)(f"Prompt {index}: {error}") from None
@@ -296,6 +350,16 @@ def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:
             f"for prompts of one token each, {reprlib.repr([[each] for each in ids])}."
         )
     return members
+
+
+def _split_samplers(sampler: Any, count: int) -> tuple[Any, list[Any]]:
+    """The sampler that all the prompts share, and each prompt's own. One or the other is None."""
+    if callable(sampler) or isinstance(sampler, str | StatefulSampler) or not isinstance(sampler, Iterable):
+        return sampler, [None] * count
+    own = arguments.items("sampler", sampler, "samplers")
+    if len(own) != count:
+        raise InputError(f"There are {count} prompts and {len(own)} samplers. Pass one for each, or one for all.")
+    return None, own
 
 
 def _results(jobs: list[Job]) -> list[Generation]:

@@ -23,6 +23,7 @@ from genloop.manifest import Manifest
 from genloop.runtime.device import Device
 from genloop.runtime.dtypes import is_float
 from genloop.runtime.stage import Stage
+from genloop.sampling.recommended import Recommendation
 from genloop.text.template import ChatTemplate
 from genloop.text.tokenizer import Tokenizer
 
@@ -41,6 +42,7 @@ class ModelParts:
         manifest = self.decoder.manifest  # completed from the graph
         self.manifest = manifest
         self.template = ChatTemplate(manifest.folder, self.tokenizer, manifest.context_length, manifest.title)
+        self.recommendation = Recommendation(manifest.folder)
 
         route = checked_route(self.decoder, self.tokenizer)
         if self.decoder.stage.pass_tokens:  # the device computes long passes wrongly, and an encoder is one long pass

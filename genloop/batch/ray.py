@@ -11,7 +11,8 @@ import queue
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
 
 import numpy as np
 
@@ -28,6 +29,32 @@ _BLOCK = 64  # rows in one call of an actor
 _STRUCTS = ("messages", "tools", "chat_template_kwargs")
 
 
+class RowOptions(TypedDict, total=False):
+    """How rows are run, and then the defaults for their fields."""
+
+    raw: bool
+    max_batch: int
+    image_folder: str | Path
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | int | Iterable[str | int] | None
+    regex: str | None
+    json_schema: Mapping[str, Any] | str | None
+    system: str | None
+    tools: Iterable[Mapping[str, Any]] | str | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    max_tiles: int | None
+    resolution: int | None
+
+
 class Generate:
     """For `dataset.map_batches(Generate, fn_constructor_args=[model])`, with one model in each actor.
 
@@ -36,8 +63,14 @@ class Generate:
     do not depend on how Ray splits the data.
     """
 
-    def __init__(self, model: str, *, load_options: Mapping[str, Any] | None = None, **options: Any) -> None:
-        self._runner = RowRunner(load(model, **(load_options or {})), **options)
+    def __init__(
+        self, model: str, *, load_options: Mapping[str, Any] | None = None, **options: Unpack[RowOptions]
+    ) -> None:
+        self._model = load(model, **(load_options or {}))
+        self._runner = RowRunner(self._model, **options)
+
+    def __repr__(self) -> str:
+        return f"<Generate with {self._model!r}>"
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         cells_by_row = zip(*batch.values(), strict=True)

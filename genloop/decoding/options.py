@@ -40,6 +40,12 @@ class GenerationOptions(SequenceOptions, total=False):
     max_tokens: int
 
 
+class BatchOptions(SharedOptions, total=False):
+    """For a call that spells out `sampler`."""
+
+    max_tokens: int
+
+
 class Options:
     @arguments.explains_options
     def __init__(
@@ -79,11 +85,14 @@ class Options:
         self.drafter = drafter
         self.draft_tokens = draft_tokens
         self.stops = Stops(stop)
+        self.max_length: int | None = None  # of the whole sequence, where a chat has a smaller budget than the model
 
-    def for_prompt(self, index: int) -> "Options":
-        """For one prompt of a batch, which gets a stream of random numbers and a drafter of its own."""
+    def for_prompt(self, index: int, sampler: AnySampler | None = None) -> "Options":
+        """For one prompt of a batch, which gets a drafter of its own, and `sampler` or else its own random numbers."""
         own = copy.copy(self)
-        if isinstance(self.sampler, Sampler | StatefulSampler):
+        if sampler is not None:
+            own.sampler = checked_sampler(sampler)
+        elif isinstance(self.sampler, Sampler | StatefulSampler):
             own.sampler = self.sampler.spawn(index)
         if hasattr(self.drafter, "__copy__"):  # a drafter that follows a history serves one prompt best
             own.drafter = copy.copy(self.drafter)

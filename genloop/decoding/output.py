@@ -30,7 +30,7 @@ class Output:
         self._tokenizer = context.tokenizer
         self._vocab_size = context.vocab_size
         self._eos_ids = context.eos_ids
-        self._max_steps = min(options.max_tokens, context.max_length - self.start)
+        self._max_steps = min(options.max_tokens, (options.max_length or context.max_length) - self.start)
         history = state.history()
         if options.constraint is not None:
             from genloop.sampling.vocabulary import vocabulary_of

@@ -18,11 +18,15 @@ from genloop.sampling.vocabulary import Vocabulary
 class Constraint:
     """A grammar, which is compiled once for each vocabulary. A generation's progress in it is a `Matcher`."""
 
-    def __init__(self, source: GrammarSource, what: str) -> None:
+    def __init__(self, source: GrammarSource, what: str, shown: str) -> None:
         self._source = source
         self._what = what  # its kind, for error messages
+        self._shown = shown  # what it was made from, in short
         # For each vocabulary, by `after_space`.
         self._compiled: weakref.WeakKeyDictionary[Vocabulary, dict[bool, LLMatcher]] = weakref.WeakKeyDictionary()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._shown})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_compiled"}
@@ -100,7 +104,8 @@ class JsonSchema(Constraint):
         else:
             raise InputError(f"JsonSchema takes a dict or a Pydantic class, not {type(schema).__name__}.")
         restated = grammar.restated(self._schema, grammar.SPACING, is_validated=True)
-        super().__init__({"json_schema": restated}, "JSON schema")
+        shown = schema.__name__ if isinstance(schema, type) else arguments.abridged(schema)
+        super().__init__({"json_schema": restated}, "JSON schema", shown)
 
     def parse(self, text: str) -> Any:
         from genloop.sampling.schemas import validation
@@ -128,7 +133,7 @@ class Regex(Constraint):
     """Text that matches a regular expression as a whole. There are no look-arounds and no back-references."""
 
     def __init__(self, pattern: str) -> None:
-        super().__init__(_regex(_text("The pattern", pattern)), "regular expression")
+        super().__init__(_regex(_text("The pattern", pattern)), "regular expression", arguments.abridged(pattern))
         self._require_valid()
 
 
@@ -140,7 +145,7 @@ class Choice(Constraint):
         if not members:
             raise InputError("Choice needs at least one string.")
         alternatives = "|".join(map(_hex_escaped, members))
-        super().__init__(_regex(f"({alternatives})"), "choice")
+        super().__init__(_regex(f"({alternatives})"), "choice", arguments.abridged(members))
         self._require_valid()
 
 
@@ -149,7 +154,8 @@ class Grammar(Constraint):
 
     def __init__(self, lark: str) -> None:
         lark_source.refuse_deep(_text("The grammar", lark))
-        super().__init__({"lark_grammar": lark_source.with_schemas(lark, _inline_schema)}, "grammar")
+        source = {"lark_grammar": lark_source.with_schemas(lark, _inline_schema)}
+        super().__init__(source, "grammar", arguments.abridged(lark))
         self._require_valid()
 
     def _source_for(self, vocabulary: Vocabulary) -> GrammarSource:

@@ -30,6 +30,9 @@ class Segment:
     logprobs: tuple[float, ...] = ()
     token_times: tuple[float, ...] | None = None  # when each token starts, if the model tells
 
+    def __repr__(self) -> str:
+        return f"<Segment from {self.start:.2f} to {self.end:.2f} s: {arguments.abridged(self.text)}>"
+
 
 @dataclass(frozen=True, slots=True)
 class Transcript:
@@ -39,6 +42,10 @@ class Transcript:
     duration: float = 0.0  # of the audio, in seconds
     parsed: Any = None  # under a constraint, the whole value
     skipped: tuple[tuple[float, float], ...] = ()  # the start and end of each span that was taken for silence or noise
+
+    def __repr__(self) -> str:
+        text = arguments.abridged(self.text)
+        return f"<Transcript of {self.duration:.1f} s in {len(self.segments)} segments: {text}>"
 
     @property
     def tokens(self) -> tuple[int, ...]:
