@@ -230,8 +230,8 @@ class Dry(SparseProcessor):
         followers, which = np.unique(backward[ends[counts] - 1], return_inverse=True)
         longest = np.zeros(len(followers), np.intp)
         np.maximum.at(longest, which, lengths[counts])
-        penalties = np.minimum(self.multiplier * self.base ** (longest - self.allowed_length), _LARGEST_PENALTY)
-        return Edit(followers, -penalties.astype(np.float32))
+        penalties = min(self.multiplier, _LARGEST_PENALTY) * self.base ** (longest - self.allowed_length)
+        return Edit(followers, -np.minimum(penalties, _LARGEST_PENALTY).astype(np.float32))
 
 
 def _repeat_lengths(tokens: Tokens, offsets: NDArray[np.intp], limit: int) -> NDArray[np.intp]:

@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from genloop import InputError, LogitBias, NumericsError, Sampler
+from genloop import InputError, LogitBias, NumericsError, Sampler, log_softmax
 from tests.support.helpers import python
 
 HISTORY = np.array([1, 2], np.int64)
@@ -81,7 +81,7 @@ def test_processors_run_in_order_on_logits_that_they_may_edit():
     assert Sampler(0, processors=[negate, bias])(HISTORY, logits) == 1
 
 
-@pytest.mark.parametrize("result", [None, np.zeros(3), np.zeros((1, 4))])
+@pytest.mark.parametrize("result", [None, np.zeros(3), np.zeros((1, 4)), (np.zeros(4), 1)])
 def test_a_processor_must_return_logits(result):
     with pytest.raises(InputError, match=r"must return logits of shape \[4\]"):
         draws(Sampler(processors=[lambda tokens, logits: result]), [0, 0, 0, 0])
@@ -114,3 +114,31 @@ def test_bad_settings(name, values):
     for value in values:
         with pytest.raises(InputError, match=name):
             Sampler(**{name: value})
+
+
+@pytest.mark.parametrize("settings", [(1, None, None, None), (0.5, 7, None, None), (2, 50, 0.8, 0.3)])
+def test_probs_are_what_is_drawn_from(settings):
+    logits = np.random.default_rng(0).normal(0, 2, 120).astype(np.float32)
+    before = logits.copy()
+    sampler, untouched = (Sampler(*settings, seed=1, processors=[LogitBias({4: 3})]) for _ in range(2))
+    probs = sampler.probs(HISTORY, logits)
+    weights = distribution((logits + 3 * (np.arange(120) == 4)).tolist(), *settings)
+    assert probs.dtype == np.float32
+    np.testing.assert_allclose(probs, [weights.get(token, 0) / sum(weights.values()) for token in range(120)], 1e-5)
+    np.testing.assert_array_equal(logits, before)
+    assert draws(sampler, logits) == draws(untouched, logits)
+    assert Sampler(0).probs([], [1, 3, 3]).tolist() == [0, 1, 0]
+
+
+def test_log_softmax():
+    rows = np.random.default_rng(0).normal(1000, 9, (2, 3, 50)).astype(np.float32)
+    rows[0, 0, :9] = -np.inf
+    wide = rows.astype(np.float64)
+    np.testing.assert_allclose(log_softmax(rows), wide - np.logaddexp.reduce(wide, -1, keepdims=True), atol=1e-5)
+    assert log_softmax([0, 0]).dtype == np.float32
+    np.testing.assert_allclose(
+        np.exp(log_softmax([[np.inf, 1, np.inf], [0, 0, 0]])), [[0.5, 0, 0.5], [1 / 3] * 3], 1e-6
+    )
+    for logits, error in [(1, InputError), ([], InputError), ([1, np.nan], NumericsError), ([-np.inf], NumericsError)]:
+        with pytest.raises(error):
+            log_softmax(logits)

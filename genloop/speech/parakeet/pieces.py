@@ -28,7 +28,7 @@ class Pieces:
         self.spellings = tuple(by_id[token] for token in range(len(by_id)))
 
     def decode(self, tokens: Iterable[int], special: bool = False) -> str:
-        shown = (token for token in tokens if special or not self._is_control(token))
+        shown = (token for token in tokens if special or not _CONTROL.fullmatch(self.spellings[token]))
         return b"".join(map(self.token_bytes, shown)).decode(errors="replace").strip()
 
     def token_bytes(self, token: int) -> bytes:
@@ -36,10 +36,6 @@ class Pieces:
         if byte := _BYTE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         return piece.replace(SPACE, " ").encode()
-
-    def _is_control(self, token: int) -> bool:
-        piece = self.spellings[token]
-        return bool(_CONTROL.fullmatch(piece)) and not _BYTE.fullmatch(piece)
 
     def starts_word(self, token: int) -> bool:
         """Chinese and Japanese have no spaces, so there any letter may start a word. Korean has spaces."""
