@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.arrays import Tokens
+from genloop.arrays import Tokens, shared_length
 from genloop.core.context import Context
 from genloop.core.state import CheckedContent, SequenceState
-from genloop.errors import InputError
+from genloop.errors import ContextLengthError, InputError
 from genloop.executor.conditioning import IMAGE_MASK, ImageSpan
 
 Content = int | np.integer[Any] | str | Iterable[int] | NDArray[Any] | Mapping[str, Any]
@@ -139,3 +139,24 @@ def _ids_of_inputs(inputs: Mapping[str, Any], vocab_size: int) -> Tokens:
         raise InputError("The attention_mask has zeros. Sequences need no padding: leave those tokens out.")
     is_batch_of_one = len(shape) == 2 and shape[0] == 1
     return token_ids(ids[0] if is_batch_of_one else ids, vocab_size)
+
+
+def set_tokens(context: Context, state: SequenceState, tokens: Any) -> None:
+    """Keeps the beginning that the state has in common with these ids, with its cache and its images."""
+    limit = context.max_length
+    is_too_long = isinstance(tokens, list | tuple) and len(tokens) > limit  # told before a huge list is converted
+    ids = tokens if is_too_long else token_ids(tokens, context.vocab_size)
+    if len(ids) > limit:
+        raise ContextLengthError(f"{len(ids)} tokens exceed the context length of {limit}. Pass fewer.")
+    try:
+        _replace_tail(state, ids)
+    except BaseException:  # an interrupt must not leave it with only the common beginning
+        _replace_tail(state, ids)
+        raise
+
+
+def _replace_tail(state: SequenceState, ids: Tokens) -> None:
+    shared = shared_length(state.history(), ids)
+    if shared < state.length:
+        state.truncate(shared)
+    state.extend(CheckedContent(ids[shared:]))

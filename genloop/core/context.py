@@ -1,20 +1,23 @@
 """Computes a model's sequences. `Context.evaluate` turns requests for logits into passes, under the model's lock.
 
-The context also does whatever else touches the cache: forks, prefix reuse, and freeing rows.
+Whatever else touches the cache goes through the context too: forks, prefix reuse, and freeing memory.
 """
 
+import secrets
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sized
+from dataclasses import dataclass
 from typing import Any, cast
 
 from numpy.typing import NDArray
 
-from genloop.arrays import Tokens
+from genloop.arrays import Tokens, shared_length
 from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
 from genloop.core.pass_cost import PassCost
 from genloop.core.planner import Planner
+from genloop.core.prefix_reuse import PrefixReuse, keys_of
 from genloop.core.state import SequenceState
 from genloop.errors import InputError, model_is_closed
 from genloop.executor.cache_placement import Route
@@ -22,7 +25,7 @@ from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan
 from genloop.executor.executor import Executor
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Cache
-from genloop.kv.prefixes import LivePrefixes, PrefixKeys
+from genloop.kv.prefixes import PrefixIndex
 from genloop.kv.recurrent import rewind_to_snapshot
 from genloop.loading.decoder import Decoder
 from genloop.runtime.stage import Closed
@@ -30,6 +33,18 @@ from genloop.text.tokenizer import Tokenizer
 
 # Encodes the images among some inputs. Returns the other inputs, and the images.
 EncodeImages = Callable[[Mapping[str, Any]], tuple[dict[str, Any], list[ImageSpan]]]
+
+_WORTH_WAITING = 32  # tokens that another sequence is about to compute
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    """A snapshot of what a model has done since it was loaded."""
+
+    passes: int
+    tokens_computed: int
+    tokens_reused: int  # taken from another sequence's cache in place of being computed. A fork's do not count
+    cache_bytes: int  # that open sequences use now. What several share counts once
 
 
 class Context:
@@ -64,16 +79,20 @@ class Context:
         self._steps_need_planning = self._is_recurrent or bool(self._long_rope.threshold)
         self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
         self._prefix_reuse = prefix_reuse
-        self._prefixes = LivePrefixes(_cached_keys)
+        self._prefixes = PrefixReuse(self._executor, is_recurrent=self._is_recurrent)
         self._thread_in_callback: int | None = None  # the thread whose pass may be calling a user's callback
         self._states = weakref.WeakValueDictionary[int, SequenceState]()  # by id, for `shut_down`
         self.is_shut_down = False
 
-        # Never read. This reference keeps the last dropped sequence with images cached, for a later prompt to copy.
-        self.last_dropped: SequenceState | None = None
         self.pass_cost = PassCost()
         self.passes = 0
         self.computed_tokens = 0
+        self._reused_tokens = 0
+
+    def stats(self) -> ModelStats:
+        with self._lock:
+            self._prefixes.release_dropped()
+            return ModelStats(self.passes, self.computed_tokens, self._reused_tokens, self._executor.bytes_in_use())
 
     def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
         return self._registered(SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs)))
@@ -111,6 +130,8 @@ class Context:
         """Fills each request's logits, in as few passes as fit. `cached` advances only after a pass has succeeded."""
         first = requests[0]
         with self._lock:
+            if self._prefixes.dropped:
+                self._prefixes.release_dropped()
             if first.logits is not None:  # otherwise it is a lone request for the next token's logits
                 self._plan_and_run(requests)
             elif first.state.slot.cached >= len(first.tokens) - 1 and not self._steps_need_planning:
@@ -126,7 +147,8 @@ class Context:
         position = len(request.tokens) - 1
         state.slot.cached = position
         chunk = Chunk(state.slot, state.conditioning, request.tokens, position, None)
-        self._prefixes.grown.add(state)
+        if self.reuses_prefixes(state):
+            self._prefixes.note_growth(state)
         self._run(Pass([chunk], self.max_length))
         state.slot.cached = position + 1
         state.passes += 1
@@ -135,19 +157,45 @@ class Context:
 
     def _plan_and_run(self, requests: list[LogitsRequest]) -> None:
         with self.device.scope():
-            batches: dict[tuple[bool, Cache, Hashable], list[LogitsRequest]] = {}
             for request in requests:
-                state = request.state
                 self._planner.extend_to_first_pass(request)
-                if state.slot.row < 0 and state.conditioning.images:  # an image is long, and often asked about again
-                    self.reuse_prefix(state, request.tokens)
-                cache = self._executor.place(state.slot, state.conditioning, len(request.tokens))
-                batch_key = self._planner.batch_key(request)
-                for is_long, part in self._long_rope.split(request).items():
-                    batches.setdefault((is_long, cache, batch_key), []).append(part)
-            # The short regime goes first, so that a sequence which needs both keeps the long one's cache.
-            for (is_long, cache, _), batch in sorted(batches.items(), key=lambda item: item[0][0]):
-                self._run_batch(batch, cache, is_long)
+            while requests:
+                ready, requests = self._reuse_or_wait(requests)
+                self._run_together(ready)
+
+    def _reuse_or_wait(self, requests: list[LogitsRequest]) -> tuple[list[LogitsRequest], list[LogitsRequest]]:
+        """Gives each what is cached. Returns those that can run, and those that wait for one of these to cache more."""
+        ready: list[LogitsRequest] = []
+        waiting = []
+        upcoming = PrefixIndex[int]()
+        for request in requests:
+            state = request.state
+            regimes = self._long_rope.split(request)
+            is_long = next(iter(regimes))
+            reusable = request.tokens[: len(request.tokens) - len(request.logits)]
+            is_cached = state.slot.long_rope == is_long and state.slot.cached >= len(reusable)
+            if not is_cached and len(regimes) == 1 and self.reuses_prefixes(state):
+                self._reuse(state, reusable, is_long)
+                if len(requests) > 1 and len(reusable) - state.slot.cached >= _WORTH_WAITING:
+                    keys = keys_of(state, reusable)
+                    if upcoming.longest(keys)[0] - state.slot.cached >= _WORTH_WAITING and not self._is_recurrent:
+                        waiting.append(request)
+                        continue
+                    upcoming.put(len(ready), keys)
+            ready.append(request)
+        return ready, waiting
+
+    def _run_together(self, requests: list[LogitsRequest]) -> None:
+        batches: dict[tuple[bool, Cache, Hashable], list[LogitsRequest]] = {}
+        for request in requests:
+            state = request.state
+            cache = self._executor.place(state.slot, state.conditioning, len(request.tokens))
+            batch_key = self._planner.batch_key(request)
+            for is_long, part in self._long_rope.split(request).items():
+                batches.setdefault((is_long, cache, batch_key), []).append(part)
+        # The short regime goes first, so that a sequence which needs both keeps the long one's cache.
+        for (is_long, cache, _), batch in sorted(batches.items(), key=lambda item: item[0][0]):
+            self._run_batch(batch, cache, is_long)
 
     def _run_batch(self, requests: list[LogitsRequest], cache: Cache, is_long: bool) -> None:
         for request in requests:
@@ -195,7 +243,8 @@ class Context:
         """Comes before anything that raises the state's `cached`."""
         self._long_rope.enter_regime(state.slot, is_long)
         state.slot.forget_stale_snapshots()
-        self._prefixes.grown.add(state)
+        if self.reuses_prefixes(state):
+            self._prefixes.note_growth(state)
 
     # Exactness.
 
@@ -215,56 +264,56 @@ class Context:
 
     def fork(self, state: SequenceState) -> SequenceState:
         twin = self._registered(state.uncached_copy())
-        self._copy_prefix(twin, state.history()[: state.slot.cached], state, state.length)
+        with self._lock:
+            self._prefixes.release_dropped()
+            self._prepare_to_grow(twin, state.slot.long_rope)
+            self._prefixes.fill_fork(twin, state, may_use_freed=self._shares_freed_prefixes(state))
         if state.kept_logits is not None:
             length, logits = state.kept_logits
             with self.device.scope():  # a copy, since the original's next step overwrites its row
                 twin.kept_logits = (length, self.device.frozen(logits.copy()))
         return twin
 
-    def reuse_prefix(self, state: SequenceState, tokens: Tokens) -> None:
-        """Gives the state the longest prefix of `tokens[:-1]` that any sequence has cached, if it may take one."""
-        if not self.reuses_prefixes(state):
-            return
-        with self._lock:
-            self._prepare_to_grow(state, self._long_rope.is_long(len(tokens)))
-            length, source = self._prefixes.longest(_keys_of(state, tokens[:-1]))
-            self._copy_prefix(state, tokens[:-1], source if length > state.slot.cached else None, length)
+    def forks_would_repeat_work(self, state: SequenceState) -> bool:
+        """Whether each fork would compute the same unread prompt, as none could take it from another."""
+        can_reuse = self.reuses_prefixes(state) and not self._is_recurrent
+        return state.uncached >= _WORTH_WAITING and not can_reuse and not self.io.inputs
 
-    def _copy_prefix(self, state: SequenceState, tokens: Tokens, source: SequenceState | None, length: int) -> None:
-        """Gives `state`, which begins with `tokens`, what it lacks of the first `length` positions of `source`.
+    def reuse_prefix(self, state: SequenceState) -> None:
+        """Gives the state the longest prefix that any sequence has cached, if it may take one. The last token is left."""
+        if state.uncached > 1 and self.reuses_prefixes(state):
+            with self._lock, self.device.scope():
+                self._prefixes.release_dropped()
+                self._reuse(state, state.history()[:-1], self._long_rope.is_long(state.length))
 
-        If a closed sequence has left a row that begins alike, a new state adopts that row, and only the rest is copied.
-        """
-        slot = state.slot
-        with self._lock:
-            self._prepare_to_grow(state, (source or state).slot.long_rope)
-            room = len(tokens)
-            if source is not None and not self.device.has_views:  # whole buffers are copied
-                room = max(room, self._executor.place(source.slot, source.conditioning).capacity)
-            cache = self._executor.place(slot, state.conditioning, room)
-            if slot.row < 0 and self._shares_freed_rows(state):
-                reusable, row = cache.freed_prefixes.longest(_keys_of(state, tokens))
-                if reusable and row is not None:
-                    cache.adopt(slot, row, reusable)
-            if source is not None:
-                length = min(length, source.slot.cached)
-                cache.fill(slot, self._executor.place(source.slot, source.conditioning), source.slot, length)
-                snapshots = {at: snapshot for at, snapshot in source.slot.snapshots.items() if at <= length}
-                slot.snapshots = slot.snapshots | snapshots
+    def should_wait_for(self, state: SequenceState, other: SequenceState) -> bool:
+        """Whether `other` is about to compute a prefix that `state` could then reuse."""
+        if other.uncached < _WORTH_WAITING or not self.reuses_prefixes(state):
+            return False
+        keys = [keys_of(each, each.history(), self._long_rope.is_long(each.length)) for each in (state, other)]
+        return shared_length(*keys) - max(other.slot.cached, state.slot.cached) >= _WORTH_WAITING
 
-    def _shares_freed_rows(self, state: SequenceState) -> bool:
+    def isolate(self, state: SequenceState) -> None:
+        """From now on it shares cached prefixes only with its own forks."""
+        state.prefix_group = secrets.randbits(62) + 1
+
+    def _reuse(self, state: SequenceState, tokens: Tokens, is_long: bool) -> None:
+        self._prepare_to_grow(state, is_long)
+        before = state.slot.cached
+        self._prefixes.reuse(state, tokens)
+        self._reused_tokens += max(state.slot.cached - before, 0)
+
+    def _shares_freed_prefixes(self, state: SequenceState) -> bool:
         return bool(state.prefix_group) or self.reuses_prefixes(state)
 
     # Freeing memory.
 
     def evict(self, state: SequenceState) -> None:
-        """Frees the state's row. Its content stays for a later sequence to adopt, until the row is needed."""
+        """Frees the state's place in the cache. Within a reserve, its content stays for a later sequence."""
         with self._lock:
-            if self.is_shut_down:
-                return
-            is_reusable = state.slot.cached and not self._is_recurrent and self._shares_freed_rows(state)
-            self._executor.release(state.slot, state.conditioning, _cached_keys(state) if is_reusable else None)
+            if not self.is_shut_down:
+                self._prefixes.release_dropped()
+                self._prefixes.release(state, leaves_prefix=self._shares_freed_prefixes(state))
 
     def close(self, state: SequenceState) -> None:
         """Only its tokens stay readable."""
@@ -279,8 +328,8 @@ class Context:
     def trim(self) -> None:
         """Gives back the memory that no open sequence uses."""
         with self._lock:
-            self.last_dropped = None
             if not self.is_shut_down:
+                self._prefixes.release_dropped()
                 self._executor.trim()
 
     def shut_down(self) -> None:
@@ -292,7 +341,7 @@ class Context:
             executor = self._executor
             self._executor = cast(Executor, Closed())
             self.embedder = None
-            self.last_dropped = None
+            self._prefixes = PrefixReuse(self._executor, is_recurrent=False)
             for reference in self._states.valuerefs():  # a copy, to which other threads add nothing
                 if state := reference():
                     _strip(state)
@@ -316,6 +365,8 @@ class Context:
     def upload(self, state: SequenceState, parts: list[Any]) -> bool:
         """Puts back what `download` gave. False if that does not have this cache's shape."""
         with self._lock:
+            if self.reuses_prefixes(state):  # anyone can write a file, so no other sequence trusts this cache
+                self.isolate(state)
             self._prepare_to_grow(state, self._long_rope.is_long(state.length))
             cache = self._executor.place(state.slot, state.conditioning, state.length)
             return cache.upload(state.slot, parts, state.length)
@@ -325,19 +376,7 @@ def _strip(state: SequenceState) -> None:
     """Leaves a closed state with only its tokens."""
     state.closed = True
     state.kept_logits = None
-    state.slot.cached = 0
-    state.slot.snapshots = {}
+    state.slot.forget_all()
     if state.conditioning.adapter:
         state.conditioning.adapter.inputs.clear()  # a chat also holds the adapter
     state.conditioning = UNCONDITIONED
-
-
-def _keys_of(state: SequenceState, tokens: Tokens) -> PrefixKeys:
-    keys = state.conditioning.prefix_keys(tokens, state.slot.long_rope)
-    return keys ^ state.prefix_group if state.prefix_group else keys
-
-
-def _cached_keys(state: SequenceState) -> PrefixKeys:
-    # Another thread lowers `cached` before it changes a token or an image, so `cached` is read again afterwards.
-    keys = _keys_of(state, state.ids[: state.slot.cached].copy())
-    return keys[: state.slot.cached]

@@ -54,9 +54,21 @@ def extra_output(context: Context, state: SequenceState, name: str) -> NDArray[A
     return np.array(state.kept_outputs[1][name])
 
 
-def batch_logits(context: Context, states: Sequence[SequenceState]) -> Logits:
-    """[states, vocab]: the row after each one's last token, computed together. The states are distinct."""
-    return context.device.to_host(_rows_from_ends(context, states, [1] * len(states), []), copy=False)
+def batch_logits(context: Context, states: Sequence[SequenceState], count: int = 1) -> Logits:
+    """[states * count, vocab]: a row after each one's last tokens, computed together. The states are distinct."""
+    rows = context.device.new_rows(len(states) * count, context.vocab_size)
+    requests = []
+    for index, state in enumerate(states):
+        requests += _requests_for(context, state, rows[index * count : (index + 1) * count], state.length)
+    _evaluate(context, requests)
+    return context.device.to_host(rows, copy=False)
+
+
+def shared_fork(context: Context, state: SequenceState) -> SequenceState:
+    """A fork that never repeats its origin's work: if need be, the prompt is read now."""
+    if context.forks_would_repeat_work(state):
+        next_logits(context, state)
+    return context.fork(state)
 
 
 def draft_logits(

@@ -1,6 +1,5 @@
 """Beam search, on forks of a sequence. It finds the beams and scores that transformers finds."""
 
-import secrets
 import time
 from dataclasses import dataclass, replace
 
@@ -48,6 +47,7 @@ def search(
     """Up to `width` continuations, best first. `state` keeps its tokens."""
     started = time.perf_counter()
     root = Output(context, state, options)
+    context.reuse_prefix(state)
     stats = Stats(prompt_tokens=state.uncached)
     if root.finish_reason:
         return [root.result(stats, 0.0)]
@@ -59,7 +59,7 @@ def search(
     first = context.fork(state)
     if not context.reuses_prefixes(state):
         # The beams still take over each other's rows: one search computes each run of tokens only once.
-        first.prefix_group = secrets.randbits(62) + 1
+        context.isolate(first)
     candidate_count = max(2, 1 + len(context.eos_ids)) * width  # enough that `width` of them do not end
     running = [_Beam(root, 0.0, first)]
     finished: list[_Beam] = []
@@ -138,7 +138,7 @@ def _best_tokens(scores: Logits, count: int) -> list[int]:
 def _branch(context: Context, parents: list[_Beam], children: list[_Beam]) -> list[_Beam]:
     """Gives each child a state: a parent's first child takes over its own, and the others fork it."""
     unclaimed = {child.state for child in children}
-    for parent in parents:  # childless ones close first, so that a fork adopts a row which has most of its prefix
+    for parent in parents:  # childless ones close first, so that a fork can take their memory
         if parent.state not in unclaimed:
             context.close(parent.state)
     for child in children:

@@ -6,7 +6,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
-from genloop.arrays import shared_length
 from genloop.core.context import Context
 from genloop.core.logits import Prefill
 from genloop.core.state import SequenceState
@@ -16,7 +15,6 @@ from genloop.errors import InputError
 from genloop.executor.passes import PASS_TOKENS
 
 _PREFILL_BESIDE_DECODING = 96  # tokens in a step, which is what the jobs that are decoding must wait for
-_WORTH_WAITING = 32  # tokens of a prefix that another job is still computing
 
 
 class Job:
@@ -164,23 +162,13 @@ class Scheduler:
         return None
 
     def _start(self, job: Job, run: Run) -> None:
-        if job.state.uncached > 1:
-            self._context.reuse_prefix(job.state, job.state.history())
+        self._context.reuse_prefix(job.state)
         if not job.steps:
             run.stats.prompt_tokens = job.state.uncached
         self._running[job] = run
 
     def _should_wait_for_prefix(self, state: SequenceState) -> bool:
-        """Whether a running job is about to compute a prefix that this sequence could then copy."""
-        if not self._context.reuses_prefixes(state):
-            return False
-        for job in self._running:
-            other = job.state
-            if other.uncached >= _WORTH_WAITING:
-                shared = shared_length(other.prefix_keys(), state.prefix_keys())
-                if shared - max(other.slot.cached, state.slot.cached) >= _WORTH_WAITING:
-                    return True
-        return False
+        return any(self._context.should_wait_for(state, job.state) for job in self._running)
 
     def _compute(self) -> None:
         """One pass: a token or a draft for each job that is decoding, and a chunk of the others' prompts."""

@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
 
 from genloop.executor.capture import CapturePolicy
 from genloop.executor.decoder_io import HostInputs
@@ -16,13 +15,6 @@ from genloop.runtime.stage import NO_CAPTURE, Binding
 _KEPT_BINDINGS = 64
 
 
-def cache_tensors(decoder: Decoder) -> Sequence[tuple[str, str | None]]:
-    """The input and the output that each of the cache's buffers is bound to."""
-    if CACHE in decoder.stage.inputs:  # the native attention has one buffer for all layers, and needs no output
-        return [(CACHE, None)]
-    return decoder.manifest.names.cache
-
-
 class CacheBindings:
     """Binds one cache to the decoder. With a `capture` policy, it also captures passes and replays them."""
 
@@ -30,7 +22,7 @@ class CacheBindings:
         self.cache = cache
         self._stage = decoder.stage
         self._logits_name = decoder.manifest.names.logits
-        self._tensors = cache_tensors(decoder)
+        self._tensors = decoder.manifest.names.cache
         self._device = device
         self._capture = capture
         self._kept: dict[range, Binding] = {}
@@ -43,11 +35,13 @@ class CacheBindings:
     def new(self, rows: range, graph_id: int = NO_CAPTURE) -> Binding:
         """A binding with these cache rows as both past and present."""
         binding = Binding(self._stage, self._device, graph_id)
+        if CACHE in self._stage.inputs:  # the native attention has one buffer for all layers, and needs no output
+            binding.attach_input(CACHE, self.cache.buffers[0])
+            return binding
         for (past, present), buffer in zip(self._tensors, self.cache.buffers, strict=True):
             part = self._device.part(buffer, rows)
             binding.attach_input(past, part)
-            if present:
-                binding.attach_output(present, part)
+            binding.attach_output(present, part)
         return binding
 
     def kept(self, rows: range) -> Binding:
@@ -91,7 +85,8 @@ class CacheBindings:
         for name in host_inputs.keys() & binding.attached.keys():
             device.write(binding.attached[name], stage.conform(name, host_inputs[name]))
         # A replay never sees a host input again, so there the total length is the most that it can become.
-        longest = self.cache.capacity if device.has_static_shapes else min(self.cache.capacity, max_positions)
+        capacity = self.cache.buffers[0].shape[2]
+        longest = capacity if device.has_static_shapes else min(capacity, max_positions)
         binding.run({} if TOTAL_LENGTH in binding.attached else {TOTAL_LENGTH: [longest]})
         return binding.attached[self._logits_name]
 

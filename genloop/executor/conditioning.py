@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from genloop.arrays import Tokens
-from genloop.kv.prefixes import PrefixKeys
+from genloop.kv.prefixes import PREFIX_KEY, PrefixKeys
 from genloop.runtime.device import Buffer
 
 if TYPE_CHECKING:
@@ -43,6 +43,27 @@ class EncoderOutput:
 
 
 @dataclass(frozen=True, eq=False)
+class PrefixDigests:
+    """What cached positions depend on besides their tokens. Unlike a `Conditioning`, it keeps nothing large alive."""
+
+    key: str
+    images: list[tuple[int, NDArray[np.int64]]]  # each one's digest and positions
+    token_inputs: list[NDArray[np.int64]]  # for each input, its rows' digests
+
+    def keys(self, tokens: Tokens, long_rope: bool = False, group: int = 0) -> PrefixKeys:
+        digests = np.full(len(tokens), _hash(f"{self.key} long" if long_rope else self.key) ^ group)
+        for digest, all_positions in self.images:
+            positions = all_positions[all_positions < len(tokens)]
+            digests[positions] ^= digest + np.arange(len(positions))
+        for rows in self.token_inputs:
+            digests ^= rows_at(rows, 0, len(tokens))
+        keys = np.empty(len(tokens), PREFIX_KEY)
+        keys["token"] = tokens
+        keys["digest"] = digests
+        return keys
+
+
+@dataclass(frozen=True, eq=False)
 class Conditioning:
     # These hold for the sequence's whole life.
     adapter: "Adapter | None" = None
@@ -53,26 +74,17 @@ class Conditioning:
     images: tuple[ImageSpan, ...] = ()
     token_inputs: TokenInputs = field(default_factory=dict)
 
-    def prefix_keys(self, tokens: Tokens, long_rope: bool = False) -> PrefixKeys:
-        """The tokens, each mixed with digests of all else that its cached position depends on."""
-        if self is UNCONDITIONED and not long_rope:
-            return tokens
-        keys = tokens ^ _hash(f"{self.key} long" if long_rope else self.key)
-        for image in self.images:
-            positions = image.positions[image.positions < len(keys)]
-            feature_rows = np.arange(len(positions))
-            keys[positions] ^= _hash(image.key) + feature_rows * (1 << 32)
-        for hashes in self._token_input_hashes:
-            keys ^= rows_at(hashes, 0, len(keys))
-        return keys
-
     @functools.cached_property
-    def _token_input_hashes(self) -> list[NDArray[np.int64]]:
+    def digests(self) -> PrefixDigests:
         # Trailing zeros do not count, since the image mask gains a column of them with each later image.
-        return [
+        token_inputs = [
             np.array([_hash(row.tobytes().rstrip(b"\0"), name) for row in rows], np.int64)
             for name, rows in self.token_inputs.items()
         ]
+        return PrefixDigests(self.key, [(_hash(image.key), image.positions) for image in self.images], token_inputs)
+
+    def prefix_keys(self, tokens: Tokens) -> PrefixKeys:
+        return self.digests.keys(tokens)
 
     def cut(self, length: int) -> "Conditioning":
         """The conditioning of the first `length` tokens."""
@@ -129,6 +141,6 @@ def array_digest(arrays: Mapping[str, NDArray[Any]]) -> str:
 
 
 def _hash(content: str | bytes, name: str = "") -> int:
-    """62 bits. It is 0 for no content, so that a plain sequence's prefix keys are its tokens."""
+    """62 bits, and 0 for no content."""
     data = content.encode() if isinstance(content, str) else content
     return int.from_bytes(hashlib.sha256(name.encode() + data).digest()[:8]) >> 2 if data else 0

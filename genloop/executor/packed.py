@@ -1,28 +1,51 @@
-"""The runner for the native attention: all tokens side by side, each with its cache row and position. No padding."""
+"""The runner for the native attention: all tokens side by side, each with its block table and position. No padding."""
 
 import numpy as np
 
 from genloop.executor.decoder_io import HostInputs
 from genloop.executor.passes import Pass
+from genloop.executor.prebound import PreboundStep
 from genloop.executor.runner import Runner
-from genloop.manifest import PLACES
+from genloop.kv.blocks import BLOCK, BlockCache
+from genloop.kv.cache import Slot
+from genloop.loading.decoder import Decoder
+from genloop.manifest import PLACES, TABLES
+
+_WHOLE_CACHE = range(0)  # it has no rows to choose from
+
+
+def cache_shape(decoder: Decoder) -> tuple[int, int]:
+    """The heads of all layers, and the bytes of a position in one of them, which tell the kernel the format."""
+    manifest = decoder.manifest
+    prepared = decoder.prepared
+    is_quantized = "native matmuls" in prepared.rewrites and "int" in prepared.precision
+    return manifest.kv_heads * len(manifest.names.cache) // 2, (4 if is_quantized else 8) * manifest.head_dim
 
 
 class PackedRunner(Runner):
     allows_prebound_steps = True
+    cache: BlockCache
 
     def run(self, pass_: Pass) -> None:
         names = self._manifest.names
+        chunks = pass_.chunks
+        tables = [self.cache.writable_blocks(chunk.slot, chunk.start, chunk.end) for chunk in chunks]
+        width = max(map(len, tables))
         places: list[tuple[int, int]] = []
         offsets = []
-        for chunk in pass_.chunks:
+        for row, chunk in enumerate(chunks):
             offsets.append(len(places))
-            row = chunk.slot.row
             places += [(row, position) for position in range(chunk.start, chunk.end)]
         inputs: HostInputs = {
-            names.ids: np.concatenate([chunk.tokens for chunk in pass_.chunks])[None],  # [1, tokens]
+            names.ids: np.concatenate([chunk.tokens for chunk in chunks])[None],  # [1, tokens]
             PLACES: np.array(places, np.int64),  # [tokens, 2]
+            TABLES: np.array([table + table[-1:] * (width - len(table)) for table in tables], np.int64),
         }
         if names.positions in self._stage.inputs:
             inputs[names.positions] = inputs[PLACES][None, :, 1]  # [1, tokens]
-        self._run_graph(pass_, range(self.cache.rows), inputs, offsets)
+        self._run_graph(pass_, _WHOLE_CACHE, inputs, offsets)
+
+    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
+        table = self.cache.writable_blocks(slot, position, position + 1)
+        first = position // BLOCK * BLOCK
+        return PreboundStep(self._decoder, self.bindings.new(_WHOLE_CACHE), range(first, first + BLOCK), table)

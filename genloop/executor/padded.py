@@ -9,12 +9,16 @@ import numpy as np
 
 from genloop.executor.decoder_io import HostInputs
 from genloop.executor.passes import PASS_TOKENS, Pass
+from genloop.executor.prebound import PreboundStep
 from genloop.executor.runner import Runner
+from genloop.kv.cache import Slot
+from genloop.kv.rows import RowCache
 from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
 
 
 class PaddedRunner(Runner):
     allows_prebound_steps = True
+    cache: RowCache
 
     def run(self, pass_: Pass) -> None:
         if self._fits_one_rectangle(pass_):
@@ -25,6 +29,10 @@ class PaddedRunner(Runner):
         for chunks in (single_tokens, *longer):
             if chunks:
                 self._run_rectangle(dataclasses.replace(pass_, chunks=chunks))
+
+    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
+        binding = self.bindings.new(range(slot.row, slot.row + 1))
+        return PreboundStep(self._decoder, binding, range(self.cache.capacity))
 
     def _fits_one_rectangle(self, pass_: Pass) -> bool:
         chunks = pass_.chunks

@@ -19,7 +19,7 @@ FIRST_PASS_TOKENS = 2048
 class Chunk:
     """One sequence's share of a pass: the tokens `history[start:]`, whose positions are their indices in `history`."""
 
-    slot: Slot  # where their keys and values go. Its row holds the positions before `start`
+    slot: Slot  # where their keys and values go. It holds the positions before `start`
     conditioning: Conditioning
     history: Tokens  # the sequence's tokens, up to the chunk's end
     start: int

@@ -12,6 +12,7 @@ from genloop.executor.bindings import CacheBindings
 from genloop.executor.decoder_io import DecoderIO, HostInputs
 from genloop.executor.embedder import Embedder
 from genloop.executor.passes import Chunk, Pass
+from genloop.executor.prebound import PreboundStep
 from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.kv.recurrent import RecurrentState, add_snapshot
@@ -44,6 +45,10 @@ class Runner(ABC):
     @abstractmethod
     def run(self, pass_: Pass) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
+
+    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
+        """Only if `allows_prebound_steps`. The cache has reserved that position."""
+        raise NotImplementedError
 
     def release(self, slot: Slot, prefix_keys: PrefixKeys | None) -> None:
         self.bindings.release(slot, prefix_keys)

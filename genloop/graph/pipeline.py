@@ -110,8 +110,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     if recipe.lanes:
         matmuls = native_matmuls(graph)
     if recipe.lanes and in_place:
-        cache_type = ir.DataType.FLOAT16 if matmuls and "int" in precision else ir.DataType.FLOAT
-        attention = native_attention(graph, manifest, cache_type)
+        attention = native_attention(graph, manifest)
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / _PACKED_WEIGHTS, recipe.lanes, apart=recipe.steps_apart)

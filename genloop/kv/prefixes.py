@@ -2,9 +2,7 @@
 
 import bisect
 import itertools
-import weakref
-from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,9 +11,10 @@ from numpy.typing import NDArray
 from genloop.arrays import shared_length
 
 Owner = TypeVar("Owner", bound=Hashable)
-# [length]: a number for each position. Two sequences can share cached positions for as long as these are equal.
-# For plain text they are the token ids. `Conditioning.prefix_keys` mixes in whatever else the cache depends on.
-PrefixKeys = NDArray[np.int64]
+# [length]: for each position its token, and a digest of whatever else the cache depends on there, which is 0 for plain
+# text. Two sequences can share cached positions for as long as both are equal.
+PREFIX_KEY = np.dtype([("token", np.int64), ("digest", np.int64)])
+PrefixKeys = NDArray[np.void]
 
 
 class PrefixIndex(Generic[Owner]):
@@ -50,44 +49,5 @@ class PrefixIndex(Generic[Owner]):
             if not stale:
                 break
             self._sorted.remove(stale[0])
-        shares = [(shared_length(np.frombuffer(data, np.int64), keys), owner) for data, _, owner in neighbours]
+        shares = [(shared_length(np.frombuffer(data, keys.dtype), keys), owner) for data, _, owner in neighbours]
         return max(shares, key=lambda share: share[0], default=(0, None))
-
-
-class LivePrefixes(Generic[Owner]):
-    """An index of open sequences, whose keys change. It keeps none alive, and updates itself only when it is queried.
-
-    `cached_keys(owner)` gives an owner's keys as they are now.
-    """
-
-    def __init__(self, cached_keys: Callable[[Owner], PrefixKeys]) -> None:
-        self._cached_keys = cached_keys
-        self._index = PrefixIndex[weakref.ref[Owner]]()
-        self._collected: deque[weakref.ref[Owner]] = deque()
-        self.grown: weakref.WeakSet[Owner] = weakref.WeakSet()  # add an owner whose keys may have become longer
-
-    def longest(self, keys: PrefixKeys) -> tuple[int, Owner | None]:
-        while self._collected:
-            self._index.discard(self._collected.popleft())
-        for changed in list(self.grown):
-            self._refresh(changed)
-        self.grown.clear()
-        while True:
-            length, reference = self._index.longest(keys)
-            if reference is None or not length:
-                return 0, None
-            owner = reference()
-            if owner is None:
-                self._index.discard(reference)
-            elif shared_length(self._cached_keys(owner), keys) >= length:
-                return length, owner
-            else:  # it has been rewound or closed
-                self._refresh(owner)
-
-    def _refresh(self, owner: Owner) -> None:
-        reference = weakref.ref(owner, self._collected.append)
-        keys = self._cached_keys(owner)
-        if len(keys):
-            self._index.put(reference, keys)
-        else:
-            self._index.discard(reference)

@@ -15,6 +15,7 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from genloop.errors import DeviceError
+from genloop.runtime import pages
 from genloop.runtime.dtypes import ONNX_TYPES
 
 CPU_PROVIDER = "CPUExecutionProvider"
@@ -168,17 +169,11 @@ class Device:
 
     def discard(self, buffer: Buffer, row: int, start: int) -> None:
         """Gives back the pages of a cache row from position `start` on, where that is possible."""
-        if not self.pages_are_lazy or not hasattr(mmap, "MADV_DONTNEED"):
+        if not self.pages_are_lazy:
             return
-        memory = buffer.base.base.obj  # the mmap that `allocate` made
-        row_bytes, head_bytes, position_bytes, _ = buffer.strides
-        page = mmap.PAGESIZE
-        for head_start in range(row * row_bytes, (row + 1) * row_bytes, head_bytes):
-            unused_start = head_start + start * position_bytes
-            first = (unused_start + page - 1) // page * page
-            end = (head_start + head_bytes) // page * page
-            if first < end:
-                memory.madvise(mmap.MADV_DONTNEED, first, end - first)
+        for head in buffer[row]:
+            unused = head[start:]
+            pages.discard(unused.ctypes.data, unused.nbytes)
 
     def part(self, buffer: Buffer, rows: range) -> Buffer:
         """A view of some rows of the first axis. Without `has_views`, these are always all the rows."""
@@ -190,7 +185,8 @@ class Device:
 
     def bind(self, io: ort.IOBinding, name: str, buffer: Buffer, *, output: bool) -> None:
         method = io.bind_output if output else io.bind_input
-        method(name, "cpu", 0, ONNX_TYPES[buffer.dtype.name], buffer.shape, buffer.ctypes.data)
+        address = buffer.address if isinstance(buffer, pages.ReservedBuffer) else buffer.ctypes.data
+        method(name, "cpu", 0, ONNX_TYPES[buffer.dtype.name], buffer.shape, address)
 
     def write(self, buffer: Buffer, array: NDArray[Any]) -> None:
         buffer[...] = array

@@ -1,65 +1,61 @@
-#include "attention.h"
+// Cuts attention into tasks, and folds the segments' softmaxes.
+#include "segment.h"
 
-#define SEGMENT 128
-#define STRIP_VECTORS (STRIP / LANES)
 #define TASKS_PER_SHARE 8  // with fewer tiles than this for each worker, their segments become tasks of their own
+#define MAX_RUN_TILES 8    // they take turns at a segment while it is in the processor's cache
+#define PADDED_QUERIES ((TILE_QUERIES + LANES - 1) / LANES * LANES)
 
-// Queries that read the same keys together: the heads of one group, for one token or a few of one sequence.
+// Neighbouring queries of one sequence: one tile or several.
 typedef struct {
     int32_t first, count;  // in the order token * group + head
-} Tile;
-
-// A softmax over some positions, not yet divided by its total. Scores are in powers of two.
-typedef struct {
-    float peak, total;
-    float unused[14];
-    float sums[];  // [dim]
-} Partial;
+} Run;
 
 typedef struct {
     const Attention *a;
-    int64_t group, tiles, segments, split, partial_bytes;
-    Tile *tile_list;
+    int64_t group, run_queries, runs, segments, split;
+    Run *run_list;
     float *queries;     // [tokens, heads, dim]
-    uint8_t *partials;  // if split: [tiles, kv_heads, segments, TILE_QUERIES]
+    uint8_t *partials;  // if split: [kv_heads, runs, segments, TILE_QUERIES]
 } Job;
 
-// A tile, looked up for one key head. Query r sees the positions from[r] <= p < to[r]; both rise with r.
+// The softmaxes of a tile so far. Their sums are in the tile's `y`.
 typedef struct {
-    int count;
-    int64_t at[TILE_QUERIES], from[TILE_QUERIES], to[TILE_QUERIES];
-    const uint8_t *keys, *values;
-} View;
+    float peaks[PADDED_QUERIES], totals[PADDED_QUERIES];
+} Folded;
 
 static int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
 
-// Counts the tiles, and lists them if `tiles` is given.
-static int64_t cut_tiles(const Attention *a, Tile *tiles) {
+// Counts the runs of at most `size` queries, and lists them if `runs` is given.
+static int64_t cut_runs(const Attention *a, int64_t size, Run *runs) {
     int64_t group = a->heads / a->kv_heads, count = 0;
     for (int64_t start = 0, end; start < a->tokens; start = end) {
         const Place *p = a->places;
         for (end = start + 1;
              end < a->tokens && p[end].row == p[start].row && p[end].position == p[end - 1].position + 1;)
             end++;
-        for (int64_t first = start * group; first < end * group; first += TILE_QUERIES, count++)
-            if (tiles) tiles[count] = (Tile){(int32_t)first, (int32_t)min(TILE_QUERIES, end * group - first)};
+        for (int64_t first = start * group; first < end * group; first += size, count++)
+            if (runs) runs[count] = (Run){(int32_t)first, (int32_t)min(size, end * group - first)};
     }
     return count;
 }
 
 // Lays the job out in `scratch`, if that is given, and returns its size.
 static int64_t plan(const Attention *a, int shares, uint8_t *scratch, Job *job) {
-    *job = (Job){.a = a, .group = a->heads / a->kv_heads, .tiles = cut_tiles(a, NULL)};
+    *job = (Job){.a = a, .group = a->heads / a->kv_heads};
     for (int64_t token = 0; token < a->tokens; token++)
         job->segments = max(job->segments, a->places[token].position / SEGMENT + 1);
-    job->split = job->segments > 1 && job->tiles * a->kv_heads < TASKS_PER_SHARE * shares;
-    job->partial_bytes = (int64_t)sizeof(Partial) + a->dim * (int64_t)sizeof(float);
-    int64_t queries = whole_lines(job->tiles * (int64_t)sizeof(Tile));
-    int64_t partials = queries + a->tokens * a->heads * a->dim * (int64_t)sizeof(float);
-    if (scratch)
-        job->tile_list = (Tile *)scratch, job->queries = (float *)(scratch + queries),
+    const int64_t tiles_per_task = cut_runs(a, TILE_QUERIES, NULL) * a->kv_heads / (TASKS_PER_SHARE * shares);
+    job->split = job->segments > 1 && !tiles_per_task;
+    job->run_queries = TILE_QUERIES * min(max(tiles_per_task, 1), MAX_RUN_TILES);
+    job->runs = cut_runs(a, job->run_queries, NULL);
+    const int64_t queries = whole_lines(job->runs * (int64_t)sizeof(Run));
+    const int64_t partials = queries + a->tokens * a->heads * a->dim * (int64_t)sizeof(float);
+    if (scratch) {
+        job->run_list = (Run *)scratch;
+        job->queries = (float *)(scratch + queries);
         job->partials = scratch + partials;
-    return partials + job->split * job->tiles * a->kv_heads * job->segments * TILE_QUERIES * job->partial_bytes;
+    }
+    return partials + job->split * job->runs * a->kv_heads * job->segments * TILE_QUERIES * partial_bytes(a->dim);
 }
 
 int64_t attention_scratch_bytes(const Attention *a, int shares) {
@@ -67,156 +63,122 @@ int64_t attention_scratch_bytes(const Attention *a, int shares) {
     return plan(a, shares, NULL, &job);
 }
 
-// `index` counts tiles within key heads, so that a worker's share stays on one head's keys.
-static View view_of(const Job *job, int64_t index) {
+// The run's queries for one key head, from its query `offset` on.
+static void find_tile(const Job *job, Run run, int64_t head, int64_t offset, QueryTile *tile) {
     const Attention *a = job->a;
-    int64_t head = index / job->tiles;
-    Tile tile = job->tile_list[index % job->tiles];
-    int64_t token = tile.first / job->group, member = tile.first % job->group, row = a->places[token].row;
-    View view = {.count = tile.count,
-                 .keys = cache_head(a, row, a->first_key_head + head),
-                 .values = cache_head(a, row, a->first_value_head + head)};
-    for (int r = 0; r < tile.count; r++) {
-        view.at[r] = (token * a->heads + head * job->group + member) * a->dim;
-        view.to[r] = a->places[token].position + 1;
-        view.from[r] = a->window ? max(0, view.to[r] - a->window) : 0;
+    int64_t token = (run.first + offset) / job->group, member = (run.first + offset) % job->group;
+    tile->count = (int)min(TILE_QUERIES, run.count - offset);
+    for (int r = 0; r < tile->count; r++) {
+        const int64_t index = token * a->heads + head * job->group + member;
+        tile->queries[r] = job->queries + index * a->dim;
+        tile->y[r] = a->y + index * a->dim;
+        tile->to[r] = a->places[token].position + 1;
+        tile->from[r] = a->window ? max(0, tile->to[r] - a->window) : 0;
         if (++member == job->group) member = 0, token++;
     }
-    return view;
 }
 
-// c[r][0..16) = the sum over i < length of a[r][i] * b[i * stride + 0..16). It gives both the scores and the output.
-// Meanwhile it asks for `length` strips' worth of memory from `ahead` on.
-INLINE void strip_product(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, float *c,
-                          int64_t c_stride, const uint8_t *ahead, int rows, int half) {
-    const int64_t size = half ? 2 : 4;
-    vfloat sums[TILE_QUERIES][STRIP_VECTORS];
-    FOR_UNROLLED (int r = 0; r < rows; r++)
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = splat(0);
-    FOR_IN_PAIRS (int64_t i = 0; i < length; i++, b += stride * size) {
-        __builtin_prefetch(ahead + i * STRIP * size, 0, 2);
-        vfloat strip[STRIP_VECTORS];
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
-            strip[v] = half ? load_half(b + v * LANES * 2) : load((const float *)b + v * LANES);
-        FOR_UNROLLED (int r = 0; r < rows; r++)
-            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = vfma(splat(a[r][i]), strip[v], sums[r][v]);
+// The sequence has `length` positions. Its last strip stands in for any later one.
+static void find_segment(const Job *job, Run run, int64_t head, int64_t base, int64_t length, Segment *s) {
+    const int64_t row = job->a->places[run.first / job->group].row;
+    s->base = base;
+    for (int i = 0; i < STRIPS; i++) {
+        s->strips[i] = cache_strip(job->a, row, head, min(base + i * STRIP, length - 1));
+        s->next[i] = cache_strip(job->a, row, head, min(base + SEGMENT + i * STRIP, length - 1));
     }
-    FOR_UNROLLED (int r = 0; r < rows; r++)
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) store(c + r * c_stride + v * LANES, sums[r][v]);
 }
 
-typedef void Product(const float *const[], const uint8_t *, int64_t, int64_t, float *, int64_t, const uint8_t *);
-
-#define PRODUCT(rows, half)                                                                                       \
-    static void product_##rows##_##half(const float *const a[], const uint8_t *b, int64_t stride, int64_t length, \
-                                        float *c, int64_t c_stride, const uint8_t *ahead) {                       \
-        if (rows <= TILE_QUERIES) strip_product(a, b, stride, length, c, c_stride, ahead, rows, half);            \
-    }
-#define PRODUCT_NAME(rows, half) product_##rows##_##half,
-#define EACH_ROWS(F, h) \
-    F(1, h) F(2, h) F(3, h) F(4, h) F(5, h) F(6, h) F(7, h) F(8, h) F(9, h) F(10, h) F(11, h) F(12, h)
-
-EACH_ROWS(PRODUCT, 0)
-EACH_ROWS(PRODUCT, 1)
-static Product *const PRODUCTS[2][12] = {{EACH_ROWS(PRODUCT_NAME, 0)}, {EACH_ROWS(PRODUCT_NAME, 1)}};
-
-// Turns scores[start..end) into weights. Those outside [from, to) become 0, whatever the cache held there.
-INLINE void soften(float *scores, int start, int end, int from, int to, Partial *partial) {
-    const vfloat nothing = splat(-__builtin_inff());
-    vfloat peaks = nothing, totals = {0};
-    for (int i = start; i < end; i += LANES) {
-        vfloat x = load(scores + i);
-        if (i < from || i + LANES > to)
-            store(scores + i, x = blend((lane_numbers() + i >= from) & (lane_numbers() + i < to), x, nothing));
-        peaks = vmax(peaks, x);
-    }
-    partial->peak = max_lanes(peaks);
-    for (int i = start; i < end; i += LANES) {
-        vfloat weights = from < to ? vexp2(load(scores + i) - partial->peak) : splat(0);
-        store(scores + i, weights);
-        totals += weights;
-    }
-    partial->total = sum_lanes(totals);
+static int sees(const QueryTile *tile, int64_t base) {
+    return base + SEGMENT > tile->from[0] && base < tile->to[tile->count - 1];
 }
 
-static Partial *partial_at(const Job *job, void *partials, int64_t index) {
-    return (Partial *)((uint8_t *)partials + index * job->partial_bytes);
+static void attend(const Attention *a, const QueryTile *tile, const Segment *s, void *partials) {
+    attend_in_floats(a, tile, s, partials);
 }
 
-// One partial for each query. That of a query which sees nothing in this segment has a total of 0.
-static void attend_segment(const Job *job, const View *view, int64_t segment, void *partials) {
-    const int64_t dim = job->a->dim, size = job->a->half ? 2 : 4, base = segment * SEGMENT;
-    const int64_t first = max(view->from[0] - base, 0), last = min(view->to[view->count - 1] - base, SEGMENT);
-    const int start = (int)first / STRIP * STRIP, end = ((int)last + STRIP - 1) / STRIP * STRIP;
-    const uint8_t *keys = view->keys + base * dim * size, *values = view->values + base * dim * size;
-    Product *product = PRODUCTS[job->a->half][view->count - 1];
-    _Alignas(LINE) float scores[TILE_QUERIES][SEGMENT];
-    const float *rows[TILE_QUERIES];
-
-    // The keys' pass fetches these values, and the values' pass fetches the next keys.
-    for (int r = 0; r < view->count; r++) rows[r] = job->queries + view->at[r];
-    for (int i = start; i < end; i += STRIP)
-        product(rows, keys + i * dim * size, STRIP, dim, scores[0] + i, SEGMENT, values + i * dim * size);
-    for (int r = 0; r < view->count; r++) {
-        int from = (int)min(max(view->from[r] - base, 0), SEGMENT), to = (int)max(min(view->to[r] - base, SEGMENT), 0);
-        soften(scores[r], start, end, from, to, partial_at(job, partials, r));
-        rows[r] = scores[r] + first;
+// Adds one more segment's partials.
+static void fold(const QueryTile *tile, Folded *folded, void *partials, int64_t dim) {
+    float peaks[PADDED_QUERIES] = {0}, kept[PADDED_QUERIES], added[PADDED_QUERIES];
+    for (int r = 0; r < tile->count; r++) peaks[r] = partial_at(partials, r, dim)->peak;
+    for (int r = 0; r < tile->count; r += LANES) {
+        const vfloat old = load(folded->peaks + r), own = load(peaks + r), peak = vmax(own, old);
+        store(kept + r, vexp2(old - peak));
+        store(added + r, vexp2(own - peak));
+        store(peaks + r, peak);
     }
-    for (int64_t i = 0; i < dim; i += STRIP)
-        product(rows, values + (first * dim + i) * size, dim, last - first, partial_at(job, partials, 0)->sums + i,
-                job->partial_bytes / (int64_t)sizeof(float), keys + (dim + i) * SEGMENT * size);
-}
-
-// Computes a tile's output from its segments: those in `stored`, or if that is NULL, ones that it attends to now.
-static void fold_tile(const Job *job, const View *view, uint8_t *stored) {
-    const int64_t dim = job->a->dim;
-    _Alignas(LINE) uint8_t own[TILE_QUERIES * (sizeof(Partial) + MAX_HEAD_DIM * sizeof(float))];
-    float peaks[TILE_QUERIES], totals[TILE_QUERIES] = {0};
-    for (int64_t segment = view->from[0] / SEGMENT; segment * SEGMENT < view->to[view->count - 1]; segment++) {
-        void *partials = stored ? (void *)partial_at(job, stored, segment * TILE_QUERIES) : own;
-        if (!stored) attend_segment(job, view, segment, partials);
-        for (int r = 0; r < view->count; r++) {
-            const Partial *part = partial_at(job, partials, r);
-            float *y = job->a->y + view->at[r];
-            if (part->total == 0) continue;
-            if (totals[r] == 0) {
-                peaks[r] = part->peak, totals[r] = part->total;
-                memcpy(y, part->sums, (size_t)dim * sizeof(float));
-                continue;
-            }
-            float peak = part->peak > peaks[r] ? part->peak : peaks[r];
-            vfloat factors = vexp2((vfloat){peaks[r], part->peak} - peak);
-            peaks[r] = peak, totals[r] = totals[r] * factors[0] + part->total * factors[1];
-            for (int64_t i = 0; i < dim; i += LANES)
-                store(y + i, vfma(load(part->sums + i), splat(factors[1]), load(y + i) * factors[0]));
+    for (int r = 0; r < tile->count; r++) {
+        const Partial *part = partial_at(partials, r, dim);
+        float *y = tile->y[r];
+        if (part->total == 0) continue;
+        if (folded->totals[r] == 0) {
+            folded->peaks[r] = part->peak;
+            folded->totals[r] = part->total;
+            memcpy(y, part->sums, (size_t)dim * sizeof(float));
+            continue;
         }
+        folded->peaks[r] = peaks[r];
+        folded->totals[r] = folded->totals[r] * kept[r] + part->total * added[r];
+        for (int64_t i = 0; i < dim; i += LANES)
+            store(y + i, vfma(load(part->sums + i), splat(added[r]), load(y + i) * kept[r]));
     }
-    for (int r = 0; r < view->count; r++) {
-        float *y = job->a->y + view->at[r], inverse = 1 / totals[r];
-        for (int64_t i = 0; i < dim; i += LANES) store(y + i, load(y + i) * inverse);
+}
+
+static void divide_by_totals(const QueryTile *tile, const Folded *folded, int64_t dim) {
+    for (int r = 0; r < tile->count; r++) {
+        const float inverse = 1 / folded->totals[r];
+        for (int64_t i = 0; i < dim; i += LANES) store(tile->y[r] + i, load(tile->y[r] + i) * inverse);
     }
 }
 
 static void store_task(const void *data, int64_t token) {
     const Job *job = data;
     const Attention *a = job->a;
-    if (token == 0) cut_tiles(a, job->tile_list);
+    if (token == 0) cut_runs(a, job->run_queries, job->run_list);
     rotate_and_store(a, token, a->scale * LOG2_E, job->queries + token * a->heads * a->dim);
 }
 
+// In a split job, whose runs are single tiles.
 static void segment_task(const void *data, int64_t task) {
     const Job *job = data;
-    View view = view_of(job, task / job->segments);
-    int64_t segment = task % job->segments;
-    if (segment >= view.from[0] / SEGMENT && segment * SEGMENT < view.to[view.count - 1])
-        attend_segment(job, &view, segment, partial_at(job, job->partials, task * TILE_QUERIES));
+    const int64_t index = task / job->segments, head = index / job->runs, base = task % job->segments * SEGMENT;
+    const Run run = job->run_list[index % job->runs];
+    QueryTile tile;
+    Segment segment;
+    find_tile(job, run, head, 0, &tile);
+    if (!sees(&tile, base)) return;
+    find_segment(job, run, head, base, tile.to[tile.count - 1], &segment);
+    attend(job->a, &tile, &segment, partial_at(job->partials, task * TILE_QUERIES, job->a->dim));
 }
 
-static void tile_task(const void *data, int64_t task) {
+// Tasks count runs within key heads, so that a worker's share stays on one head's keys.
+static void run_task(const void *data, int64_t task) {
     const Job *job = data;
-    View view = view_of(job, task);
-    fold_tile(job, &view,
-              job->split ? (uint8_t *)partial_at(job, job->partials, task * job->segments * TILE_QUERIES) : NULL);
+    const int64_t dim = job->a->dim, head = task / job->runs;
+    const Run run = job->run_list[task % job->runs];
+    const int64_t count = ceil_div(run.count, TILE_QUERIES);
+    QueryTile tiles[MAX_RUN_TILES];
+    Folded folded[MAX_RUN_TILES];
+    _Alignas(LINE) uint8_t own[TILE_QUERIES * (sizeof(Partial) + MAX_HEAD_DIM * sizeof(float))];
+    for (int64_t t = 0; t < count; t++) {
+        find_tile(job, run, head, t * TILE_QUERIES, &tiles[t]);
+        folded[t] = (Folded){0};
+    }
+    const int64_t length = tiles[count - 1].to[tiles[count - 1].count - 1];
+    for (int64_t base = tiles[0].from[0] / SEGMENT * SEGMENT; base < length; base += SEGMENT) {
+        if (job->split) {
+            const int64_t first = (task * job->segments + base / SEGMENT) * TILE_QUERIES;
+            fold(&tiles[0], &folded[0], partial_at(job->partials, first, dim), dim);
+            continue;
+        }
+        Segment segment;
+        find_segment(job, run, head, base, length, &segment);
+        for (int64_t t = 0; t < count; t++) {
+            if (!sees(&tiles[t], base)) continue;
+            attend(job->a, &tiles[t], &segment, own);
+            fold(&tiles[t], &folded[t], own, dim);
+        }
+    }
+    for (int64_t t = 0; t < count; t++) divide_by_totals(&tiles[t], &folded[t], dim);
 }
 
 void attention_run(Worker *worker, const Attention *a, void *scratch) {
@@ -226,8 +188,8 @@ void attention_run(Worker *worker, const Attention *a, void *scratch) {
     team_work(worker, a->tokens, store_task, &job);
     team_wait(worker);
     if (job.split) {
-        team_work(worker, job.tiles * a->kv_heads * job.segments, segment_task, &job);
+        team_work(worker, job.runs * a->kv_heads * job.segments, segment_task, &job);
         team_wait(worker);
     }
-    team_work(worker, job.tiles * a->kv_heads, tile_task, &job);
+    team_work(worker, job.runs * a->kv_heads, run_task, &job);
 }

@@ -1,19 +1,23 @@
 // Causal grouped-query attention with q/k norms, rotary embedding and the cache write, for any mix of sequences.
 //
-// Tokens come packed, each with its place: a cache row and a position. The cache is [rows, heads, capacity, dim], in
-// float16 or float32, and holds the key and value heads of every layer. Within a head:
+// Tokens come packed, each with its place: a row of the block tables, and a position. That row lists the cache's blocks
+// which hold the sequence. The cache is bytes, [blocks, heads of all layers, positions in a block, bytes of a position].
+// Within a head, positions lie in strips of 16, with a strip's keys before its values:
 //
+//   keys     [dim][position]     so that a vector holds one feature of neighbouring positions
 //   values   [position][dim]
-//   keys     [position / 16][dim][position % 16]     so that a vector holds one feature of neighbouring positions
 //
 // Positions are taken in segments that start at multiples of SEGMENT. Each gives a softmax of its own, and these are
 // folded in order. Every sum thus runs in an order that depends on the position alone, and a token's result has the
-// same bits in a decode step, a chunk or a batch, on any number of threads.
+// same bits in a decode step, a chunk or a batch, on any number of threads, and whichever blocks hold it.
 #pragma once
 
 #include "norm.h"
 
-#define STRIP 16  // positions in a block of keys; capacities and head sizes are multiples of it
+#define STRIP 16  // positions; blocks and head sizes are multiples of it
+#define SEGMENT 128
+#define STRIPS (SEGMENT / STRIP)
+#define STRIP_VECTORS (STRIP / LANES)
 #define MAX_HEAD_DIM 512
 
 typedef struct {
@@ -25,6 +29,18 @@ typedef struct {
     int64_t stride;  // from one token to the next
 } Columns;
 
+enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_FORMATS };
+
+// The key and the value of one head. Each format has another size, by which the cache's shape tells its format.
+INLINE int64_t position_bytes(int64_t format, int64_t dim) { return (format == CACHE_FLOAT32 ? 8 : 4) * dim; }
+
+typedef struct {
+    uint8_t *data;
+    int64_t format, heads, block_shift, position_bytes;  // a block has 1 << block_shift positions
+    const int64_t *tables;                               // [rows, table_width]
+    int64_t table_width;
+} Cache;
+
 typedef struct {
     int64_t tokens, heads, kv_heads, dim;
     int64_t window;  // positions that a token sees, its own included; 0 for all
@@ -34,9 +50,9 @@ typedef struct {
     const Place *places;     // [tokens]
     Columns q, k, v;
     Norm q_norm, k_norm;  // of each head, before it is rotated
-    uint8_t *cache;
-    int64_t half, cache_heads, capacity, first_key_head, first_value_head;
-    float *y;  // [tokens, heads * dim]
+    Cache cache;
+    int64_t first_head;  // this layer's first, in the cache
+    float *y;            // [tokens, heads * dim]
 } Attention;
 
 int64_t attention_scratch_bytes(const Attention *a, int shares);
@@ -45,6 +61,10 @@ void attention_run(Worker *worker, const Attention *a, void *scratch);
 // From rotary.c: writes a token's key and value into the cache, and its rotated queries, times `scale`, to `queries`.
 void rotate_and_store(const Attention *a, int64_t token, float scale, float *queries);
 
-INLINE uint8_t *cache_head(const Attention *a, int64_t row, int64_t head) {
-    return a->cache + (row * a->cache_heads + head) * a->capacity * a->dim * (a->half ? 2 : 4);
+// The strip that holds this position, for one of this layer's heads.
+INLINE uint8_t *cache_strip(const Attention *a, int64_t row, int64_t head, int64_t position) {
+    const Cache *c = &a->cache;
+    const int64_t block = c->tables[row * c->table_width + (position >> c->block_shift)];
+    const int64_t within = position & (((int64_t)1 << c->block_shift) - STRIP);
+    return c->data + (((block * c->heads + a->first_head + head) << c->block_shift) + within) * c->position_bytes;
 }

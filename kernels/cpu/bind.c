@@ -93,22 +93,46 @@ static void run_attention(Worker *worker, const Bound *b, void *scratch) {
     attention_run(worker, &b->attention, scratch);
 }
 
+const char *check_tables(const Call *call) {
+    const Tensor *tables = &call->tables, *cache = &call->cache;
+    if (!tables->rank && !cache->rank) return NULL;
+    REQUIRE(cache->rank == 4 && is_size(cache->dims[2]) && cache->dims[2] >= STRIP &&
+                !(cache->dims[2] & (cache->dims[2] - 1)),
+            "the cache must be [blocks, heads, positions, bytes], with a power of two of at least 16 positions");
+    REQUIRE(tables->rank == 2 && is_size(tables->dims[0]) && is_size(tables->dims[1]),
+            "the block tables must be [rows, blocks]");
+    const int64_t *blocks = tables->data;
+    for (int64_t i = 0; i < tables->dims[0] * tables->dims[1]; i++)
+        REQUIRE(blocks[i] >= 0 && blocks[i] < cache->dims[0], "a table names a block outside the cache");
+    return NULL;
+}
+
+static const char *bind_cache(const Call *call, const AttentionStep *s, Cache *c) {
+    const Tensor *cache = &call->cache;
+    REQUIRE(cache->rank, "there is no cache");
+    REQUIRE(s->first_head >= 0 && s->first_head <= cache->dims[1] - s->kv_heads, "the cache has too few heads");
+    *c = (Cache){.data = cache->data,
+                 .heads = cache->dims[1],
+                 .block_shift = __builtin_ctzll((uint64_t)cache->dims[2]),
+                 .position_bytes = cache->dims[3],
+                 .tables = call->tables.data,
+                 .table_width = call->tables.dims[1]};
+    while (c->format < CACHE_FORMATS && position_bytes(c->format, s->dim) != c->position_bytes) c->format++;
+    REQUIRE(c->format < CACHE_FORMATS, "no format of the cache has that many bytes for a position");
+    return NULL;
+}
+
 static const char *bind_attention(const Call *call, const Step *step, Bound *b, Tensor *y) {
     Attention *a = &b->attention;
     const AttentionStep *s = &step->attention;
-    const Tensor *q = operand(call, s->q), *k = operand(call, s->k), *v = operand(call, s->v), *cache = &call->cache;
-    REQUIRE(
-        cache->rank == 4 && is_size(cache->dims[2]) && cache->dims[2] % STRIP == 0 && cache->dims[3] > 0 &&
-            cache->dims[3] % STRIP == 0 && cache->dims[3] <= MAX_HEAD_DIM,
-        "the cache must be [rows, heads, capacity, dim], with capacity and dim multiples of 16, and dim at most 512");
+    const Tensor *q = operand(call, s->q), *k = operand(call, s->k), *v = operand(call, s->v);
+    REQUIRE(s->dim > 0 && s->dim % STRIP == 0 && s->dim <= MAX_HEAD_DIM,
+            "the heads' size must be a multiple of 16, and at most 512");
     REQUIRE(
         is_size(s->heads) && s->heads <= 1024 && is_size(s->kv_heads) && s->heads % s->kv_heads == 0 && s->window >= 0,
         "the numbers of heads do not fit together");
-    REQUIRE(s->first_key_head >= 0 && s->first_key_head <= cache->dims[1] - s->kv_heads && s->first_value_head >= 0 &&
-                s->first_value_head <= cache->dims[1] - s->kv_heads,
-            "the cache has too few heads");
     REQUIRE(q && rows_of(q) && rows_of(q) <= MAX_TOKENS, "there must be 1 to 65536 tokens");
-    const int64_t dim = cache->dims[3], tokens = rows_of(q), queries = s->heads * dim, keys = s->kv_heads * dim;
+    const int64_t dim = s->dim, tokens = rows_of(q), queries = s->heads * dim, keys = s->kv_heads * dim;
     *a = (Attention){.tokens = tokens,
                      .heads = s->heads,
                      .kv_heads = s->kv_heads,
@@ -118,12 +142,7 @@ static const char *bind_attention(const Call *call, const Step *step, Bound *b, 
                      .scale = (float)s->scale,
                      .places = call->places.data,
                      .q = {q->data, width_of(q)},
-                     .cache = cache->data,
-                     .half = call->half_cache,
-                     .cache_heads = cache->dims[1],
-                     .capacity = cache->dims[2],
-                     .first_key_head = s->first_key_head,
-                     .first_value_head = s->first_value_head};
+                     .first_head = s->first_head};
     if (s->k == NONE) {
         REQUIRE(width_of(q) == queries + 2 * keys, "the joined queries, keys and values are not as wide as the heads");
         if (q->data)
@@ -134,15 +153,17 @@ static const char *bind_attention(const Call *call, const Step *step, Bound *b, 
                 "the queries, keys and values do not fit the heads or each other");
         a->k = (Columns){k->data, keys}, a->v = (Columns){v->data, keys};
     }
-    int64_t positions = a->capacity;
-    const char *error = bind_norm(call, &s->q_norm, dim, &a->q_norm) ?: bind_norm(call, &s->k_norm, dim, &a->k_norm);
+    const char *error = bind_cache(call, s, &a->cache);
+    if (error) return error;
+    int64_t positions = a->cache.table_width << a->cache.block_shift;
+    error = bind_norm(call, &s->q_norm, dim, &a->q_norm) ?: bind_norm(call, &s->k_norm, dim, &a->k_norm);
     if (!error) error = bind_rotary(call, s, a, &positions);
     if (error) return error;
     REQUIRE(call->places.rank == 2 && call->places.dims[0] == tokens && call->places.dims[1] == 2,
             "places must be [tokens, 2]");
     for (const Place *p = a->places; p < a->places + tokens; p++)
-        REQUIRE(p->row >= 0 && p->row < cache->dims[0] && p->position >= 0 && p->position < positions,
-                "a token's place is outside the cache or the rotary tables");
+        REQUIRE(p->row >= 0 && p->row < call->tables.dims[0] && p->position >= 0 && p->position < positions,
+                "a token's place is outside the block tables or the rotary tables");
     *y = *q;
     y->dims[y->rank - 1] = queries;
     b->run = run_attention, b->scratch = attention_scratch_bytes(a, call->shares), b->y = &a->y;

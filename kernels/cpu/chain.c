@@ -11,6 +11,8 @@ int64_t chain_memory_bytes(const Call *call, const Needs *needs) {
 const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *needs, uint8_t *memory, Bound *bound,
                        int64_t *failed) {
     for (int64_t index = call->inputs; index < call->register_count; index++) call->registers[index] = (Tensor){0};
+    const char *bad_tables = memory ? NULL : check_tables(call);
+    if (bad_tables) return bad_tables;
     for (*failed = 0; *failed < count; ++*failed) {
         const Step *step = &steps[*failed];
         Bound *b = &bound[*failed];

@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     int64_t q, k, v, cos, sin;  // registers; with no k and v, q holds all three side by side
-    int64_t heads, kv_heads, window, interleaved, first_key_head, first_value_head;
+    int64_t heads, kv_heads, window, interleaved, dim, first_head;
     double scale;
     NormStep q_norm, k_norm;
 } AttentionStep;
@@ -90,8 +90,8 @@ struct Bound {
 
 typedef struct Call Call;
 struct Call {
-    Tensor weights, places, wanted, cache;
-    int64_t half_cache, inputs, outputs, register_count;
+    Tensor weights, places, tables, wanted, cache;
+    int64_t inputs, outputs, register_count;
     Tensor *registers;
     void *(*make_output)(Call *, int64_t index, const Tensor *shape);  // NULL on failure
     void *host;                                                        // for make_output
@@ -110,6 +110,9 @@ int64_t chain_memory_bytes(const Call *call, const Needs *needs);
 
 // From bind.c: checks one step, and fills in `bound`, but for the result's address, and the result's shape.
 const char *bind_step(const Call *call, const Step *step, Bound *bound, Tensor *y);
+
+// From bind.c: checks the block tables, which all attention steps share.
+const char *check_tables(const Call *call);
 
 #define REQUIRE(condition, message) \
     if (!(condition)) return message

@@ -1,6 +1,6 @@
 // The custom operator genloop.Chain: everything that touches onnxruntime.
 //
-//   inputs      weights? (uint8), places? (int64), wanted? (int64), cache? (float16 or float), float tensors...
+//   inputs      weights? (uint8), places?, tables?, wanted? (int64), cache? (uint8), float tensors...
 //   outputs     float tensors...
 //   attributes  steps: each Step as its 20 words. layout: [LANES that the weights were packed for, registers]
 //
@@ -17,7 +17,7 @@
         if (status_) return status_; \
     } while (0)
 
-enum { WEIGHTS, PLACES, WANTED, CACHE, FLOATS };
+enum { WEIGHTS, PLACES, TABLES, WANTED, CACHE, FLOATS };
 enum { MAX_REGISTERS = 256, ALIGNMENT = 128 };
 
 typedef struct {
@@ -121,10 +121,9 @@ static OrtStatus *read_inputs(const Host *host, Call *call) {
     if (call->inputs < 1 || call->inputs + call->outputs > call->register_count)
         return refuse(api, "the node's tensors do not fit its registers");
     TRY(read_input(host, CACHE, &call->cache, &type));
-    if (type != ORT_FLOAT && type != ORT_FLOAT16) return refuse(api, "the cache must be float16 or float32");
-    call->half_cache = type == ORT_FLOAT16;
     TRY(read_input(host, WEIGHTS, &call->weights, &type));
     TRY(read_input(host, PLACES, &call->places, &type));
+    TRY(read_input(host, TABLES, &call->tables, &type));
     TRY(read_input(host, WANTED, &call->wanted, &type));
     for (int64_t index = 0; index < call->inputs; index++) {
         TRY(read_input(host, (size_t)(FLOATS + index), &call->registers[index], &type));
@@ -190,8 +189,8 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     return refuse(kernel->api, message);
 }
 
-static const int INPUT_TYPES[] = {
-    [WEIGHTS] = ORT_UINT8, [PLACES] = ORT_INT64, [WANTED] = ORT_INT64, [CACHE] = ORT_ANY_TYPE, [FLOATS] = ORT_FLOAT};
+static const int INPUT_TYPES[] = {[WEIGHTS] = ORT_UINT8, [PLACES] = ORT_INT64, [TABLES] = ORT_INT64,
+                                  [WANTED] = ORT_INT64,  [CACHE] = ORT_UINT8,  [FLOATS] = ORT_FLOAT};
 
 static const char *name(const OrtOperator *op) { return "Chain"; }
 static const char *provider(const OrtOperator *op) { return "CPUExecutionProvider"; }

@@ -30,23 +30,22 @@ void rotate_and_store(const Attention *a, int64_t token, float scale, float *que
     for (int64_t head = 0; head < a->heads; head++)
         rotate(a, &a->q_norm, position, a->q.data + token * a->q.stride + head * dim, scale, queries + head * dim);
 
-    const int64_t key_at = position / STRIP * STRIP * dim + position % STRIP;
+    const int64_t lane = position % STRIP;
     for (int64_t head = 0; head < a->kv_heads; head++) {
         float key[MAX_HEAD_DIM];
         rotate(a, &a->k_norm, position, a->k.data + token * a->k.stride + head * dim, 1, key);
         const float *value = a->v.data + token * a->v.stride + head * dim;
-        void *keys = cache_head(a, row, a->first_key_head + head),
-             *values = cache_head(a, row, a->first_value_head + head);
-        if (a->half) {
+        void *strip = cache_strip(a, row, head, position);
+        if (a->cache.format == CACHE_FLOAT16) {
             uint16_t halves[MAX_HEAD_DIM];
             for (int64_t i = 0; i < dim; i += LANES) {
                 store_half(halves + i, load(key + i));
-                store_half((uint16_t *)values + position * dim + i, load(value + i));
+                store_half((uint16_t *)strip + (STRIP + lane) * dim + i, load(value + i));
             }
-            for (int64_t i = 0; i < dim; i++) ((uint16_t *)keys)[key_at + i * STRIP] = halves[i];
+            for (int64_t i = 0; i < dim; i++) ((uint16_t *)strip)[i * STRIP + lane] = halves[i];
         } else {
-            memcpy((float *)values + position * dim, value, (size_t)dim * sizeof(float));
-            for (int64_t i = 0; i < dim; i++) ((float *)keys)[key_at + i * STRIP] = key[i];
+            memcpy((float *)strip + (STRIP + lane) * dim, value, (size_t)dim * sizeof(float));
+            for (int64_t i = 0; i < dim; i++) ((float *)strip)[i * STRIP + lane] = key[i];
         }
     }
 }

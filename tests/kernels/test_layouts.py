@@ -125,7 +125,7 @@ def bare_linear():
 
 def causal_attention():
     settings = {"heads": 21, "kv_heads": 22, "window": 23, "interleaved": True, "scale": 1.5}
-    settings |= {"first_key_head": 24, "first_value_head": 25}
+    settings |= {"dim": 24, "first_head": 25}
     step = steps.Attention(**settings, q_norm=norm(31, 32, 2.5), k_norm=norm(33, None, 3.5))
     wanted = {"q": 11, "k": 12, "v": 13, "cos": 14, "sin": 15, **settings}
     wanted |= norm_fields("q_norm", 31, 32, 2.5) | norm_fields("k_norm", 33, steps.NONE, 3.5)

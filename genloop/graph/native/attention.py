@@ -10,7 +10,7 @@ from genloop.graph.native.steps import Attention, Norm, Rowwise, put_step, step_
 from genloop.graph.native.unmasked import join_projections
 from genloop.graph.nodes import attribute, constant, input_at, integers, made_by, named, nodes_of
 from genloop.graph.surgery import add_input, remove_dead_nodes
-from genloop.manifest import CACHE, LAST_POSITIONS, PLACES, TOTAL_LENGTH, Manifest
+from genloop.manifest import CACHE, LAST_POSITIONS, PLACES, TABLES, TOTAL_LENGTH, Manifest
 
 _MAX_HEAD_DIM = 512
 # GroupQueryAttention's attributes that the step implements.
@@ -35,7 +35,7 @@ class Rotation(NamedTuple):
     interleaved: bool = False
 
 
-def native_attention(graph: ir.Graph, manifest: Manifest, cache_type: ir.DataType) -> bool:
+def native_attention(graph: ir.Graph, manifest: Manifest) -> bool:
     nodes = nodes_of(graph, "GroupQueryAttention")
     kv_heads, dim = manifest.kv_heads, manifest.head_dim
     inputs = named(graph.inputs)
@@ -58,7 +58,8 @@ def native_attention(graph: ir.Graph, manifest: Manifest, cache_type: ir.DataTyp
     if positions is not None and not positions.uses():
         graph.inputs.remove(positions)
     add_input(graph, PLACES, ir.DataType.INT64, "tokens", 2)
-    add_input(graph, CACHE, cache_type, "rows", 2 * len(nodes) * kv_heads, "capacity", dim)
+    add_input(graph, TABLES, ir.DataType.INT64, "tables", "table_width")
+    add_input(graph, CACHE, ir.DataType.UINT8, "blocks", len(nodes) * kv_heads, "block_size", "position_bytes")
     return True
 
 
@@ -84,8 +85,8 @@ def _put_attention(graph: ir.Graph, node: ir.Node, layer: int, manifest: Manifes
         kv_heads=kv_heads,
         window=max(attribute(node, "local_window_size", -1), 0),
         interleaved=rotation.interleaved,
-        first_key_head=2 * layer * kv_heads,
-        first_value_head=(2 * layer + 1) * kv_heads,
+        dim=dim,
+        first_head=layer * kv_heads,
         scale=attribute(node, "scale") or dim**-0.5,
         q_norm=q_norm,
         k_norm=k_norm,

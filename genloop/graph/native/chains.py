@@ -12,7 +12,7 @@ from genloop.graph.native.rowwise import selected_from
 from genloop.graph.native.steps import NONE, Attention, Linear, Select, put_step, step_of
 from genloop.graph.nodes import named, nodes_of
 from genloop.graph.surgery import remove_dead_nodes
-from genloop.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES
+from genloop.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES, TABLES
 
 _MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
 
@@ -100,6 +100,7 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
     fixed_inputs = [
         blob if weights.size > packed_before else None,
         graph_inputs[PLACES] if Attention in kinds else None,
+        graph_inputs[TABLES] if Attention in kinds else None,
         graph_inputs[LOGIT_ROWS] if Select in kinds else None,
         graph_inputs[CACHE] if Attention in kinds else None,
     ]

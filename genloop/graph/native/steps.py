@@ -64,14 +64,14 @@ class Attention:
     kv_heads: int
     window: int
     interleaved: bool
-    first_key_head: int
-    first_value_head: int
+    dim: int
+    first_head: int  # in the cache, which has the heads of all layers
     scale: float
     q_norm: Norm | None = None
     k_norm: Norm | None = None
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
-        heads = self.heads, self.kv_heads, self.window, self.interleaved, self.first_key_head, self.first_value_head
+        heads = self.heads, self.kv_heads, self.window, self.interleaved, self.dim, self.first_head
         norms = _norm(self.q_norm, weights), _norm(self.k_norm, weights)
         return _step(_words([_ATTENTION, y, *operands, *heads], self.scale), *norms)
 
