@@ -15,6 +15,7 @@ from genloop.errors import InputError, UnknownOptionError
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_LINE = 120
 _SAMPLER_OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "processors")
 
 
@@ -89,6 +90,25 @@ def integer_from(least: int) -> Callable[[str, Any], int]:
 def number_that_is(rule: str, holds: Callable[[float], bool]) -> Callable[[str, Any], float]:
     """A check for `Checked`. See `number`."""
     return functools.partial(number, rule=rule, holds=holds)
+
+
+def as_call(instance: object, /, *values: object, **settings: object) -> str:
+    """A repr in the form of the call that makes `instance`. Unset settings are left out, and long ones are cut."""
+    shown = [abridged(value) for value in values]
+    for name, value in settings.items():
+        if value is not None and value != ():
+            shown.append(f"{name}={abridged(value)}")
+    return f"{type(instance).__name__}({', '.join(shown)})"
+
+
+def abridged(value: object) -> str:
+    """A repr of about a line at most."""
+    short = reprlib.Repr()
+    short.maxlevel = 2
+    short.maxstring = 60
+    short.maxother = 80
+    text = short.repr(value)
+    return text if len(text) <= _LINE else text[: _LINE - 3] + "..."
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
