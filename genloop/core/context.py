@@ -280,7 +280,7 @@ class Context:
         return state.uncached >= _WORTH_WAITING and not can_reuse and not self.io.inputs
 
     def reuse_prefix(self, state: SequenceState) -> None:
-        """Gives the state the longest prefix that any sequence has cached, if it may take one. The last token is left."""
+        """Gives the state the longest cached prefix of all but its last token, if it may take one."""
         if state.uncached > 1 and self.reuses_prefixes(state):
             with self._lock, self.device.scope():
                 self._prefixes.release_dropped()
@@ -365,8 +365,6 @@ class Context:
     def upload(self, state: SequenceState, parts: list[Any]) -> bool:
         """Puts back what `download` gave. False if that does not have this cache's shape."""
         with self._lock:
-            if self.reuses_prefixes(state):  # anyone can write a file, so no other sequence trusts this cache
-                self.isolate(state)
             self._prepare_to_grow(state, self._long_rope.is_long(state.length))
             cache = self._executor.place(state.slot, state.conditioning, state.length)
             return cache.upload(state.slot, parts, state.length)

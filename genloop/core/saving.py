@@ -154,6 +154,8 @@ class _SavedSequence:
         except (InputError, KeyError) as error:
             raise ModelError(f"{self._path} does not fit this model. {error}") from error
         cache = self._group("cache")
+        if self._is_cache_usable and (cache or images) and context.reuses_prefixes(state):
+            context.isolate(state)  # anyone can write a file, so no other sequence trusts what comes of this one
         if cache and self._is_cache_usable and not self._callback_names:
             parts = [cache.get(str(index)) for index in range(len(cache))]
             if not context.upload(state, parts):

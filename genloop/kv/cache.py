@@ -1,4 +1,4 @@
-"""What every KV cache does. `blocks.py` has the native kernels' cache, and `rows.py` the one for all other attention."""
+"""What every KV cache does. `blocks.py` has the native kernels' one, and `rows.py` that of all other attention."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -90,7 +90,7 @@ class Cache(ABC):
 
     @abstractmethod
     def upload(self, slot: Slot, parts: Sequence[Any], max_length: int) -> bool:
-        """Gives a new slot the bytes of `download`'s arrays. False if they have another shape, or too many positions."""
+        """Gives a new slot the bytes of `download`'s arrays. False if they have another shape, or are too long."""
 
     @abstractmethod
     def trim(self) -> None:
