@@ -14,8 +14,10 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 if TYPE_CHECKING:
     from genloop.chat import Chat
     from genloop.core.content import Inputs
+    from genloop.core.context import ModelStats
     from genloop.decoding.results import Generation, Stats, Step
     from genloop.decoding.run import Stream
+    from genloop.decoding.scoring import Score
     from genloop.drafters import DraftModel, PromptLookup
     from genloop.engine import Engine, Progress, Request
     from genloop.loader import load
@@ -43,8 +45,10 @@ if TYPE_CHECKING:
 _LAZY = {
     "chat": ["Chat"],
     "core.content": ["Inputs"],
+    "core.context": ["ModelStats"],
     "decoding.results": ["Generation", "Stats", "Step"],
     "decoding.run": ["Stream"],
+    "decoding.scoring": ["Score"],
     "drafters": ["DraftModel", "PromptLookup"],
     "engine": ["Engine", "Progress", "Request"],
     "loading.sources": ["convert"],
@@ -90,6 +94,7 @@ __all__ = [
     "Mirostat",
     "Model",
     "ModelError",
+    "ModelStats",
     "NoRepeatNgram",
     "NumericsError",
     "PresencePenalty",
@@ -99,6 +104,7 @@ __all__ = [
     "RepetitionPenalty",
     "Request",
     "Sampler",
+    "Score",
     "Segment",
     "Sequence",
     "Stage",

@@ -3,7 +3,7 @@
 import gc
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, Unpack
 
 import numpy as np
@@ -11,12 +11,14 @@ import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.content import Content, Inputs, token_ids
+from genloop.core.content import Content, Inputs, checked_content, token_ids
+from genloop.core.context import ModelStats
 from genloop.core.logits import batch_logits
 from genloop.decoding.options import BatchOptions, Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
+from genloop.decoding.scoring import Continuation, Question, Score, score_questions
 from genloop.errors import InputError, ModelError, model_is_closed
 from genloop.loading.sources import Source
 from genloop.parts import ModelParts, takes_audio
@@ -132,6 +134,11 @@ class Model:
     @property
     def tokenizer(self) -> tokenizers.Tokenizer:
         return parts_of(self).tokenizer.backend
+
+    @property
+    def stats(self) -> ModelStats:
+        """A snapshot of its passes, its computed and reused tokens since the load, and the cache in use now."""
+        return parts_of(self).context.stats()
 
     @property
     def has_chat_template(self) -> bool:
@@ -288,9 +295,14 @@ class Model:
         state = restore(parts.conditioning_builder, arguments.path("path", path), parts.fingerprint, adapter, inputs)
         return Sequence(parts.context, state, parts.fingerprint)
 
-    def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
-        """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together."""
+    @arguments.explains_options
+    def logits(self, sequences: Iterable[Sequence], *, last: int | None = None) -> NDArray[np.float32]:
+        """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together.
+
+        With `last`, it is `[len(sequences), last, vocab]`, with a row after each one's last tokens.
+        """
         context = parts_of(self).context
+        count = 1 if last is None else arguments.integer("last", last, least=1)
         states = []
         for index, member in enumerate(arguments.items("sequences", sequences, "Sequence objects")):
             if not isinstance(member, Sequence):
@@ -300,12 +312,26 @@ class Model:
             if context_of(member) is not context:
                 raise InputError(f"Sequence {index} belongs to another model. Use model.sequence(seq.tokens).")
             context.require_tokens(state_of(member))
+            if count > len(member):
+                raise InputError(f"last is {last}, and sequence {index} has only {len(member)} tokens.")
             states.append(state_of(member))
+        shape = (self.vocab_size,) if last is None else (count, self.vocab_size)
         if not states:
-            return np.empty((0, self.vocab_size), np.float32)
+            return np.empty((0, *shape), np.float32)
         row_of = {state: row for row, state in enumerate(dict.fromkeys(states))}  # one may be listed twice
-        logits = batch_logits(context, list(row_of))
+        logits = batch_logits(context, list(row_of), count).reshape(len(row_of), *shape)
         return logits if len(row_of) == len(states) else logits[[row_of[state] for state in states]]
+
+    def score(self, pairs: Iterable[tuple[Content | Sequence, Content]]) -> list[Score]:
+        """For each (context, continuation), the continuation's log-probabilities. Equal contexts are computed once.
+
+        No template is applied. A context that is a `Sequence` is left as it was.
+        """
+        context = parts_of(self).context
+        listed = arguments.items("pairs", pairs, "(context, continuation) pairs")
+        continuations: dict[int, Continuation] = {}
+        score_questions(context, _questions(self, listed, continuations))
+        return [continuations[index].result() for index in range(len(listed))]
 
 
 # The rest is for genloop's own modules.
@@ -339,6 +365,41 @@ def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple
     if context_of(sequence) is not context:
         raise InputError("This sequence belongs to another model. Submit its tokens instead.")
     return Job(Run(context, state_of(sequence), options), owns_state=sequence is not prompt), sequence
+
+
+def _questions(model: Model, pairs: list[Any], continuations: dict[int, Continuation]) -> Iterator[Question]:
+    """One for each distinct context, made when it is asked for. Fills `continuations`, by the pairs' indices."""
+    context = parts_of(model).context
+    groups: dict[Hashable, list[int]] = {}
+    for index, pair in enumerate(pairs):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"Item {index} must be a (context, continuation) pair, not {reprlib.repr(pair)}.")
+        groups.setdefault(_context_key(pair[0]), []).append(index)
+    for indices in groups.values():
+        index = indices[0]
+        prompt = pairs[index][0]
+        try:
+            sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
+            if context_of(sequence) is not context:
+                raise InputError("Its context belongs to another model. Pass its tokens instead.")
+            state = state_of(sequence)
+            context.require_tokens(state)
+            for index in indices:
+                content = checked_content(context, state, pairs[index][1])
+                state.require_room(len(content.ids))
+                continuations[index] = Continuation(content)
+        except InputError as error:
+            raise type(error)(f"Pair {index}: {error}") from None
+        yield state, [continuations[index] for index in indices], sequence is not prompt
+
+
+def _context_key(prompt: Any) -> Hashable:
+    """Texts and ids are compared by value, and all else by identity."""
+    if isinstance(prompt, np.ndarray) and prompt.ndim == 1 and prompt.dtype.kind in "iu":
+        return tuple(prompt.tolist())
+    if isinstance(prompt, list | tuple) and all(type(member) is int for member in prompt):
+        return tuple(prompt)
+    return prompt if isinstance(prompt, str) else id(prompt)
 
 
 def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:

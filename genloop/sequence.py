@@ -9,10 +9,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arrays import Logits
-from genloop.core.content import Content, checked_content
+from genloop.core.content import Content, checked_content, set_tokens
 from genloop.core.context import Context
 from genloop.core.fingerprint import Fingerprint
-from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
+from genloop.core.logits import extra_output, last_logits, logits_before, next_logits, shared_fork
 from genloop.core.state import SequenceState
 from genloop.decoding import beams, choosing, scoring
 from genloop.decoding.options import Options, SequenceOptions, checked_sampler
@@ -55,11 +55,6 @@ class Sequence:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __del__(self) -> None:
-        state = getattr(self, "_state", None)  # Ctrl-C may have cut `__init__` short
-        if state is not None and state.conditioning.images and state.slot.cached:
-            self._context.last_dropped = state
-
     def __copy__(self) -> Self:
         return self.fork()
 
@@ -101,13 +96,18 @@ class Sequence:
         if kept < length:
             self._state.truncate(kept)
 
-    def fork(self) -> Self:
-        """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
+    def set_tokens(self, ids: Iterable[int]) -> None:
+        """Becomes these tokens. The beginning that it has in common with them keeps its cache and its images."""
         self._context.require_open(self._state)
-        return type(self)(self._context, self._context.fork(self._state), self._fingerprint)
+        set_tokens(self._context, self._state, ids)
+
+    def fork(self) -> Self:
+        """An independent sequence with the same tokens. It shares or copies what is cached."""
+        self._context.require_open(self._state)
+        return type(self)(self._context, shared_fork(self._context, self._state), self._fingerprint)
 
     def close(self) -> None:
-        """Gives the cache row back. The tokens stay readable."""
+        """Gives its cache back. The tokens stay readable."""
         self._context.close(self._state)
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:

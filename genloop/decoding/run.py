@@ -86,6 +86,12 @@ class Run:
 
     # Before a pass.
 
+    def reuse_prefix(self) -> None:
+        """Comes before its first pass, so that `prompt_tokens` counts only what is computed."""
+        self.context.reuse_prefix(self.state)
+        if not self.output.steps:
+            self.stats.prompt_tokens = self.state.uncached
+
     def plan(self) -> None:
         """Chooses the draft for the next pass."""
         try:
@@ -309,6 +315,8 @@ class Stream:
             try:
                 self._is_stepping = True
                 if not run.has_logits:
+                    if not run.stats.passes:
+                        run.reuse_prefix()
                     run.plan()
                     compute(run.context, [run])
                 step = run.advance(started)

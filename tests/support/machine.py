@@ -131,6 +131,37 @@ class Sequences(RuleBasedStateMachine):
         sequence, tokens = self.pick(index)
         self.live.append((sequence.fork(), tokens.copy()))
 
+    @rule(index=picks, kept=counts, seed=picks, count=counts, leaves=st.booleans())
+    def open_alike(self, index, kept, seed, count, leaves):
+        """A stranger begins as another sequence does, which may have gone by then. Its way may differ."""
+        sequence, tokens = self.pick(index)
+        sequence.logits()
+        beginning = [int(token) for token in tokens[: max(len(tokens) - kept + 1, 1)]]
+        way = tokens.way if seed % 3 else self.ways[seed % len(self.ways)]
+        held = Held(beginning + self.random_tokens(seed, count, beginning), way)
+        if leaves or len(self.live) >= 6:
+            del self.live[index % len(self.live)], sequence
+        self.live.append((self.model.sequence(held, **way.options), held))
+        self.logits(len(self.live) - 1)
+
+    @rule(index=picks, steps=counts, seed=picks, count=counts)
+    def set_tokens(self, index, steps, seed, count):
+        sequence, tokens = self.pick(index)
+        kept = tokens[: max(len(tokens) - steps, 1)]
+        more = self.random_tokens(seed, count, kept)
+        if tokens[len(kept) : len(kept) + 1] != more[:1]:  # or more is kept than this
+            sequence.set_tokens([*map(int, kept), *more])
+            tokens[:] = kept + more
+
+    @rule(choices=st.lists(st.tuples(picks, st.sampled_from([0, 1, 3, 270])), min_size=1, max_size=3), seed=picks)
+    def score_choices(self, choices, seed):
+        members = [self.pick(index) for index, _ in choices]
+        endings = [self.random_tokens(seed + n, count, members[n][1]) for n, (_, count) in enumerate(choices)]
+        scores = self.model.score([(sequence, more) for (sequence, _), more in zip(members, endings, strict=True)])
+        for (_, tokens), more, score in zip(members, endings, scores, strict=True):
+            want = log_softmax(self.fresh(tokens + more))[len(tokens) - 1 : -1][np.arange(len(more)), more]
+            np.testing.assert_allclose(score.logprobs, want, rtol=0, atol=2 * self.tolerance + 1e-5)
+
     @precondition(lambda self: len(self.live) > 1)
     @rule(index=picks, politely=st.booleans())
     def drop(self, index, politely):
@@ -172,6 +203,10 @@ class Sequences(RuleBasedStateMachine):
         members = [self.pick(index) for index, _ in growth]
         want = np.stack([self.fresh(tokens)[-1] for _, tokens in members])
         self.check(self.model.logits([sequence for sequence, _ in members]), want)
+        if seed % 2:
+            last = min(3, *(len(tokens) for _, tokens in members))
+            want = np.stack([self.fresh(tokens)[-last:] for _, tokens in members])
+            self.check(self.model.logits([sequence for sequence, _ in members], last=last), want)
 
     @rule(index=picks, seed=picks, count=st.integers(1, 6), drafts=st.booleans())
     def generate(self, index, seed, count, drafts):
