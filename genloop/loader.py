@@ -10,6 +10,7 @@ import onnxruntime as ort
 from genloop import arguments
 from genloop.converter.forms import Precision
 from genloop.errors import DeviceError, InputError, ModelError
+from genloop.kernel_check import check_kernels
 from genloop.loading.session import Settings
 from genloop.loading.sources import Origin, Source
 from genloop.model import Model
@@ -46,17 +47,23 @@ def load(
     settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
-    if conflict := wheel_conflict():
+    conflict = wheel_conflict()
+    if conflict:
         warn_once(conflict)
     if device == "auto" and kernels == "native":
         device = "cpu"
     with roots.using(None if cache_dir is None else arguments.path("cache_dir", cache_dir)):
+        if kernels != "stock":
+            check_kernels()
         if device == "auto":
-            return _load_automatically(origin, provider_options, settings)
+            return _load_automatically(origin, provider_options, settings, conflict)
         return _load(origin, open_device(device, provider_options), settings)
 
 
-def _load_automatically(origin: Origin, provider_options: Mapping[str, Any] | None, settings: Settings) -> Model:
+def _load_automatically(
+    origin: Origin, provider_options: Mapping[str, Any] | None, settings: Settings, conflict: str | None
+) -> Model:
+    """`conflict` is a fault of the installation that has been warned of."""
     for kind, candidate in automatic_devices(provider_options):
         try:
             if isinstance(candidate, DeviceError):
@@ -68,7 +75,7 @@ def _load_automatically(origin: Origin, provider_options: Mapping[str, Any] | No
             message = f"Not using {kind}: {error}"
             if error is not candidate:  # it opens, but cannot run this model
                 _log.warning("%s", message)
-            elif has_idle_hardware(kind) and str(error) != wheel_conflict():
+            elif has_idle_hardware(kind) and str(error) != conflict:
                 warn_once(message)
             else:  # a missing GPU is normal
                 _log.info("%s", message)

@@ -36,7 +36,8 @@ def folder(checkpoint, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(folder):
-    return genloop.load(folder, device="cpu")
+    """Like the other models here, it reuses no prefix, so one of its sequences may be another's reference."""
+    return genloop.load(folder, device="cpu", prefix_reuse=False)
 
 
 @pytest.fixture(scope="session")
@@ -58,7 +59,7 @@ def spaced_model(request, tmp_path_factory):
     tokenizer = sentencepiece_tokenizer(legacy=request.param == "legacy")
     template = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}assistant:"
     source = write_checkpoint(tmp_path_factory.mktemp("spaced"), tokenizer=tokenizer, template=template)
-    return genloop.load(source, device="cpu", precision="fp32")
+    return genloop.load(source, device="cpu", precision="fp32", prefix_reuse=False)
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +70,7 @@ def smol_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol(smol_folder):
-    return genloop.load(smol_folder, device="cpu")
+    return genloop.load(smol_folder, device="cpu", prefix_reuse=False)
 
 
 @pytest.fixture(scope="session")

@@ -59,7 +59,7 @@ def operations(model: genloop.Model, world: World, way: Way, saved: Path, restor
     yield "earlier position", fork.logits_at(10)
     yield "score", sequence.score(tokens(30))
     drafted = fork.generate(8, min_tokens=8, drafter=genloop.PromptLookup(), draft_tokens=3)
-    yield "drafted", (*drafted.logprobs, drafted.stats.passes)
+    yield "drafted", (*drafted.logprobs, drafted.stats.accepted)
     yield "beams", [beam.score for beam in genloop.beam_search(sequence, 3, 4)]
     results = model.generate([sequence, fork], max_tokens=5, min_tokens=5, sampler=genloop.Sampler(seed=2))
     yield "engine", [result.logprobs for result in results]

@@ -59,6 +59,7 @@ class RowCache(Cache):
         return self.buffers[0].shape[2] if self.buffers else 0
 
     def bytes_in_use(self) -> int:
+        self._discard_past_reserve()
         return sum(round_up(slot.cached) for slot in self.slots) * self.bytes_per_token
 
     def is_idle(self) -> bool:
@@ -75,9 +76,10 @@ class RowCache(Cache):
     def reserve(self, slots: Sequence[Slot], length: int) -> None:
         """Gives each slot a row with room for `length` positions."""
         without_row = [slot for slot in slots if slot.row < 0]
+        if self._collected:
+            self._discard_past_reserve()
         if without_row:
             self._shrink_if_idle()
-            self._discard_past_reserve()
             self._grow(len(self._owners) + len(without_row), length)
             for slot in without_row:
                 self._assign(slot, self._free_row())
@@ -246,6 +248,7 @@ class RowCache(Cache):
         """Gives the pages of the oldest free rows to the system. On an accelerator a row cannot be given back."""
         if not self._device.pages_are_lazy:
             return
+        self._free_collected_rows()
         excess = sum(self._resident.values()) - self._reserve_tokens
         while excess > 0 and (len(self._resident) > 1 or not self._has_waiting_requests()):
             row = next(iter(self._resident))

@@ -184,12 +184,9 @@ static void run_task(const void *data, int64_t task) {
 void attention_run(Worker *worker, const Attention *a, void *scratch) {
     Job job;
     plan(a, worker->team->shares, scratch, &job);
-    team_wait(worker);
     team_work(worker, a->tokens, store_task, &job);
-    team_wait(worker);
     if (job.split) {
         team_work(worker, job.runs * a->kv_heads * job.segments, segment_task, &job);
-        team_wait(worker);
     }
     team_work(worker, job.runs * a->kv_heads, run_task, &job);
 }

@@ -217,7 +217,6 @@ static void select_task(const void *data, int64_t row) {
 }
 
 static void run_select(Worker *worker, const Bound *b, void *scratch) {
-    team_wait(worker);
     team_work(worker, b->select.rows, select_task, &b->select);
 }
 

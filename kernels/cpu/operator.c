@@ -147,6 +147,7 @@ static void work(void *data, size_t unused) {
     Worker worker = team_join(&run->team);
     chain_run(&worker, run->bound, run->count, run->memory);
     atomic_store_explicit(&run->finished, 1, memory_order_relaxed);
+    team_leave(&worker);
 }
 
 static OrtStatus *run_steps(Kernel *kernel, OrtKernelContext *context, const Bound *bound, int shares, void *memory) {
@@ -154,10 +155,11 @@ static OrtStatus *run_steps(Kernel *kernel, OrtKernelContext *context, const Bou
     run.bound = bound, run.count = kernel->step_count, run.memory = memory;
     atomic_init(&run.finished, 0);
     team_start(&run.team, shares);
-    TRY(ort_KernelContext_ParallelFor(kernel->api)(context, work, MAX_WORKERS, 0, &run));
+    OrtStatus *status = ort_KernelContext_ParallelFor(kernel->api)(context, work, MAX_WORKERS, 0, &run);
+    team_end(&run.team);
     int joined = (int)atomic_load(&run.team.joined.value);
     if (joined > shares) atomic_store(&kernel->workers, joined);
-    return NULL;
+    return status;
 }
 
 static OrtStatus *compute(void *data, OrtKernelContext *context) {

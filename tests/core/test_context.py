@@ -19,7 +19,8 @@ def model(folder):
     return genloop.load(folder, device="cpu")
 
 
-def test_the_cache_grows_geometrically_and_is_rebound_only_then(model, plain, monkeypatch):
+def test_the_cache_grows_geometrically_and_is_rebound_only_then(folder, plain, monkeypatch):
+    model = genloop.load(folder, device="cpu", kernels="stock")
     cache, bound, attach = parts_of(model).context.cache, [], Binding.attach_input
 
     def spy(binding, name, value):
@@ -134,7 +135,7 @@ def test_dropped_sequences_give_their_memory_back(model, use):
     before = psutil.Process().memory_info().rss
     for _ in range(300):
         use(model.sequence(some_tokens(200)))
-    assert parts_of(model).context.cache.rows == 1
+    assert model.stats.cache_bytes == 0
     assert psutil.Process().memory_info().rss - before < 10 << 20  # 300 rows that were kept would be 30 MB
 
 

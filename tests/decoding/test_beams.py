@@ -42,9 +42,23 @@ def test_one_beam_is_greedy(model):
     assert genloop.beam_search(model.sequence(PROMPT), 1, 12)[0].tokens == model.sequence(PROMPT).generate(12).tokens
 
 
-@pytest.mark.parametrize("kernels", ["native", "stock"])
-def test_one_pass_for_each_step_and_only_what_differs_is_copied(folder, kernels, monkeypatch):
-    model, spans, copy_row = genloop.load(folder, device="cpu", kernels=kernels), [], Device.copy_row
+def test_beams_share_their_history(folder):
+    model = genloop.load(folder, device="cpu", kernels="native")
+    sequence = model.sequence(some_tokens(400))
+    sizes = []
+
+    def never_end(history, logits):
+        sizes.append(model.stats.cache_bytes // parts_of(model).context.cache.bytes_per_token)
+        logits[EOS] = -np.inf
+        return logits
+
+    genloop.beam_search(sequence, 4, 20, processors=[never_end])
+    assert max(sizes) <= 448 + 4 * 64
+    assert model.stats.passes == 2 + 19
+
+
+def test_one_pass_for_each_step_and_only_what_differs_is_copied(folder, monkeypatch):
+    model, spans, copy_row = genloop.load(folder, device="cpu", kernels="stock"), [], Device.copy_row
     sequence = model.sequence(some_tokens(400))
     for fork in [sequence.fork() for _ in range(8) if sequence.logits().any()]:
         fork.close()
@@ -53,9 +67,7 @@ def test_one_pass_for_each_step_and_only_what_differs_is_copied(folder, kernels,
     beams = genloop.beam_search(sequence, 4, 20, processors=[genloop.LogitBias({EOS: -np.inf})])
     assert parts_of(model).context.passes - passes == 19
     assert len(spans) > 5
-    assert sum(span.start < 400 for span in spans) <= (
-        0 if kernels == "native" else 4
-    )  # stock moves rows together once
+    assert sum(span.start < 400 for span in spans) <= 4  # the rows are moved together once
     for beam in beams:
         assert beam.logprobs == pytest.approx(model.sequence(sequence.tokens).score(beam.tokens).tolist(), abs=1e-3)
 

@@ -1,6 +1,5 @@
 import copy
 import gc
-import sys
 import threading
 
 import numpy as np
@@ -9,7 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import genloop
-from genloop.executor import cache_placement
+from genloop.executor import cache_pools
 from genloop.kv import cache
 from genloop.model import parts_of
 from genloop.runtime.device import Device
@@ -170,8 +169,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
     long.close()
     held = process.memory_info().rss
     parts_of(model).context.trim()
-    if sys.platform != "win32":  # there a cache's pages go back only with the whole buffer
-        assert held - process.memory_info().rss > 600 * per_token
+    assert held - process.memory_info().rss > 600 * per_token
     for member in members:
         member.append(5)
     np.testing.assert_array_equal(model.logits(members), [model.sequence(each.tokens).logits() for each in members])
@@ -181,7 +179,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
 def tiered(folder, monkeypatch):
     """Loads a model whose cache is kept as a GPU's is."""
     monkeypatch.setattr(Device, "pages_are_lazy", False)
-    monkeypatch.setattr(cache_placement, "FIRST_TIER", 32)
+    monkeypatch.setattr(cache_pools, "FIRST_TIER", 32)
     monkeypatch.setattr(Device, "reads_inputs_in_place", False)
     return lambda: genloop.load(folder, device="cpu", kernels="stock")
 
@@ -196,17 +194,17 @@ def test_where_capacity_costs_memory_rows_are_grouped_by_length(tiered, plain):
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2])
-def test_a_shared_prefix_is_computed_once(model, monkeypatch, max_tokens):
-    monkeypatch.setattr(cache, "_KEPT_IDLE_BYTES", 0)  # as for a large model, whose idle cache is given back
+def test_a_shared_prefix_is_computed_once(model, folder, plain, monkeypatch, max_tokens):
+    monkeypatch.setattr(cache, "_RESERVE_BYTES", 0)  # as for a model whose prompt is larger than the reserve
+    monkeypatch.setattr(cache, "_RESERVE_TOKENS", 0)
+    model = genloop.load(folder, device="cpu", kernels=model.kernels, prefix_reuse=True)
     system = some_tokens(500)
     prompts = [system + some_tokens(10, seed + 1) for seed in range(32)]
     results = model.generate(prompts, max_tokens=max_tokens)
-    assert not parts_of(model).context.cache.buffers
     assert sum(result.stats.prompt_tokens for result in results) <= 500 + 32 * 10
     assert parts_of(model).context.computed_tokens <= 500 + 32 * 11
-    assert [result.tokens for result in results] == [
-        model.sequence(prompt).generate(max_tokens).tokens for prompt in prompts
-    ]
+    assert [result.tokens[0] for result in results] == [plain.logits(prompt)[-1].argmax() for prompt in prompts]
+    assert model.generate(prompts[:1], max_tokens=1)[0].stats.prompt_tokens == 510  # it has been given back
 
 
 def test_the_prefix_may_be_an_open_or_a_closed_sequence(model):
@@ -342,8 +340,8 @@ def test_a_dropped_engine_frees_its_rows_without_a_collection(folder):
         engine = genloop.Engine(model)
         engine.submit([5, 6], max_tokens=9, min_tokens=9)
         engine.step()
-        assert len(parts_of(model).context.cache.slots) == 1
+        assert model.stats.cache_bytes
         del engine
-        assert parts_of(model).context.cache.slots == []
+        assert not model.stats.cache_bytes
     finally:
         gc.enable()

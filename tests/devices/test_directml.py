@@ -28,7 +28,7 @@ pytestmark = [pytest.mark.usefixtures("directml"), pytest.mark.filterwarnings("e
 
 @pytest.fixture
 def small_tiers(monkeypatch):
-    monkeypatch.setattr("genloop.executor.cache_placement.FIRST_TIER", 64)
+    monkeypatch.setattr("genloop.executor.cache_pools.FIRST_TIER", 64)
 
 
 def load(source, device="dml", **options):

@@ -6,10 +6,12 @@ import pytest
 
 from genloop.graph.native.steps import Attention, Norm, put_step
 from genloop.graph.surgery import add_input
-from genloop.manifest import CACHE, PLACES
+from genloop.manifest import CACHE, PLACES, TABLES
 from tests.support.native import add_node, constant, new_graph, normalized, open_session, random
 
 CAPACITY = 400
+BLOCK = 32
+WIDTH = 13  # of the tables
 
 
 @dataclass
@@ -68,22 +70,26 @@ class Case:
         )
 
     def open(self, folder, library, threads=2):
-        """A function (tokens, places) -> outputs, over a cache of three rows that starts as NaN."""
+        """A function (tokens, places) -> outputs, over a cache that starts as NaN, with three tables of shuffled blocks."""
         names = ["qkv"] if self.joined else ["q", "k", "v"]
         graph, *inputs = new_graph(*names)
         tables = [constant(graph, table) if self.pairs else None for table in self.tables()]
         norms = [Norm(gain, None, 1e-5) for gain in self.gains()]
-        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, 1, 1 + self.kv_heads, 0.3, *norms)
+        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, self.dim, 1, 0.3, *norms)
         node = put_step(graph, step, [*inputs, None, None][:3] + tables, add_node(graph, "Identity", inputs[:1]))
         add_input(graph, PLACES, ir.DataType.INT64, "tokens", "two")
-        add_input(graph, CACHE, ir.DataType.from_numpy(np.dtype(self.dtype)), "rows", "heads", "capacity", "dim")
+        add_input(graph, TABLES, ir.DataType.INT64, "rows", "width")
+        add_input(graph, CACHE, ir.DataType.UINT8, "blocks", "heads", "block", "bytes")
         session, _ = open_session(graph, node.outputs, folder, library, threads)
-        own = np.full((3, 1 + 2 * self.kv_heads, CAPACITY, self.dim), np.nan, self.dtype)
+        position_bytes = 2 * self.dim * np.dtype(self.dtype).itemsize
+        own = np.full((3 * WIDTH, 1 + self.kv_heads, BLOCK, position_bytes), 255, np.uint8)
+        shuffled = np.random.default_rng(threads).permutation(3 * WIDTH).reshape(3, WIDTH)
 
-        def run(qkv, places, cache=own):
+        def run(qkv, places, cache=own, tables=shuffled):
             parts = [qkv] if self.joined else self.split(qkv)
             feeds = {name: np.ascontiguousarray(part[None]) for name, part in zip(names, parts, strict=True)}
-            return session.run(None, feeds | {PLACES: np.array(places, np.int64), CACHE: cache})[0][0]
+            feeds |= {PLACES: np.array(places, np.int64), TABLES: np.array(tables, np.int64), CACHE: cache}
+            return session.run(None, feeds)[0][0]
 
         return run
 
@@ -142,9 +148,16 @@ def test_a_bad_place_is_an_error(places, tmp_path, library):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 4, 16, 32), (1, 5, 17, 32), (1, 5, 16, 16), (1, 5, 16, 24), (0, 5, 16, 32), (1, 5, 0, 32)]
+    "shape", [(1, 2, 16, 256), (1, 3, 48, 256), (1, 3, 8, 256), (1, 3, 16, 255), (0, 3, 16, 256), (1, 3, 0, 256)]
 )
 def test_a_cache_of_the_wrong_shape_is_an_error(shape, tmp_path, library):
     case = Case()
     with pytest.raises(Exception, match="step 0 of a genloop chain"):
-        case.open(tmp_path, library)(case.tokens(1), [(0, 0)], np.zeros(shape, np.float32))
+        case.open(tmp_path, library)(case.tokens(1), [(0, 0)], np.zeros(shape, np.uint8), [[0]])
+
+
+@pytest.mark.parametrize("tables", [[[-1]], [[3 * WIDTH]], [[0, 2**40]], np.zeros((1, 0)), [[0]]])
+def test_a_bad_table_is_an_error(tables, tmp_path, library):
+    case = Case()
+    with pytest.raises(Exception, match="step 0 of a genloop chain: .*table"):
+        case.open(tmp_path, library)(case.tokens(1), [(0, BLOCK)], tables=tables)

@@ -13,7 +13,7 @@ import pytest
 
 from genloop.graph.native import attention, chains, packing, steps, unmasked
 from genloop.graph.native.matrices import Matrix
-from genloop.kv.cache import BLOCK
+from genloop.kv.cache import STRIP
 from genloop.runtime import cuda_kernels
 from genloop.storage.files import kernel_sources
 
@@ -211,8 +211,8 @@ def test_the_rewrites_keep_within_the_limits_of_the_kernels():
     assert number(r"MAX_REGISTERS = (\d+)", source("operator.c")) > chains._MAX_OPERANDS
 
 
-def test_the_cache_grows_by_whole_blocks_of_keys():
-    assert define("STRIP", source("attention.h")) == BLOCK
+def test_the_cache_grows_by_whole_strips_of_keys():
+    assert define("STRIP", source("attention.h")) == STRIP
 
 
 def test_the_constants_of_the_cuda_kernels():

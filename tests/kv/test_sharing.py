@@ -14,7 +14,7 @@ from genloop.kv.blocks import BLOCK
 from genloop.model import parts_of
 from genloop.runtime import pages
 from genloop.sequence import state_of
-from tests.support.helpers import some_tokens
+from tests.support.helpers import assert_fresh, some_tokens
 from tests.support.interrupts import traced
 from tests.support.tiny import write_checkpoint
 
@@ -35,10 +35,6 @@ def read(model, tokens):
     return sequence
 
 
-def assert_right(sequence, plain):
-    np.testing.assert_allclose(sequence.logits(), plain.logits(sequence.tokens)[-1], rtol=0, atol=1e-3)
-
-
 def test_a_fork_takes_no_memory_until_it_goes_on_and_then_one_block(folder, plain):
     model = load(folder)
     origin = read(model, PROMPT)
@@ -47,10 +43,10 @@ def test_a_fork_takes_no_memory_until_it_goes_on_and_then_one_block(folder, plai
     assert model.stats.cache_bytes == 5 * block_bytes(model)
     for token, fork in enumerate(forks):
         fork.append([token + 3, 7])
-        assert_right(fork, plain)
+        assert_fresh(fork, plain)
     assert model.stats.cache_bytes == 15 * block_bytes(model)
     origin.append(9)
-    assert_right(origin, plain)
+    assert_fresh(origin, plain)
     assert model.stats.tokens_computed == 311 + 10 * 2 + 1
 
 
@@ -63,7 +59,7 @@ def test_a_step_does_not_write_into_a_block_that_has_been_shared_since_the_last(
     origin.append(5)
     origin.logits()
     fork.append(6)
-    assert_right(fork, plain)
+    assert_fresh(fork, plain)
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])
@@ -76,7 +72,7 @@ def test_a_prompt_starts_from_anothers_prefix(folder, plain, kernels, fate):
     if fate == "dropped":
         del first
     second = model.sequence([*PROMPT, 6, 7, 8])
-    assert_right(second, plain)
+    assert_fresh(second, plain)
     assert (model.stats.tokens_computed, model.stats.tokens_reused) == (313 + 3, 311)
 
 
@@ -103,7 +99,7 @@ def test_forks_of_an_unread_prompt_compute_it_once(folder, plain, kernels, prefi
     origin = model.sequence(PROMPT)
     for token, fork in enumerate([origin.fork() for _ in range(4)]):
         fork.append(token + 3)
-        assert_right(fork, plain)
+        assert_fresh(fork, plain)
     assert model.stats.tokens_computed == 311 + 4
 
 
@@ -127,9 +123,8 @@ def test_only_a_restored_sequence_and_its_forks_trust_its_file(folder, tmp_path)
         before = model.stats.tokens_computed
         with read(model, PROMPT):
             assert model.stats.tokens_computed - before == 311
-        restored.close()
         parts_of(model).context.trim()
-        model.restore(tmp_path / "saved").close()
+        restored.close()
 
 
 def test_a_hit_compares_tokens_even_if_digests_collide(folder):
@@ -190,19 +185,25 @@ def test_when_memory_runs_out_the_error_names_the_size_and_all_stay_usable(folde
         monkeypatch.setattr(pages, "largest_reservation", lambda: 8 * size)
     else:
         commit = pages.ReservedBuffer.commit
-        monkeypatch.setattr(pages.ReservedBuffer, "commit", lambda self, index: commit(self, index if index < 8 else -9))
+
+        def refuse_past_eight(buffer, index):
+            if index >= 8:
+                raise MemoryError
+            commit(buffer, index)
+
+        monkeypatch.setattr(pages.ReservedBuffer, "commit", refuse_past_eight)
     read(model, some_tokens(120, 9)).close()  # its blocks are given up first
     first = read(model, PROMPT)
     second = model.sequence([3, *some_tokens(300, 1)])
     with pytest.raises(genloop.DeviceError, match=rf"Out of memory on cpu: {9 * size / 2**20:.1f} MiB"):
         second.logits()
     second.rewind(to=100)
-    assert_right(second, plain)
+    assert_fresh(second, plain)
     first.append(4)
-    assert_right(first, plain)
+    assert_fresh(first, plain)
     first.close()
     second.append(some_tokens(200, 2))
-    assert_right(second, plain)
+    assert_fresh(second, plain)
 
 
 def test_no_block_is_lost_or_freed_twice_after_an_interrupt(folder, plain):
@@ -222,7 +223,7 @@ def test_no_block_is_lost_or_freed_twice_after_an_interrupt(folder, plain):
     parts_of(model).context.trim()
     assert parts_of(model).context.cache._pool.committed_count == 3
     origin.append(5)
-    assert_right(origin, plain)
+    assert_fresh(origin, plain)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
