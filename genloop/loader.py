@@ -37,20 +37,22 @@ def load(
     provider_options: Mapping[str, Any] | None = None,
     prefix_reuse: bool | Literal["auto"] = "auto",
     cache_dir: Source | None = None,
+    kv_cache: Literal["auto", "int8"] = "auto",
 ) -> Model:
     """Loads a folder, an .onnx file or a hub id. A safetensors checkpoint is converted on first use, and cached.
 
     `revision` is a branch, tag or commit on the hub. `subfolder` names one model of several, there or on disk.
     `cache_dir` is this model's disk cache, in place of GENLOOP_CACHE.
+    `kv_cache="int8"` about halves the cache's memory and traffic. It needs the native kernels.
     """
     origin = Origin(source, revision, subfolder)
-    settings = Settings(precision, threads, kernels, session_options, prefix_reuse)
+    settings = Settings(precision, threads, kernels, session_options, prefix_reuse, kv_cache)
     if provider_options is not None and not isinstance(provider_options, Mapping):
         raise InputError(f"provider_options must be a dict, not {type(provider_options).__name__}.")
     conflict = wheel_conflict()
     if conflict:
         warn_once(conflict)
-    if device == "auto" and kernels == "native":
+    if device == "auto" and (kernels == "native" or kv_cache == "int8"):
         device = "cpu"
     with roots.using(None if cache_dir is None else arguments.path("cache_dir", cache_dir)):
         if kernels != "stock":
@@ -94,8 +96,13 @@ def warn_once(message: str) -> None:
 def _load(origin: Origin, device: Device, settings: Settings) -> Model:
     if settings.kernels == "native" and not device.runs_native_kernels:
         raise InputError(f"The native kernels run on the CPU, not on {device.name}. Leave out kernels.")
+    if settings.kv_cache == "int8" and (settings.kernels == "stock" or not device.runs_native_kernels):
+        asked = "with kernels='stock'" if device.runs_native_kernels else f"on {device.name}"
+        raise DeviceError(f"kv_cache='int8' needs the native kernels on the CPU, so it cannot be had {asked}.")
     with origin.opened(device.kind, settings.precision) as manifest:
         if manifest.decodes_frames:
+            if settings.kv_cache == "int8":
+                raise DeviceError(f"{manifest.title} has no KV cache. Leave out kv_cache.")
             from genloop.speech.parakeet.recognizer import Recognizer
 
             return Model(Recognizer(manifest, device, settings))

@@ -48,6 +48,7 @@ class Fingerprint:
                 device.kind,
                 device.provider,
                 self._route.value,
+                decoder.kv_cache,
                 software,
                 decoder.prepared.rewrites,
             ]

@@ -7,8 +7,9 @@ another decoder.
 import enum
 import functools
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 
+from genloop.errors import DeviceError
 from genloop.executor.alternating import AlternatingRunner
 from genloop.executor.bindings import CacheBindings
 from genloop.executor.cache_pools import OneCache, Pool, PrivateCaches, StaticCaches, TieredCaches
@@ -74,6 +75,11 @@ class CachePlacement:
         new_runner = functools.partial(_new_runner, decoder, self._route, self.device, capture, has_waiting_requests)
         if CACHE in decoder.stage.inputs:
             return OneCache(new_runner)
+        if decoder.kv_cache == "int8":
+            raise DeviceError(
+                "kv_cache='int8' needs the native attention, which does not cover this model on this processor. "
+                "Leave out kv_cache."
+            )
         if self.device.has_static_shapes:
             return StaticCaches(new_runner)
         return TieredCaches(new_runner) if self.device.has_views else PrivateCaches(new_runner)
@@ -84,7 +90,7 @@ def _new_runner(
     route: Route,
     device: Device,
     capture: CapturePolicy[Binding] | None,
-    has_waiting_requests: "functools.partial[bool]",
+    has_waiting_requests: Callable[[], bool],
     fixed_capacity: int,
 ) -> Runner:
     """A new kind of cache or of graph is chosen here."""

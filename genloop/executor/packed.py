@@ -15,11 +15,17 @@ _WHOLE_CACHE = range(0)  # it has no rows to choose from
 
 
 def cache_shape(decoder: Decoder) -> tuple[int, int]:
-    """The heads of all layers, and the bytes of a position in one of them, which tell the kernel the format."""
+    """The heads of all layers, and the bytes of a position in one of them, which tell the kernel the format.
+
+    The formats are those of kernels/cpu/attention.h: int8, int16 for other quantized models, and float32.
+    """
     manifest = decoder.manifest
-    prepared = decoder.prepared
-    is_quantized = "native matmuls" in prepared.rewrites and "int" in prepared.precision
-    return manifest.kv_heads * len(manifest.names.cache) // 2, (4 if is_quantized else 8) * manifest.head_dim
+    heads = manifest.kv_heads * len(manifest.names.cache) // 2
+    dim = manifest.head_dim
+    if decoder.kv_cache == "int8":
+        return heads, 2 * dim + 8 + dim // 8
+    is_quantized = "native matmuls" in decoder.prepared.rewrites and "int" in decoder.prepared.precision
+    return heads, 4 * dim + 8 if is_quantized else 8 * dim
 
 
 class PackedRunner(Runner):

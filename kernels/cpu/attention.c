@@ -14,8 +14,9 @@ typedef struct {
     const Attention *a;
     int64_t group, run_queries, runs, segments, split;
     Run *run_list;
-    float *queries;     // [tokens, heads, dim]
-    uint8_t *partials;  // if split: [kv_heads, runs, segments, TILE_QUERIES]
+    float *queries;         // [kv_heads, tokens, group, query_floats(dim)]
+    _Atomic int *attended;  // if split: [kv_heads, runs], how many of its segments are done
+    uint8_t *partials;      // if split: [kv_heads, runs, segments, TILE_QUERIES]
 } Job;
 
 // The softmaxes of a tile so far. Their sums are in the tile's `y`.
@@ -44,15 +45,21 @@ static int64_t plan(const Attention *a, int shares, uint8_t *scratch, Job *job) 
     *job = (Job){.a = a, .group = a->heads / a->kv_heads};
     for (int64_t token = 0; token < a->tokens; token++)
         job->segments = max(job->segments, a->places[token].position / SEGMENT + 1);
-    const int64_t tiles_per_task = cut_runs(a, TILE_QUERIES, NULL) * a->kv_heads / (TASKS_PER_SHARE * shares);
+    const int64_t tiles = cut_runs(a, TILE_QUERIES, NULL) * a->kv_heads;
+    const int64_t tiles_per_task = tiles / (TASKS_PER_SHARE * shares);
     job->split = job->segments > 1 && !tiles_per_task;
     job->run_queries = TILE_QUERIES * min(max(tiles_per_task, 1), MAX_RUN_TILES);
+    if (2 * tiles * job->segments <= shares)  // most workers would have nothing to do, so the tiles shrink
+        job->run_queries = min(TILE_QUERIES, ceil_div(a->tokens * a->heads * job->segments, shares));
     job->runs = cut_runs(a, job->run_queries, NULL);
+
     const int64_t queries = whole_lines(job->runs * (int64_t)sizeof(Run));
-    const int64_t partials = queries + a->tokens * a->heads * a->dim * (int64_t)sizeof(float);
+    const int64_t attended = queries + a->tokens * a->heads * query_floats(a->dim) * (int64_t)sizeof(float);
+    const int64_t partials = attended + job->split * whole_lines(job->runs * a->kv_heads * (int64_t)sizeof(int));
     if (scratch) {
         job->run_list = (Run *)scratch;
         job->queries = (float *)(scratch + queries);
+        job->attended = (_Atomic int *)(scratch + attended);
         job->partials = scratch + partials;
     }
     return partials + job->split * job->runs * a->kv_heads * job->segments * TILE_QUERIES * partial_bytes(a->dim);
@@ -68,10 +75,9 @@ static void find_tile(const Job *job, Run run, int64_t head, int64_t offset, Que
     const Attention *a = job->a;
     int64_t token = (run.first + offset) / job->group, member = (run.first + offset) % job->group;
     tile->count = (int)min(TILE_QUERIES, run.count - offset);
+    tile->queries = job->queries + (head * a->tokens * job->group + run.first + offset) * query_floats(a->dim);
     for (int r = 0; r < tile->count; r++) {
-        const int64_t index = token * a->heads + head * job->group + member;
-        tile->queries[r] = job->queries + index * a->dim;
-        tile->y[r] = a->y + index * a->dim;
+        tile->y[r] = a->y + (token * a->heads + head * job->group + member) * a->dim;
         tile->to[r] = a->places[token].position + 1;
         tile->from[r] = a->window ? max(0, tile->to[r] - a->window) : 0;
         if (++member == job->group) member = 0, token++;
@@ -93,7 +99,7 @@ static int sees(const QueryTile *tile, int64_t base) {
 }
 
 static void attend(const Attention *a, const QueryTile *tile, const Segment *s, void *partials) {
-    attend_in_floats(a, tile, s, partials);
+    (a->cache.format == CACHE_FLOAT32 ? attend_in_floats : attend_in_integers)(a, tile, s, partials);
 }
 
 // Adds one more segment's partials.
@@ -130,24 +136,37 @@ static void divide_by_totals(const QueryTile *tile, const Folded *folded, int64_
     }
 }
 
-static void store_task(const void *data, int64_t token) {
+// Tasks count tokens within key heads, so that neighbouring positions of a strip are mostly written by one worker.
+static void store_task(const void *data, int64_t task) {
     const Job *job = data;
     const Attention *a = job->a;
-    if (token == 0) cut_runs(a, job->run_queries, job->run_list);
-    rotate_and_store(a, token, a->scale * LOG2_E, job->queries + token * a->heads * a->dim);
+    if (task == 0) {
+        cut_runs(a, job->run_queries, job->run_list);
+        for (int64_t i = 0; i < job->split * job->runs * a->kv_heads; i++) atomic_init(&job->attended[i], 0);
+    }
+    float *queries = job->queries + task * job->group * query_floats(a->dim);
+    rotate_and_store(a, task % a->tokens, task / a->tokens, a->scale * LOG2_E, queries);
 }
 
-// In a split job, whose runs are single tiles.
+// In a split job, whose runs are single tiles. Whoever finishes a tile's last segment folds them all.
 static void segment_task(const void *data, int64_t task) {
     const Job *job = data;
-    const int64_t index = task / job->segments, head = index / job->runs, base = task % job->segments * SEGMENT;
+    const int64_t dim = job->a->dim, index = task / job->segments, head = index / job->runs;
+    const int64_t base = task % job->segments * SEGMENT;
     const Run run = job->run_list[index % job->runs];
     QueryTile tile;
-    Segment segment;
     find_tile(job, run, head, 0, &tile);
-    if (!sees(&tile, base)) return;
-    find_segment(job, run, head, base, tile.to[tile.count - 1], &segment);
-    attend(job->a, &tile, &segment, partial_at(job->partials, task * TILE_QUERIES, job->a->dim));
+    if (sees(&tile, base)) {
+        Segment segment;
+        find_segment(job, run, head, base, tile.to[tile.count - 1], &segment);
+        attend(job->a, &tile, &segment, partial_at(job->partials, task * TILE_QUERIES, dim));
+    }
+    if (atomic_fetch_add(&job->attended[index], 1) + 1 < job->segments) return;
+    Folded folded = {0};
+    for (int64_t segment = 0; segment < job->segments; segment++)
+        if (sees(&tile, segment * SEGMENT))
+            fold(&tile, &folded, partial_at(job->partials, (index * job->segments + segment) * TILE_QUERIES, dim), dim);
+    divide_by_totals(&tile, &folded, dim);
 }
 
 // Tasks count runs within key heads, so that a worker's share stays on one head's keys.
@@ -165,11 +184,6 @@ static void run_task(const void *data, int64_t task) {
     }
     const int64_t length = tiles[count - 1].to[tiles[count - 1].count - 1];
     for (int64_t base = tiles[0].from[0] / SEGMENT * SEGMENT; base < length; base += SEGMENT) {
-        if (job->split) {
-            const int64_t first = (task * job->segments + base / SEGMENT) * TILE_QUERIES;
-            fold(&tiles[0], &folded[0], partial_at(job->partials, first, dim), dim);
-            continue;
-        }
         Segment segment;
         find_segment(job, run, head, base, length, &segment);
         for (int64_t t = 0; t < count; t++) {
@@ -184,9 +198,9 @@ static void run_task(const void *data, int64_t task) {
 void attention_run(Worker *worker, const Attention *a, void *scratch) {
     Job job;
     plan(a, worker->team->shares, scratch, &job);
-    team_work(worker, a->tokens, store_task, &job);
-    if (job.split) {
+    team_work(worker, a->tokens * a->kv_heads, store_task, &job);
+    if (job.split)
         team_work(worker, job.runs * a->kv_heads * job.segments, segment_task, &job);
-    }
-    team_work(worker, job.runs * a->kv_heads, run_task, &job);
+    else
+        team_work(worker, job.runs * a->kv_heads, run_task, &job);
 }

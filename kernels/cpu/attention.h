@@ -2,7 +2,8 @@
 //
 // Tokens come packed, each with its place: a row of the block tables, and a position. That row lists the cache's blocks
 // which hold the sequence. The cache is bytes, [blocks, heads of all layers, positions in a block, bytes of a position].
-// Within a head, positions lie in strips of 16, with a strip's keys before its values:
+// Within a head, positions lie in strips of 16, with a strip's keys before its values. integer_cache.h draws a strip of
+// a quantized model, and one of floats is:
 //
 //   keys     [dim][position]     so that a vector holds one feature of neighbouring positions
 //   values   [position][dim]
@@ -29,10 +30,15 @@ typedef struct {
     int64_t stride;  // from one token to the next
 } Columns;
 
-enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_FORMATS };
+enum { CACHE_FLOAT32, CACHE_INT16, CACHE_INT8, CACHE_FORMATS };
 
 // The key and the value of one head. Each format has another size, by which the cache's shape tells its format.
-INLINE int64_t position_bytes(int64_t format, int64_t dim) { return (format == CACHE_FLOAT32 ? 8 : 4) * dim; }
+INLINE int64_t position_bytes(int64_t format, int64_t dim) {
+    return format == CACHE_FLOAT32 ? 8 * dim : format == CACHE_INT16 ? 4 * dim + 8 : 2 * dim + 8 + dim / 8;
+}
+
+// The room for one rotated query. Among integers it holds the codes, zeros up to a whole vector, and the scale.
+INLINE int64_t query_floats(int64_t dim) { return dim + 16; }
 
 typedef struct {
     uint8_t *data;
@@ -58,8 +64,9 @@ typedef struct {
 int64_t attention_scratch_bytes(const Attention *a, int shares);
 void attention_run(Worker *worker, const Attention *a, void *scratch);
 
-// From rotary.c: writes a token's key and value into the cache, and its rotated queries, times `scale`, to `queries`.
-void rotate_and_store(const Attention *a, int64_t token, float scale, float *queries);
+// From rotary.c: writes a token's key and value for one head into the cache, and that head's group of rotated queries,
+// times `scale`, to `queries`.
+void rotate_and_store(const Attention *a, int64_t token, int64_t head, float scale, float *queries);
 
 // The strip that holds this position, for one of this layer's heads.
 INLINE uint8_t *cache_strip(const Attention *a, int64_t row, int64_t head, int64_t position) {

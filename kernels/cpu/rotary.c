@@ -1,5 +1,5 @@
 // The norms of queries and keys, rotary embedding, and the write of one token into the cache.
-#include "attention.h"
+#include "integer_cache.h"
 
 // y = scale * norm(x), with the first `rotary_pairs` pairs of features turned by the position's angles.
 static void rotate(const Attention *a, const Norm *norm, int64_t position, const float *x, float scale,
@@ -25,27 +25,39 @@ static void rotate(const Attention *a, const Norm *norm, int64_t position, const
     }
 }
 
-void rotate_and_store(const Attention *a, int64_t token, float scale, float *queries) {
-    const int64_t dim = a->dim, row = a->places[token].row, position = a->places[token].position;
-    for (int64_t head = 0; head < a->heads; head++)
-        rotate(a, &a->q_norm, position, a->q.data + token * a->q.stride + head * dim, scale, queries + head * dim);
+static void rotate_key(const Attention *a, int64_t token, int64_t head, float *key) {
+    rotate(a, &a->k_norm, a->places[token].position, a->k.data + token * a->k.stride + head * a->dim, 1, key);
+}
 
+// The token of this pass that has the first position of this token's strip, or -1.
+static int64_t anchor_token(const Attention *a, int64_t token) {
+    const Place place = a->places[token];
+    const int64_t lane = place.position % STRIP, first = token - lane;
+    const int is_here = first >= 0 && a->places[first].row == place.row && a->places[first].position == place.position - lane;
+    return is_here ? first : -1;
+}
+
+void rotate_and_store(const Attention *a, int64_t token, int64_t head, float scale, float *queries) {
+    const int64_t dim = a->dim, group = a->heads / a->kv_heads, position = a->places[token].position;
+    for (int64_t member = 0; member < group; member++) {
+        float *query = queries + member * query_floats(dim);
+        rotate(a, &a->q_norm, position, a->q.data + token * a->q.stride + (head * group + member) * dim, scale, query);
+        if (a->cache.format != CACHE_FLOAT32) round_query(query, dim);
+    }
+
+    float key[MAX_HEAD_DIM], anchor[MAX_HEAD_DIM];
+    rotate_key(a, token, head, key);
+    const float *value = a->v.data + token * a->v.stride + head * dim;
+    uint8_t *strip = cache_strip(a, a->places[token].row, head, position);
     const int64_t lane = position % STRIP;
-    for (int64_t head = 0; head < a->kv_heads; head++) {
-        float key[MAX_HEAD_DIM];
-        rotate(a, &a->k_norm, position, a->k.data + token * a->k.stride + head * dim, 1, key);
-        const float *value = a->v.data + token * a->v.stride + head * dim;
-        void *strip = cache_strip(a, row, head, position);
-        if (a->cache.format == CACHE_FLOAT16) {
-            uint16_t halves[MAX_HEAD_DIM];
-            for (int64_t i = 0; i < dim; i += LANES) {
-                store_half(halves + i, load(key + i));
-                store_half((uint16_t *)strip + (STRIP + lane) * dim + i, load(value + i));
-            }
-            for (int64_t i = 0; i < dim; i++) ((uint16_t *)strip)[i * STRIP + lane] = halves[i];
-        } else {
-            memcpy((float *)strip + (STRIP + lane) * dim, value, (size_t)dim * sizeof(float));
-            for (int64_t i = 0; i < dim; i++) ((float *)strip)[i * STRIP + lane] = key[i];
-        }
+    if (a->cache.format == CACHE_INT16) {
+        store_in_16_bits(strip, lane, dim, key, value);
+    } else if (a->cache.format == CACHE_INT8) {
+        const int64_t first = lane ? anchor_token(a, token) : -1;  // another thread may not have stored it yet
+        if (first >= 0) rotate_key(a, first, head, anchor);
+        store_in_8_bits(strip, lane, dim, key, value, first >= 0 ? anchor : NULL);
+    } else {
+        memcpy((float *)strip + (STRIP + lane) * dim, value, (size_t)dim * sizeof(float));
+        for (int64_t i = 0; i < dim; i++) ((float *)strip)[i * STRIP + lane] = key[i];
     }
 }

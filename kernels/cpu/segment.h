@@ -7,7 +7,7 @@
 typedef struct {
     int count;
     int64_t from[TILE_QUERIES], to[TILE_QUERIES];
-    const float *queries[TILE_QUERIES];
+    const float *queries;  // [count, query_floats(dim)]
     float *y[TILE_QUERIES];
 } QueryTile;
 
@@ -39,5 +39,6 @@ INLINE vint lanes_between(int first, int from, int to) {
     return (lane_numbers() + first >= from) & (lane_numbers() + first < to);
 }
 
-// Writes one partial for each query.
+// Each writes one partial for each query.
+void attend_in_integers(const Attention *a, const QueryTile *tile, const Segment *s, void *partials);
 void attend_in_floats(const Attention *a, const QueryTile *tile, const Segment *s, void *partials);

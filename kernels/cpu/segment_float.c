@@ -1,20 +1,19 @@
-// A segment's attention in floats.
+// A segment's attention in float32.
 #include "segment.h"
 
 typedef vfloat Sums[TILE_QUERIES][STRIP_VECTORS];
 
-// sums[r] += a[r][i] * b[(i - first) * stride + 0..16), for i from `first` to `end`.
+// sums[r] += a[r * row_stride + i] * b[i * stride + 0..16), for each i below `count`.
 // Meanwhile it asks for as much memory as it reads, from `ahead` on.
-INLINE void accumulate(Sums sums, const float *const a[], int64_t first, int64_t end, const uint8_t *b, int64_t stride,
-                       const uint8_t *ahead, int rows, int half) {
-    const int64_t size = half ? 2 : 4;
-    FOR_IN_PAIRS (int64_t i = first; i < end; i++, b += stride * size, ahead += STRIP * size) {
-        __builtin_prefetch(ahead, 0, 2);
+INLINE void accumulate(Sums sums, const float *a, int64_t row_stride, int64_t count, const float *b, int64_t stride,
+                       const float *ahead, int rows) {
+    FOR_IN_PAIRS (int64_t i = 0; i < count; i++) {
+        __builtin_prefetch(ahead + i * STRIP, 0, 2);
         vfloat strip[STRIP_VECTORS];
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
-            strip[v] = half ? load_half(b + v * LANES * 2) : load((const float *)b + v * LANES);
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) strip[v] = load(b + i * stride + v * LANES);
         FOR_UNROLLED (int r = 0; r < rows; r++)
-            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) sums[r][v] = vfma(splat(a[r][i]), strip[v], sums[r][v]);
+            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+                sums[r][v] = vfma(splat(a[r * row_stride + i]), strip[v], sums[r][v]);
     }
 }
 
@@ -47,41 +46,34 @@ static void soften(float *scores, int start, int end, int from, int to, Partial 
 }
 
 // The keys' pass fetches these values, and the values' pass fetches the next keys.
-INLINE void attend(int64_t dim, const QueryTile *tile, const Segment *s, void *partials, int rows, int half) {
-    const int64_t size = half ? 2 : 4, key_bytes = STRIP * dim * size;
+INLINE void attend(int64_t dim, const QueryTile *tile, const Segment *s, void *partials, int rows) {
     const int first = within(s, tile->from[0]), last = within(s, tile->to[rows - 1]);
     const int start = first / STRIP * STRIP, end = (last + STRIP - 1) / STRIP * STRIP;
     _Alignas(LINE) float scores[TILE_QUERIES][SEGMENT];
-    const float *weights[TILE_QUERIES];
     Sums sums;
     for (int p = start; p < end; p += STRIP) {
-        const uint8_t *keys = s->strips[p / STRIP];
+        const float *keys = (const float *)s->strips[p / STRIP];
         clear(sums, rows);
-        accumulate(sums, tile->queries, 0, dim, keys, STRIP, keys + key_bytes, rows, half);
+        accumulate(sums, tile->queries, query_floats(dim), dim, keys, STRIP, keys + STRIP * dim, rows);
         store_sums(sums, scores[0] + p, SEGMENT, rows);
     }
-    FOR_UNROLLED (int r = 0; r < rows; r++) {
+    for (int r = 0; r < rows; r++)
         soften(scores[r], start, end, within(s, tile->from[r]), within(s, tile->to[r]), partial_at(partials, r, dim));
-        weights[r] = scores[r];
-    }
     for (int64_t i = 0; i < dim; i += STRIP) {
         clear(sums, rows);
         for (int p = start; p < end; p += STRIP) {
-            const int64_t from = max(p, first);
-            const uint8_t *values = s->strips[p / STRIP] + key_bytes + ((from - p) * dim + i) * size;
-            accumulate(sums, weights, from, min(p + STRIP, last), values, dim, s->next[p / STRIP] + i * STRIP * size,
-                       rows, half);
+            const int64_t from = max(p, first), count = min(p + STRIP, last) - from;
+            const float *values = (const float *)s->strips[p / STRIP] + (STRIP + from - p) * dim + i;
+            const float *ahead = (const float *)s->next[p / STRIP] + i * STRIP;
+            accumulate(sums, scores[0] + from, SEGMENT, count, values, dim, ahead, rows);
         }
         store_sums(sums, partial_at(partials, 0, dim)->sums + i, partial_bytes(dim) / (int64_t)sizeof(float), rows);
     }
 }
 
-#define CASE(rows)                                                                      \
-    case rows:                                                                          \
-        if (rows <= TILE_QUERIES && a->cache.format == CACHE_FLOAT16)                   \
-            attend(a->dim, tile, s, partials, rows, 1);                                 \
-        else if (rows <= TILE_QUERIES)                                                  \
-            attend(a->dim, tile, s, partials, rows, 0);                                 \
+#define CASE(rows)                                                         \
+    case rows:                                                             \
+        if (rows <= TILE_QUERIES) attend(a->dim, tile, s, partials, rows); \
         break;
 
 void attend_in_floats(const Attention *a, const QueryTile *tile, const Segment *s, void *partials) {

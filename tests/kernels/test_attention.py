@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -23,7 +23,7 @@ class Case:
     interleaved: bool = False
     window: int = 0
     joined: bool = True
-    dtype: type = np.float32
+    bits: int = 32  # of the cache
     norms: bool = False
 
     def gains(self):
@@ -58,9 +58,7 @@ class Case:
         q, k, v = (part.reshape(len(qkv), -1, self.dim) for part in self.split(qkv))
         if self.norms:
             q, k = map(normalized, (q, k), self.gains())
-        k, v = (
-            np.repeat(x.astype(self.dtype).astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v)
-        )
+        k, v = (np.repeat(x.astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v))
         scores = np.einsum("qhd,khd->hqk", self.rotate(q), k, optimize=True) * 0.3
         distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
         scores[:, (distance < 0) | (distance >= (self.window or CAPACITY))] = -np.inf
@@ -70,7 +68,7 @@ class Case:
         )
 
     def open(self, folder, library, threads=2):
-        """A function (tokens, places) -> outputs, over a cache that starts as NaN, with three tables of shuffled blocks."""
+        """A function (tokens, places) -> outputs, over three tables of shuffled blocks that start as NaN."""
         names = ["qkv"] if self.joined else ["q", "k", "v"]
         graph, *inputs = new_graph(*names)
         tables = [constant(graph, table) if self.pairs else None for table in self.tables()]
@@ -81,7 +79,7 @@ class Case:
         add_input(graph, TABLES, ir.DataType.INT64, "rows", "width")
         add_input(graph, CACHE, ir.DataType.UINT8, "blocks", "heads", "block", "bytes")
         session, _ = open_session(graph, node.outputs, folder, library, threads)
-        position_bytes = 2 * self.dim * np.dtype(self.dtype).itemsize
+        position_bytes = {32: 8 * self.dim, 16: 4 * self.dim + 8, 8: 2 * self.dim + 8 + self.dim // 8}[self.bits]
         own = np.full((3 * WIDTH, 1 + self.kv_heads, BLOCK, position_bytes), 255, np.uint8)
         shuffled = np.random.default_rng(threads).permutation(3 * WIDTH).reshape(3, WIDTH)
 
@@ -96,21 +94,28 @@ class Case:
 
 CASES = [
     Case(),
-    Case(dtype=np.float16),
     Case(heads=2, dim=16, pairs=8, joined=False),
     Case(heads=14, kv_heads=1, dim=16, pairs=3, interleaved=True),
-    Case(heads=2, dim=96, pairs=36, dtype=np.float16, window=150),
+    Case(heads=2, dim=96, pairs=36, window=150),
     Case(heads=2, kv_heads=1, dim=256, pairs=0, window=1),
     Case(heads=4, window=8),
     Case(heads=2, kv_heads=1, dim=128, pairs=48, norms=True),
 ]
 
 
+# Against exact arithmetic, for inputs of unit variance.
+TOLERANCES = {32: 2e-5, 16: 2e-3, 8: 0.2}
+each_format = pytest.mark.parametrize("bits", TOLERANCES)
+
+
+@each_format
 @pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
-def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, tmp_path_factory, library):
+def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, bits, tmp_path_factory, library):
+    case = replace(case, bits=bits)
     qkv = case.tokens(300)
     whole = case.open(tmp_path_factory.mktemp("m"), library, threads=1)(qkv, [(0, p) for p in range(300)])
-    np.testing.assert_allclose(whole, case.expected(qkv), rtol=0, atol=2e-5, equal_nan=False)
+    np.testing.assert_allclose(whole, case.expected(qkv), rtol=0, atol=TOLERANCES[bits], equal_nan=False)
+    assert (whole - case.expected(qkv)).std() < TOLERANCES[bits] / 10
 
     # Two rows at once, at different paces: single tokens and chunks, on either side of segment boundaries.
     run, done = case.open(tmp_path_factory.mktemp("m"), library, threads=3), [0, 0]
@@ -129,13 +134,33 @@ def test_large_scores_do_not_overflow(tmp_path, library):
     np.testing.assert_allclose(got, case.expected(qkv), rtol=0, atol=2e-3, equal_nan=False)
 
 
-def test_a_nan_key_reaches_the_output(tmp_path, library):
-    case = Case(heads=2)
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("size", [0, 1e-25, 1, 1e6])
+def test_no_dot_overflows_when_all_features_are_alike(bits, size, tmp_path, library):
+    case = Case(heads=2, kv_heads=1, dim=512, pairs=0, bits=bits)
+    y = case.open(tmp_path, library)(np.full_like(case.tokens(200), size), [(0, p) for p in range(200)])
+    np.testing.assert_allclose(y, size, rtol=3e-3, atol=1e-24)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_large_bias_in_the_keys_costs_little_precision(bits, tmp_path, library):
+    case = Case(heads=2, kv_heads=1, dim=64, pairs=24, bits=bits)
+    qkv = case.tokens(300)
+    qkv[:, [60, 63, 2 * 64 + 60, 2 * 64 + 63]] += [8, -8, 150, -60]
+    y = case.open(tmp_path, library)(qkv, [(0, p) for p in range(300)])
+    assert (y - case.expected(qkv)).std() < {16: 3e-3, 8: 0.04}[bits]
+
+
+@each_format
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("part", ["key", "value"])
+def test_a_nan_reaches_the_output(bits, fault, part, tmp_path, library):
+    case = Case(heads=2, bits=bits, pairs=0)
     qkv = case.tokens(200)
-    qkv[150, 2 * case.dim] = np.nan
+    qkv[150, (2 if part == "key" else 4) * case.dim + np.arange(case.dim)] = fault
     y = case.open(tmp_path, library)(qkv, [(0, p) for p in range(200)])
-    assert np.isnan(y[150:, : case.dim]).all()
-    assert not np.isnan(y[:150]).any()
+    assert not np.isfinite(y[150:, : case.dim]).any()
+    assert np.isfinite(y[: 144 if bits == 32 else 150]).all()  # in floats, a tile's zero weights meet the value
 
 
 @pytest.mark.parametrize(
