@@ -3,31 +3,37 @@
 import gc
 import numbers
 import reprlib
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, Unpack
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.content import Content, Inputs, token_ids
+from genloop.core.content import Content, Inputs, checked_content, token_ids
+from genloop.core.context import ModelStats
 from genloop.core.logits import batch_logits
-from genloop.decoding.options import Options
+from genloop.decoding.options import BatchOptions, Options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
+from genloop.decoding.scoring import Continuation, Question, Score, score_questions
 from genloop.errors import InputError, ModelError, model_is_closed
 from genloop.loading.sources import Source
 from genloop.parts import ModelParts, takes_audio
+from genloop.sampling.sampler import Processor, Sampler
+from genloop.sampling.stateful import AnySampler, StatefulSampler
 from genloop.sequence import Sequence, context_of, state_of
 from genloop.storage.entries import Lease
 from genloop.text.messages import Messages
 from genloop.text.template import template_options
 
 if TYPE_CHECKING:
+    from genloop.decoding.speculation import Drafter
+    from genloop.sampling.constraints import Constraint
     from genloop.speech.parakeet.recognizer import Recognizer
-    from genloop.speech.transcript import Transcript
+    from genloop.speech.transcript import OnProgress, Transcript
 
 _PREPARE_OPTIONS = (
     "messages",
@@ -37,6 +43,33 @@ _PREPARE_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
 )
+
+
+class ImageSizes(TypedDict, total=False):
+    """The options of `Model.prepare` that make an image's input smaller."""
+
+    max_tiles: int | None
+    resolution: int | None
+
+
+class TranscribeOptions(TypedDict, total=False):
+    """Whisper takes all but `chunk_seconds`, and Parakeet the first four."""
+
+    chunk_seconds: float
+    sampler: AnySampler | None
+    processors: Iterable[Processor]
+    progress: "OnProgress | None"
+    prompt: str | None
+    condition: bool
+    beams: int | None
+    fallback: Iterable[float] | None
+    seed: int
+    max_tokens: int
+    min_tokens: int
+    stop: str | Iterable[str]
+    constraint: "Constraint | None"
+    drafter: "Drafter | None"
+    draft_tokens: int | None
 
 
 class Model:
@@ -52,12 +85,14 @@ class Model:
             self.vocab_size = backend.manifest.vocab_size
             self.context_length = backend.manifest.context_length
             self.eos_ids = backend.manifest.eos_ids
+            self.bos_id = backend.tokenizer.bos_id
         else:
             main_stage = backend.stages["encoder"]
             library = backend.library
             self.vocab_size = len(backend.pieces.spellings)
             self.context_length = 0
             self.eos_ids = ()
+            self.bos_id = None
             self.loop = backend.loop.name
             self.pieces = backend.pieces.spellings
             self.blank_id = backend.pieces.blank
@@ -101,6 +136,11 @@ class Model:
         return parts_of(self).tokenizer.backend
 
     @property
+    def stats(self) -> ModelStats:
+        """A snapshot of its passes, its computed and reused tokens since the load, and the cache in use now."""
+        return parts_of(self).context.stats()
+
+    @property
     def has_chat_template(self) -> bool:
         return isinstance(self._backend, ModelParts) and self._backend.template.exists
 
@@ -117,6 +157,18 @@ class Model:
             return self._backend.tokenizer.decode(ids, special=special)
         return self._backend.pieces.decode(ids, special)
 
+    def token_bytes(self, id: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character. A control token is spelt out."""
+        token = int(token_ids(arguments.integer("id", id), self.vocab_size)[0])
+        if isinstance(self._backend, ModelParts):
+            return self._backend.tokenizer.token_bytes(token)
+        return self._backend.pieces.token_bytes(token)
+
+    @arguments.explains_options
+    def recommended_sampler(self, seed: int | None = None) -> Sampler:
+        """A new `Sampler` as generation_config.json or else genai_config.json has it. Greedy if they say nothing."""
+        return parts_of(self).recommendation.sampler(seed)
+
     def prepare(
         self,
         messages: Messages,
@@ -126,7 +178,7 @@ class Model:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
-        **options: Any,
+        **options: Unpack[ImageSizes],
     ) -> Inputs:
         """The chat template applied, ready for the reply. A str is one user message.
 
@@ -182,35 +234,44 @@ class Model:
         language: str | None = None,
         task: str = "transcribe",
         timestamps: bool = False,
-        **options: Any,
+        **options: Unpack[TranscribeOptions],
     ) -> "Transcript":
         """Speech of any length as text. docs/speech.md has the options."""
         backend = self._backend
         if self._is_closed:
             raise model_is_closed()
+        given: dict[str, Any] = dict(options)  # each kind of model refuses those that it does not take
         if not isinstance(backend, ModelParts):
-            return backend.transcribe(audio, sample_rate, language, task, timestamps, **options)
+            return backend.transcribe(audio, sample_rate, language, task, timestamps, **given)
         if not takes_audio(self.stages):
             raise ModelError(f"{backend.manifest.title} is not a speech model. Load Whisper or Parakeet.")
         from genloop.speech.whisper import transcribe
 
-        return transcribe(backend.conditioning_builder, audio, sample_rate, language, task, timestamps, **options)
+        return transcribe(backend.conditioning_builder, audio, sample_rate, language, task, timestamps, **given)
 
     def generate(
-        self, prompts: Iterable[Content | Sequence], *, max_batch: int = 8, **options: Any
+        self,
+        prompts: Iterable[Content | Sequence],
+        *,
+        max_batch: int = 8,
+        sampler: AnySampler | Iterable[AnySampler | None] | None = None,
+        **options: Unpack[BatchOptions],
     ) -> list[Generation]:
         """Generates for each prompt, batched, with the options of `Sequence.generate`. The results are in order.
 
-        No template is applied. With a `Sampler`, prompt i draws from `sampler.spawn(i)`.
+        No template is applied. With a `Sampler` or a `StatefulSampler`, prompt i draws from `sampler.spawn(i)`. A list
+        has a sampler for each prompt, and those are used as they are.
         """
         context = parts_of(self).context
         max_batch = arguments.integer("max_batch", max_batch, least=1)
-        checked = Options(**options)
+        members = _listed_prompts(prompts)
+        shared_sampler, own_samplers = _split_samplers(sampler, len(members))
+        checked = Options(sampler=shared_sampler, **options)
         scheduler = Scheduler(context)
         jobs = []
-        for index, prompt in enumerate(_listed_prompts(prompts)):
+        for index, prompt in enumerate(members):
             try:
-                job, sequence = new_job(self, prompt, checked.for_prompt(index))
+                job, sequence = new_job(self, prompt, checked.for_prompt(index, own_samplers[index]))
                 scheduler.add(job, sequence)
             except InputError as error:
                 raise type(error)(f"Prompt {index}: {error}") from None
@@ -234,9 +295,14 @@ class Model:
         state = restore(parts.conditioning_builder, arguments.path("path", path), parts.fingerprint, adapter, inputs)
         return Sequence(parts.context, state, parts.fingerprint)
 
-    def logits(self, sequences: Iterable[Sequence]) -> NDArray[np.float32]:
-        """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together."""
+    @arguments.explains_options
+    def logits(self, sequences: Iterable[Sequence], *, last: int | None = None) -> NDArray[np.float32]:
+        """`[len(sequences), vocab]`: the next token's logits for sequences of any lengths, computed together.
+
+        With `last`, it is `[len(sequences), last, vocab]`, with a row after each one's last tokens.
+        """
         context = parts_of(self).context
+        count = 1 if last is None else arguments.integer("last", last, least=1)
         states = []
         for index, member in enumerate(arguments.items("sequences", sequences, "Sequence objects")):
             if not isinstance(member, Sequence):
@@ -246,12 +312,26 @@ class Model:
             if context_of(member) is not context:
                 raise InputError(f"Sequence {index} belongs to another model. Use model.sequence(seq.tokens).")
             context.require_tokens(state_of(member))
+            if count > len(member):
+                raise InputError(f"last is {last}, and sequence {index} has only {len(member)} tokens.")
             states.append(state_of(member))
+        shape = (self.vocab_size,) if last is None else (count, self.vocab_size)
         if not states:
-            return np.empty((0, self.vocab_size), np.float32)
+            return np.empty((0, *shape), np.float32)
         row_of = {state: row for row, state in enumerate(dict.fromkeys(states))}  # one may be listed twice
-        logits = batch_logits(context, list(row_of))
+        logits = batch_logits(context, list(row_of), count).reshape(len(row_of), *shape)
         return logits if len(row_of) == len(states) else logits[[row_of[state] for state in states]]
+
+    def score(self, pairs: Iterable[tuple[Content | Sequence, Content]]) -> list[Score]:
+        """For each (context, continuation), the continuation's log-probabilities. Equal contexts are computed once.
+
+        No template is applied. A context that is a `Sequence` is left as it was.
+        """
+        context = parts_of(self).context
+        listed = arguments.items("pairs", pairs, "(context, continuation) pairs")
+        continuations: dict[int, Continuation] = {}
+        score_questions(context, _questions(self, listed, continuations))
+        return [continuations[index].result() for index in range(len(listed))]
 
 
 # The rest is for genloop's own modules.
@@ -287,6 +367,41 @@ def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple
     return Job(Run(context, state_of(sequence), options), owns_state=sequence is not prompt), sequence
 
 
+def _questions(model: Model, pairs: list[Any], continuations: dict[int, Continuation]) -> Iterator[Question]:
+    """One for each distinct context, made when it is asked for. Fills `continuations`, by the pairs' indices."""
+    context = parts_of(model).context
+    groups: dict[Hashable, list[int]] = {}
+    for index, pair in enumerate(pairs):
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise InputError(f"Item {index} must be a (context, continuation) pair, not {reprlib.repr(pair)}.")
+        groups.setdefault(_context_key(pair[0]), []).append(index)
+    for indices in groups.values():
+        index = indices[0]
+        prompt = pairs[index][0]
+        try:
+            sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
+            if context_of(sequence) is not context:
+                raise InputError("Its context belongs to another model. Pass its tokens instead.")
+            state = state_of(sequence)
+            context.require_tokens(state)
+            for index in indices:
+                content = checked_content(context, state, pairs[index][1])
+                state.require_room(len(content.ids))
+                continuations[index] = Continuation(content)
+        except InputError as error:
+            raise type(error)(f"Pair {index}: {error}") from None
+        yield state, [continuations[index] for index in indices], sequence is not prompt
+
+
+def _context_key(prompt: Any) -> Hashable:
+    """Texts and ids are compared by value, and all else by identity."""
+    if isinstance(prompt, np.ndarray) and prompt.ndim == 1 and prompt.dtype.kind in "iu":
+        return tuple(prompt.tolist())
+    if isinstance(prompt, list | tuple) and all(type(member) is int for member in prompt):
+        return tuple(prompt)
+    return prompt if isinstance(prompt, str) else id(prompt)
+
+
 def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:
     members = arguments.items("prompts", prompts, "prompts")
     if any(isinstance(member, numbers.Integral) for member in members):
@@ -296,6 +411,16 @@ def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:
             f"for prompts of one token each, {reprlib.repr([[each] for each in ids])}."
         )
     return members
+
+
+def _split_samplers(sampler: Any, count: int) -> tuple[Any, list[Any]]:
+    """The sampler that all the prompts share, and each prompt's own. One or the other is None."""
+    if callable(sampler) or isinstance(sampler, str | StatefulSampler) or not isinstance(sampler, Iterable):
+        return sampler, [None] * count
+    own = arguments.items("sampler", sampler, "samplers")
+    if len(own) != count:
+        raise InputError(f"There are {count} prompts and {len(own)} samplers. Pass one for each, or one for all.")
+    return None, own
 
 
 def _results(jobs: list[Job]) -> list[Generation]:

@@ -2,25 +2,26 @@
 
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Never, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Never, NoReturn, Self, Unpack
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arrays import Logits
-from genloop.core.content import Content, checked_content
+from genloop.core.content import Content, checked_content, set_tokens
 from genloop.core.context import Context
 from genloop.core.fingerprint import Fingerprint
-from genloop.core.logits import extra_output, last_logits, logits_before, next_logits
+from genloop.core.logits import extra_output, last_logits, logits_before, next_logits, shared_fork
 from genloop.core.state import SequenceState
-from genloop.decoding import beams, scoring
-from genloop.decoding.options import Options
+from genloop.decoding import beams, choosing, scoring
+from genloop.decoding.options import Options, SequenceOptions, checked_sampler
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.sampler import Processor, checked_processors
+from genloop.sampling.stateful import AnySampler
 from genloop.text.stops import Stop
 
 if TYPE_CHECKING:
@@ -53,11 +54,6 @@ class Sequence:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        state = getattr(self, "_state", None)  # Ctrl-C may have cut `__init__` short
-        if state is not None and state.conditioning.images and state.slot.cached:
-            self._context.last_dropped = state
 
     def __copy__(self) -> Self:
         return self.fork()
@@ -100,13 +96,18 @@ class Sequence:
         if kept < length:
             self._state.truncate(kept)
 
-    def fork(self) -> Self:
-        """An independent sequence with the same tokens. What is cached is copied, not recomputed."""
+    def set_tokens(self, ids: Iterable[int]) -> None:
+        """Becomes these tokens. The beginning that it has in common with them keeps its cache and its images."""
         self._context.require_open(self._state)
-        return type(self)(self._context, self._context.fork(self._state), self._fingerprint)
+        set_tokens(self._context, self._state, ids)
+
+    def fork(self) -> Self:
+        """An independent sequence with the same tokens. It shares or copies what is cached."""
+        self._context.require_open(self._state)
+        return type(self)(self._context, shared_fork(self._context, self._state), self._fingerprint)
 
     def close(self) -> None:
-        """Gives the cache row back. The tokens stay readable."""
+        """Gives its cache back. The tokens stay readable."""
         self._context.close(self._state)
 
     def logits(self, last: int | None = None, **unknown: Never) -> Logits:
@@ -155,20 +156,29 @@ class Sequence:
 
         save(self._context, self._state, arguments.path("path", path), self._fingerprint)
 
-    def stream(self, max_tokens: int = 256, **options: Any) -> Stream:
+    @arguments.explains_options
+    def sample(self, sampler: AnySampler | None = None, logits: ArrayLike | None = None) -> int:
+        """One step of your own loop: chooses a token, appends it and returns it. Without a sampler it is greedy.
+
+        `logits` [vocab] stand in for the model's, and are not changed. A `StatefulSampler` goes on from its state.
+        """
+        return choosing.sample(self._context, self._state, checked_sampler(sampler), logits)
+
+    def stream(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""
         return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)), self)
 
-    def generate(self, max_tokens: int = 256, **options: Any) -> Generation:
+    def generate(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Generation:
         """Appends tokens until an end token, a stop, `max_tokens` or the end of the context.
 
         Options:
             min_tokens: no end token is chosen, and no stop counts, before this many tokens.
-            sampler: any callable `(tokens, logits) -> id`. Without one, decoding is greedy.
+            sampler: any callable `(tokens, logits) -> id`, or a `StatefulSampler`. Without one, decoding is greedy.
             stop: a string, a token id, a callable `(tokens) -> bool` that is asked after each token, or several.
             constraint: a `JsonSchema`, `Regex`, `Choice` or `Grammar`.
             drafter: any object with `.propose(tokens, limit) -> ids`. It changes the speed, never the output.
             draft_tokens: a fixed draft length. Without one, the length adapts.
+            top_logprobs: how many of the likeliest tokens each step lists, with the model's own log-probabilities.
         """
         return self.stream(max_tokens, **options).finish()
 
