@@ -25,8 +25,10 @@ INLINE vint dot_add(vint dot, vint codes, vint x) {
     return (vint)sum;
 }
 
+// Of the intrinsic, clang makes a multiplication and an addition, which halves the rate.
 INLINE vint pair_dot_add(vint dot, vint a, vint b) {
-    return (vint)_mm512_dpwssd_epi32((__m512i)dot, (__m512i)a, (__m512i)b);
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(dot) : "v"(a), "v"(b));
+    return dot;
 }
 
 INLINE vint byte_dot_add(vint dot, vint codes, vint x) { return dot_add(dot, codes, x); }

@@ -19,8 +19,10 @@ INLINE vint dot_add(vint dot, vint codes, vint x) {
     return (vint)sum;
 }
 
+// Of the intrinsic, clang makes a multiplication and an addition, which halves the rate.
 INLINE vint pair_dot_add(vint dot, vint a, vint b) {
-    return (vint)_mm256_dpwssd_avx_epi32((__m256i)dot, (__m256i)a, (__m256i)b);
+    __asm__ volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(dot) : "x"(a), "x"(b));
+    return dot;
 }
 
 INLINE vint byte_dot_add(vint dot, vint codes, vint x) { return dot_add(dot, codes, x); }

@@ -50,22 +50,25 @@ typedef int32x4_t Words;
 INLINE Words load_words(const void *p) { return (Words)vld1q_s8(p); }
 INLINE vint splat_word_at(Words words, int index) { return words[index] + (vint){0}; }
 
+// Has a dot computed now. Otherwise the compiler puts it off until its use, and spills its operands.
+INLINE vint settled(int32x4_t low, int32x4_t high) {
+    __asm__ volatile("" : "+w"(low), "+w"(high));
+    return JOINED(low, high);
+}
+
 INLINE int32_t dot_offset(int32_t sum) { return -8 * sum; }
 INLINE vint dot_total(vint dot, int16_t factor) { return dot * (int32_t)factor; }
 
 INLINE vint dot_add(vint dot, vint codes, vint x) {
-    int32x4_t low = vdotq_s32(LOW(dot), (int8x16_t)LOW(codes), (int8x16_t)LOW(x));
-    int32x4_t high = vdotq_s32(HIGH(dot), (int8x16_t)HIGH(codes), (int8x16_t)HIGH(x));
-    // Or the compiler puts the dots off until their use, and spills their operands.
-    __asm__ volatile("" : "+w"(low), "+w"(high));
-    return JOINED(low, high);
+    return settled(vdotq_s32(LOW(dot), (int8x16_t)LOW(codes), (int8x16_t)LOW(x)),
+                   vdotq_s32(HIGH(dot), (int8x16_t)HIGH(codes), (int8x16_t)HIGH(x)));
 }
 
 INLINE vint pair_dot_add(vint dot, vint a, vint b) {
     int32x4_t low = vmlal_s16(LOW(dot), vget_low_s16(firsts(a)), vget_low_s16(firsts(b)));
     int32x4_t high = vmlal_high_s16(HIGH(dot), firsts(a), firsts(b));
-    return JOINED(vmlal_s16(low, vget_low_s16(seconds(a)), vget_low_s16(seconds(b))),
-                  vmlal_high_s16(high, seconds(a), seconds(b)));
+    return settled(vmlal_s16(low, vget_low_s16(seconds(a)), vget_low_s16(seconds(b))),
+                   vmlal_high_s16(high, seconds(a), seconds(b)));
 }
 
 // code * x = (code - 128) * x - -128 * x
