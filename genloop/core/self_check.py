@@ -268,11 +268,11 @@ class _DecoderCheck:
         return f"logits are off by {worst:.1%} of their spread" if worst > allowed else None
 
     def _all_logits(self, decoder: Decoder, route: Route, tokens: Tokens) -> Logits:
-        context = Context(decoder, route, self._tokenizer)
+        context = Context(decoder, route, self._tokenizer, prefix_reuse=False)
         return _read(context, [(_state_of(context, tokens), len(tokens))], len(tokens))[0]
 
     def _script_differences(self, route: Route) -> list[float]:
-        context = Context(self._decoder, route, self._tokenizer)
+        context = Context(self._decoder, route, self._tokenizer, prefix_reuse=False)
         states = [_state_of(context, tokens) for tokens in self._tokens]
         differences = []
         for lengths in _SCRIPT:

@@ -21,32 +21,34 @@ _WIDTH = 64
 _KEYS = 32  # one head of keys and values, for two of queries
 _TOKENS = np.random.default_rng(0).integers(0, _VOCABULARY, 150).tolist()  # more than one segment of attention
 _LAST_CHUNKS = (7, 2, 1, 1)
-# The root-mean-square difference that rounding may cause, as a share of the logits' spread.
-_ALLOWED = {"fp32": 0.001, "int8": 0.15}
+# The weights' precision, the cache's, and the root-mean-square difference that rounding may cause, as a share of the
+# logits' spread.
+_TRIALS = (("fp32", "auto", 0.001), ("int8", "auto", 0.15), ("int8", "int8", 0.15))
 
 
 def decoder_fault(folder: Path) -> str | None:
     _write_checkpoint(folder)
-    for precision, allowed in _ALLOWED.items():
-        with contextlib.closing(_load(folder, precision, "stock")) as stock:
-            want = _logits(stock, [len(_TOKENS)])
+    with contextlib.closing(_load(folder, "fp32", "stock", "auto")) as stock:
+        want = _logits(stock, [len(_TOKENS)])
+    for precision, kv_cache, allowed in _TRIALS:
+        subject = f"the logits of an {precision} model" + " with an int8 cache" * (kv_cache == "int8")
         try:
-            with contextlib.closing(_load(folder, precision, "native")) as native:
+            with contextlib.closing(_load(folder, precision, "native", kv_cache)) as native:
                 whole = _logits(native, [len(_TOKENS)])
                 in_chunks = _logits(native, [len(_TOKENS) - sum(_LAST_CHUNKS), *_LAST_CHUNKS])
         except NumericsError:
-            return f"an {precision} model's logits are not numbers"
+            return f"{subject} are not numbers"
         share = np.sqrt(np.square(whole - want).mean(axis=1).max()) / want.std()
         if not share <= allowed:
-            return f"an {precision} model's logits are off by {share:.1%} of their spread"
+            return f"{subject} are off by {share:.1%} of their spread"
         if not np.array_equal(whole, in_chunks):
-            return f"an {precision} model's logits depend on how its tokens are fed"
+            return f"{subject} depend on how its tokens are fed"
     return None
 
 
-def _load(folder: Path, precision: str, kernels: str) -> Model:
+def _load(folder: Path, precision: str, kernels: str, kv_cache: str) -> Model:
     device = Device()
-    settings = Settings(precision, threads=2, kernels=kernels, options=None, prefix_reuse=False)
+    settings = Settings(precision, threads=2, kernels=kernels, options=None, prefix_reuse=False, kv_cache=kv_cache)
     with Origin(folder).opened(device.kind, precision) as manifest:
         return Model(ModelParts(manifest, device, settings))
 

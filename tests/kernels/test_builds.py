@@ -118,7 +118,7 @@ def test_an_untried_build_is_checked_once(folder, with_vnni, new_process, trials
 # Each is a fault in a copy of the sources: the file, the text, its replacement, and what the check must report.
 FAULTS = {
     "a dot": ("vector_avxvnni.h", "return -8 * sum;", "return -7 * sum;", "an int4 product in blocks of 16 is off"),
-    "the cache": ("rotary.c", "a->cos + position * pairs", "a->cos", "an fp32 model's logits are off"),
+    "the cache": ("rotary.c", "a->cos + position * pairs", "a->cos", "the logits of an fp32 model are off"),
 }
 
 
