@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import genloop
+from genloop.kernel_check import check_kernels
 from tests.support.helpers import SMOL
 from tests.support.plain import PlainModel
 from tests.support.tiny import sentencepiece_tokenizer, write_checkpoint
@@ -20,6 +21,7 @@ settings.load_profile("seeded")
 def _private_cache(tmp_path_factory):
     os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["GENLOOP_CACHE_GB"] = "1"
+    check_kernels()  # or it would be part of whichever test is the first to load a model
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,7 @@ _NEEDS = {  # by NumPy's names
     "avx2": _AVX2,
     "neon": ("ASIMDDP",),
 }
-_UNTRIED = ("avxvnni", "neon")  # builds that have run only in emulation
+_UNTRIED = ("avx512", "avxvnni", "neon")  # builds that, as they are now, have not run on hardware
 _WINDOWS_DOT_PRODUCT = 43  # PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
 _faults: dict[str, str] = {}  # of the builds that compute wrongly on this processor
 
