@@ -72,15 +72,17 @@ def find_compiler() -> list[str]:
     raise CompileError("there is no C compiler (`python -m pip install ziglang` brings one)")
 
 
+def flags_for(instruction_set: str, command: list[str]) -> list[str]:
+    spellings = _ZIG_FLAGS if "ziglang" in command or Path(command[0]).stem == "zig" else {}
+    return [*_COMMON, *(spellings.get(flag, flag) for flag in FLAGS[instruction_set])]
+
+
 def compile_library(sources: Path, instruction_set: str, folder: Path, command: list[str] | None = None) -> Path:
     """`command` is a compiler with flags of its own, such as a sanitizer's."""
     library = folder / library_name(sources, instruction_set)
     files = map(str, sorted(sources.glob("*.c")))
     command = command or find_compiler()
-    flags = FLAGS[instruction_set]
-    if "ziglang" in command or Path(command[0]).stem == "zig":
-        flags = [_ZIG_FLAGS.get(flag, flag) for flag in flags]
-    line = [*command, *_COMMON, *flags, *files, "-lm", "-o", str(library)]
+    line = [*command, *flags_for(instruction_set, command), *files, "-lm", "-o", str(library)]
     try:
         result = subprocess.run(line, capture_output=True, text=True, errors="replace", check=False)
     except OSError as error:
