@@ -136,22 +136,6 @@ class SequenceState:
         """That sampler's state after the last token."""
         self.sampler_states = SamplerState(self.length, key, value, self.sampler_states)
 
-    def latest_sampler_states(self) -> dict[object, Any]:
-        """Each sampler's latest state, by its key."""
-        latest: dict[object, Any] = {}
-        kept = self.sampler_states
-        while kept is not None:
-            latest.setdefault(kept.key, kept.value)
-            kept = kept.earlier
-        return latest
-
-    def carry_sampler_states(self, states: dict[object, Any]) -> None:
-        """Makes these the latest states, for when the tokens that they followed have been rewritten."""
-        present = self.latest_sampler_states()
-        for key, value in states.items():
-            if key not in present or present[key] is not value:
-                self.keep_sampler_state(key, value)
-
     def become(self, other: "SequenceState") -> None:
         """Takes another state's tokens and images, and keeps its own cache for as long as the two agree."""
         shared = shared_length(self.prefix_keys(), other.prefix_keys())

@@ -27,6 +27,7 @@ from genloop.model import parts_of
 from genloop.sequence import state_of
 from tests.support.interrupts import traced
 from tests.support.plain import log_softmax
+from tests.support.samplers import Counting
 
 picks = st.integers(0, 1000)
 # Short runs, and runs that cross a chunk and a growth of the cache.
@@ -36,6 +37,15 @@ counts = st.sampled_from([1, 1, 1, 2, 3, 7, 16, 17, 40, 130, 255, 270])
 def _watch(sampler, seen, history, logits):
     seen.append(logits.copy())
     return sampler(history, logits)
+
+
+class Chosen(int):
+    """A token that the machine's stateful sampler chose."""
+
+
+def _replay(tokens):
+    """The state that the sampler must have after these tokens."""
+    return tuple((position, token) for position, token in enumerate(tokens) if isinstance(token, Chosen))
 
 
 class Held(list):
@@ -71,6 +81,7 @@ class Sequences(RuleBasedStateMachine):
         self.model, self.ways, self.tolerance, self.pictures = model, ways, tolerance, pictures
         self.live = []  # (sequence, the tokens that it should hold)
         self.kept = []  # (logits handed out, a copy of them)
+        self.counting = Counting()
 
     def fresh(self, tokens):
         return tokens.way.fresh(tokens)
@@ -225,6 +236,42 @@ class Sequences(RuleBasedStateMachine):
         if seen:
             self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
 
+    @rule(index=picks, given=st.booleans())
+    def sample(self, index, given):
+        sequence, tokens = self.pick(index)
+        if len(tokens) < self.model.context_length:
+            token = sequence.sample(self.counting, self.fresh(tokens)[-1] if given else None)
+            assert self.counting.seen[-1] == _replay(tokens)
+            tokens.append(Chosen(token))
+
+    @rule(index=picks, moves=st.lists(st.integers(-3, 3), min_size=1, max_size=5), drafts=st.booleans())
+    def stream_and_go_back(self, index, moves, drafts):
+        """Steps and rewinds of one stream, which is then cancelled."""
+        sequence, tokens = self.pick(index)
+        start = len(tokens)
+        drafting = {"drafter": SimpleNamespace(propose=lambda history, limit: [5, 6]), "draft_tokens": 2}
+        with sequence.stream(5, sampler=self.counting, top_logprobs=1, **(drafting if drafts else {})) as stream:
+            for move in moves:
+                for step in itertools.islice(stream, max(move, 0)):
+                    assert self.counting.seen[-1] == _replay(tokens)
+                    row = log_softmax(self.fresh(tokens))[-1]
+                    got = [step.logprob, *step.top_logprobs.values()]
+                    np.testing.assert_allclose(
+                        got, [row[step.token], row.max()], rtol=0, atol=2 * self.tolerance + 1e-5
+                    )
+                    tokens.append(Chosen(step.token))
+                back = min(max(-move, 0), len(tokens) - start)
+                stream.rewind(back)
+                del tokens[len(tokens) - back :]
+        assert stream.result.tokens == tuple(tokens[start:])
+
+    @rule(indices=st.lists(picks, min_size=1, max_size=3))
+    def batch_with_states(self, indices):
+        members = [self.live[index] for index in sorted({index % len(self.live) for index in indices})]
+        results = self.model.generate([sequence for sequence, _ in members], max_tokens=2, sampler=self.counting)
+        for (_, tokens), result in zip(members, results, strict=True):
+            tokens += map(Chosen, result.tokens)
+
     @rule(
         arrivals=st.lists(st.tuples(picks, st.integers(0, 3), st.booleans(), st.booleans()), min_size=1, max_size=4),
         budget=st.sampled_from([1, 120, 10**6]),
@@ -324,11 +371,14 @@ class Sequences(RuleBasedStateMachine):
             sequence.save(Path(folder) / "sequence")
             callbacks = {name: value for name, value in tokens.way.options.get("inputs", {}).items() if callable(value)}
             self.live[index % len(self.live)] = self.model.restore(Path(folder) / "sequence", inputs=callbacks), tokens
+        tokens[:] = [int(token) if isinstance(token, Chosen) else token for token in tokens]  # states are not saved
 
     @invariant()
     def nothing_changes_by_itself(self):
         for sequence, tokens in self.live:
             assert sequence.tokens == tuple(tokens)
+            kept = state_of(sequence).sampler_states
+            assert (kept.value if kept else ()) == _replay(tokens)
         for logits, copy in self.kept:
             np.testing.assert_array_equal(logits, copy)
 
