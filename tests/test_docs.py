@@ -24,6 +24,7 @@ PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").gl
 EXPECTED = {
     "README.md": ("Paris", []),
     "docs/guide.md": ("Paris", []),
+    "docs/samplers.md": ("Paris", []),
     "docs/chat.md": ("Paris", []),
     "docs/constraints.md": (r"\d", []),
     "docs/switching.md": ("Paris", []),

@@ -13,6 +13,8 @@ import pytest
 import genloop
 from scripts.environments import reference
 from tests.support.helpers import ROOT
+from tests.support.plain import PlainModel, log_softmax
+from tests.support.tiny import EOS, write_checkpoint
 
 
 @pytest.fixture
@@ -27,20 +29,8 @@ def example(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.real
-def test_veto_early_end(example):
-    out, variables = example("veto_early_end.py")
-    model, seq, start = (variables[name] for name in ("model", "seq", "start"))
-    natural = model.sequence(seq.tokens[:start]).generate()
-    assert out.startswith(f"Vetoed an end after {len(natural.tokens) - 1} tokens.\n")
-    assert "Paris" in natural.text
-    assert natural.text in out
-    assert len(seq) - start >= 30
-    assert set(model.eos_ids).isdisjoint(seq.tokens[start:])
-
-
-def test_own_sampler(example, folder, model, plain):
-    out, variables = example("own_sampler.py", folder)
+def test_top_n_sigma(example, folder, model, plain):
+    out, variables = example("top_n_sigma.py", folder)
     tokens, start = variables["seq"].tokens, model.prepare("Describe the sea in one sentence.")["input_ids"].size
     assert out == model.decode(tokens[start:]) + "\n"
     rows = plain.logits(tokens)[start - 1 : -1]
@@ -85,11 +75,48 @@ def test_own_beams(example, folder, model):
 
 
 @pytest.mark.real
-def test_ban_phrases(example):
-    out, variables = example("ban_phrases.py")
-    assert not any(phrase in out.lower() for phrase in variables["PHRASES"])
-    assert variables["retreats"] >= 1
-    assert len(variables["seq"]) - variables["start"] > 3
+def test_anti_slop(example):
+    out, variables = example("anti_slop.py")
+    model, seq, start, slop = (variables[name] for name in ("model", "seq", "start", "SLOP"))
+    assert slop.search(model.sequence(seq.tokens[:start]).generate(60).text)
+    assert not slop.search(out)
+    assert out == model.decode(seq.tokens[start:]) + "\n"
+    assert len(seq) - start > 20
+
+
+def test_look_ahead(example, folder, plain):
+    out, variables = example("look_ahead.py", folder)
+    greedy, looking = (line[12:] for line in out.splitlines())
+    assert greedy != looking
+
+    def score(tokens):
+        """The mean log-probability of the last token and of up to three greedy ones after it."""
+        logprobs = [log_softmax(plain.logits(tokens))[-2, tokens[-1]]]
+        while len(logprobs) == 1 or (len(logprobs) < 4 and tokens[-1] != EOS):
+            row = log_softmax(plain.logits(tokens))[-1]
+            tokens = [*tokens, int(row.argmax())]
+            logprobs.append(row.max())
+        return np.mean(logprobs)
+
+    tokens = variables["seq"].tokens
+    for end in range(len(variables["model"].encode("The best thing about the sea is")), len(tokens)):
+        candidates = np.argsort(plain.logits(tokens[:end])[-1])[-3:]
+        assert tokens[end] == max(candidates, key=lambda token, end=end: score([*tokens[:end], token]))
+
+
+def test_contrastive(example, folder, model, plain, tmp_path):
+    weaker = genloop.convert(write_checkpoint(tmp_path / "weaker", seed=1), tmp_path / "onnx", precision="fp32")
+    out, variables = example("contrastive.py", folder, weaker)
+    tokens, start = variables["seq"].tokens, model.prepare("Why is the sea salty?")["input_ids"].size
+    expert, amateur = (log_softmax(each.logits(tokens))[start - 1 : -1] for each in (plain, PlainModel(weaker)))
+    is_plausible = expert >= expert.max(1, keepdims=True) + np.log(0.1)
+    wanted = np.where(is_plausible, 1.5 * expert - 0.5 * amateur, -np.inf).argmax(1)
+    assert list(tokens[start:]) == wanted.tolist() != expert.argmax(1).tolist()
+    assert out == model.decode(wanted) + "\n"
+
+
+def test_every_example_is_short():
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.read_bytes().count(b"\n") >= 50] == []
 
 
 @pytest.mark.reference
