@@ -1,15 +1,18 @@
 """The public face of continuous batching. decoding/scheduler.py does the work."""
 
 import enum
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn, Unpack, cast
 
 from genloop import arguments
+from genloop.chat import Chat, ReplyOptions, start_reply
+from genloop.chat.last_reply import LastReply
 from genloop.core.content import Content
-from genloop.decoding.options import Options
+from genloop.decoding.options import GenerationOptions, Options
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
 from genloop.errors import InputError
@@ -110,6 +113,10 @@ class Engine:
         self._scheduler = Scheduler(context)
         self._unread: deque[Progress] = deque()  # what a loop over `run` has not taken yet
         self._unlooped_run = _UnloopedRun.NONE
+        self._replies: dict[Job, LastReply] = {}  # of the chats whose messages have yet to be finished
+
+    def __repr__(self) -> str:
+        return f"<Engine with {len(self._scheduler)} pending, up to {self.max_batch} in a pass>"
 
     def __reduce__(self) -> NoReturn:
         raise InputError("An engine cannot be pickled or copied. Make another for the model. Load it in each process.")
@@ -120,11 +127,21 @@ class Engine:
         self._catch_up()
         return len(self._scheduler)
 
-    def submit(self, prompt: Content | Sequence, **options: Any) -> Request:
-        """Queues a prompt, or a Sequence to continue. The options are those of `Sequence.generate`, checked now."""
-        checked = Options(**options)
-        self._catch_up()
-        job, sequence = new_job(self._model, prompt, checked)
+    def submit(self, prompt: Content | Sequence | Chat, **options: Unpack[ReplyOptions]) -> Request:
+        """Queues a prompt, a Sequence to continue, or a Chat's `reply`.
+
+        The options are those of `Sequence.generate`, checked now. For a chat, also `prefill`.
+        """
+        if isinstance(prompt, Chat):
+            self._catch_up()
+            job = self._job_for_chat(prompt, options)
+            sequence = prompt.sequence
+        else:
+            if "prefill" in options:
+                raise InputError("prefill is for a Chat. Put the words at the end of this prompt instead.")
+            checked = Options(**cast(GenerationOptions, options))
+            self._catch_up()
+            job, sequence = new_job(self._model, prompt, checked)
         request = Request(job, sequence, weakref.WeakMethod(self._finish_kept_run))
         self._scheduler.add(job, request)
         return request
@@ -156,9 +173,27 @@ class Engine:
         self._catch_up()
         if not self._scheduler.cancel(state_of(request.sequence), request) and not request.done:
             raise InputError("This request belongs to another engine. Cancel it there.")
+        self._show_replies()
+
+    def _job_for_chat(self, chat: Chat, options: ReplyOptions) -> Job:
+        if chat.model is not self._model:
+            raise InputError("This chat belongs to another model. Submit it to an engine of that one.")
+        reply = start_reply(chat, options)
+        assert reply.run
+        job = Job(reply.run, owns_state=False)
+        reply.refuse_changes = functools.partial(_refuse_while_queued, weakref.ref(self), job)
+        self._replies[job] = reply
+        return job
 
     def _step(self) -> None:
         self._unread += self._scheduler.step(self.max_batch, self.cache_bytes, Progress)
+        self._show_replies()
+
+    def _show_replies(self) -> None:
+        """A chat's `messages` catch up when they are read, but its user may hold the list or a message already."""
+        for job in [job for job in list(self._replies) if job.done]:
+            if reply := self._replies.pop(job, None):
+                reply.show_steps()
 
     def _next_progress(self) -> Progress:
         while not self._unread:
@@ -186,6 +221,13 @@ class Engine:
             while self._scheduler.has_work:
                 self._step()  # on a closed model, that ends each request with the error
                 self._unread.clear()
+
+
+def _refuse_while_queued(engine: "weakref.ref[Engine]", job: Job) -> None:
+    if not job.done and engine() is not None:
+        raise InputError(
+            "This chat's reply is still in an engine. Wait for its request, cancel it, or use chat.fork()."
+        )
 
 
 class _Running(Iterator[Progress]):

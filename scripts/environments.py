@@ -22,6 +22,7 @@ REFERENCE = [
     ["mobius-onnx==0.1.0", "peft", "pillow", "soundfile", "soxr", "librosa", "num2words", "onnxscript"],
 ]
 OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers<4.58", "onnxscript", "psutil"]]
+OPENVINO = [["torch==2.13.0"], ["optimum-intel==2.2.0", "openvino==2026.4.1", "nncf==3.4.0", "psutil"]]
 EARLY_BUILDERS = [["torch==2.13.0"], ["transformers==4.47.1", "onnx==1.17.0", "onnxruntime==1.20.1"]]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -80,6 +81,11 @@ def reference() -> Path:
 def optimum() -> Path:
     """optimum's exporter and its own generation loop, which need an older transformers."""
     return ensure(OUTSIDE / "optimum", OPTIMUM)
+
+
+def openvino() -> Path:
+    """OpenVINO and its exporter, for the benchmark."""
+    return ensure(OUTSIDE / "openvino", OPENVINO)
 
 
 def early_builders() -> Path:

@@ -30,6 +30,11 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     return value.model_dump() if callable(getattr(value, "model_dump", None)) else None
 
 
+def role_of(message: Any) -> Any:
+    """None for what is no message."""
+    return (fields_of(message) or {}).get("role")
+
+
 def message_list(messages: Messages) -> list[Message]:
     """Shallow copies, without the keys whose value is None. A str is one user message."""
     if isinstance(messages, str):

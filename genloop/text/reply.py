@@ -4,37 +4,40 @@ Encoding the reply's text need not give the tokens that the model chose, and oth
 """
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.arrays import Tokens
 from genloop.text.detokenizer import Detokenizer
 from genloop.text.tokenizer import History, Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    tokens: NDArray[np.int64]  # all that were generated, with any end token or stop string
+    tokens: Tokens  # all that were generated, with any end token or stop string
     text: str  # as it was shown
-    boundaries: list[tuple[int, int]]  # (characters, tokens) so far, after each token that ends a character
+    boundaries: list[tuple[int, int]]  # (characters, tokens) so far, after each token that ends a character of `text`
     lost_space: bool  # whether the first token has a space that the text leaves out
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, prompt: History, tokens: Sequence[int], text: str) -> "Reply":
+    def of(cls, tokenizer: Tokenizer, prompt: History, tokens: Tokens, text: str, eos_ids: Collection[int]) -> "Reply":
         detokenizer = Detokenizer(tokenizer, prompt)
         boundaries = []
         characters = 0
-        for count, token in enumerate(tokens, 1):
+        for count, token in enumerate(tokens.tolist(), 1):
             piece = detokenizer.push(token)
+            if token in eos_ids or not text.startswith(piece, characters):
+                break
             characters += len(piece)
             if piece and detokenizer.settled:
                 boundaries.append((characters, count))
-        first = tokens[:1]
+        first = tokens[:1].tolist()
         in_a_text = tokenizer.decode([*tokenizer.letter_ids, *first])
         lost_space = tokenizer.adds_space_after(prompt) and in_a_text.endswith(" " + tokenizer.decode(first))
-        return cls(np.array(tokens, np.int64), text, boundaries, lost_space)
+        return cls(tokens, text, boundaries, lost_space)
 
     def found_in(self, rendered: str, start: int) -> tuple[int, int]:
         """How many characters from `start` on are this reply, and how many of its tokens spell them.
@@ -50,3 +53,35 @@ class Reply:
                     characters, count = self.boundaries[index - 1]
                     return space + characters, count
         return 0, 0
+
+
+def respelt(
+    tokenizer: Tokenizer, encoded: Tokens, held: Tokens, separators: Collection[int]
+) -> tuple[Tokens, NDArray[np.intp]]:
+    """`encoded`, in the tokens of `held` for as long as the two have the same separators and the same text between.
+
+    Also returns, for each of those tokens, the index in `encoded` that it stands for. They ascend.
+    """
+    ends = np.flatnonzero(np.isin(encoded, list(separators))) + 1
+    held_ends = np.flatnonzero(np.isin(held, list(separators))) + 1
+    sources: list[int] = []
+    start = 0
+    held_start = 0
+    for end, held_end in zip(ends.tolist(), held_ends.tolist(), strict=False):
+        ours = encoded[start:end].tolist()
+        theirs = held[held_start:held_end].tolist()
+        if ours != theirs and not _spell_the_same(tokenizer, ours, theirs):
+            break
+        sources += range(start, end) if ours == theirs else [start] * (len(theirs) - 1) + [end - 1]
+        start = end
+        held_start = held_end
+    sources += range(start, len(encoded))
+    return np.concatenate([held[:held_start], encoded[start:]]), np.array(sources, np.intp)
+
+
+def _spell_the_same(tokenizer: Tokenizer, first: list[int], second: list[int]) -> bool:
+    """Each is some text and then a separator. They are decoded behind a letter, so that a leading space counts."""
+    if len(first) == 1 or first[-1] != second[-1]:
+        return False
+    letter = tokenizer.letter_ids
+    return tokenizer.decode([*letter, *first[:-1]]) == tokenizer.decode([*letter, *second[:-1]])

@@ -33,6 +33,7 @@ from genloop.text.tokenizer import Tokenizer, any_of
 
 _ARGUMENTS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _MARKER_SHAPE = re.compile(r"<[|\uff5c].+[|\uff5c]>")  # <|name|>, also with DeepSeek's full-width bars
+_THINK_TAG = re.compile(r"</?think>")
 _OPEN_END = secret_digits()  # put after a message that is to be continued, to find its end in the rendered text
 
 
@@ -145,6 +146,10 @@ class ChatTemplate:
         if has_channels(self._sources[DEFAULT]) and starts_with_header and has_channels(text):
             return split_channels(text)
         return {"content": text}
+
+    def has_markup(self, reply: str) -> bool:
+        """Whether a reply's text gives its own structure, such as where its reasoning ends."""
+        return bool(_THINK_TAG.search(reply)) or any(spelling in reply for spelling in self._tokenizer.markup.values())
 
     def _normalized(self, message: Message, parts: bool) -> Message:
         content = message.get("content")

@@ -41,6 +41,15 @@ class Snapshot:
         with _decoding(self.name):
             return _upright_rgb(self.name, _open(self.content))
 
+    def as_file(self) -> bytes:
+        """The bytes of an image file with the same pixels. A file that cannot be decoded is refused now, by name."""
+        pixels = self.rgb()
+        if isinstance(self.content, bytes):
+            return self.content
+        file = io.BytesIO()
+        pixels.save(file, "PNG", compress_level=1)
+        return file.getvalue()
+
 
 def snapshot(source: Any, name: str = "The image") -> Snapshot:
     """Takes a path, a file's bytes, a binary file, a PIL image or an array."""

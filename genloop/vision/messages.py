@@ -1,5 +1,6 @@
 """Finds the images in messages, and checks the options that make an image's input smaller."""
 
+import base64
 import os
 import re
 import reprlib
@@ -114,6 +115,8 @@ def _checked_part(part: Any) -> dict[str, Any]:
         raise InputError("A part of a message holds both text and an image. Give each a part of its own.")
     if is_image:
         source = next((fields[key] for key in SOURCE_KEYS if fields.get(key) is not None), None)
+        if source is None and fields.get("base64") is not None:
+            source = _decoded(fields["base64"])
         return {"type": "image", "image": source} | {name: fields[name] for name in IMAGE_OPTIONS if name in fields}
     if isinstance(text, str):
         return {"type": "text", "text": text}
@@ -121,3 +124,10 @@ def _checked_part(part: Any) -> dict[str, Any]:
         "A part of a message is {'type': 'text', 'text': ...} or {'type': 'image', 'image': ...}, "
         f"not {reprlib.repr(part)}."
     )
+
+
+def _decoded(text: Any) -> bytes:
+    try:
+        return base64.b64decode(text, validate=True)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"An image part's 'base64' must be a file in base64, not {reprlib.repr(text)}.") from error
