@@ -260,11 +260,14 @@ class Run:
 def compute(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill] = ()) -> None:
     """Gets logits for runs that have made their plans, while the `prefills` cache some more of their prompts."""
     started = time.perf_counter()
-    is_decoding = not prefills and max((run.state.uncached for run in runs), default=0) == 1
     if len(runs) == 1 and not prefills and not runs[0].draft:
-        blocks = [[next_logits(context, runs[0].state)]]
-    else:
-        blocks = draft_logits(context, [run.state for run in runs], [list(run.draft) for run in runs], prefills)
+        run = runs[0]
+        is_decoding = run.state.uncached == 1
+        row = next_logits(context, run.state)
+        run.take_logits([row], time.perf_counter() - started if is_decoding else None)
+        return
+    is_decoding = not prefills and max((run.state.uncached for run in runs), default=0) == 1
+    blocks = draft_logits(context, [run.state for run in runs], [list(run.draft) for run in runs], prefills)
     seconds_per_row = (time.perf_counter() - started) / max(sum(map(len, blocks)), 1)
     for run, rows in zip(runs, blocks, strict=True):
         run.take_logits(rows, seconds_per_row * len(rows) if is_decoding else None)

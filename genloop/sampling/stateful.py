@@ -61,6 +61,8 @@ class StatefulSampler(ABC):
     @property
     def rng(self) -> np.random.Generator:
         """Its random numbers. A step that fails gives back what it drew; a rewind does not, so a retry differs."""
+        if self._numbers.seed != self.seed:  # a subclass has a `seed` of its own, such as a dataclass's field
+            vars(self)["_numbers"] = _RandomNumbers(self.seed)
         return self._numbers.generator()
 
     def spawn(self, index: int) -> Self:
@@ -78,7 +80,7 @@ class _RandomNumbers:
     """A generator that a failed step can put back. Without a seed, no two processes get the same numbers."""
 
     def __init__(self, seed: int | None, *stream: int) -> None:
-        self._is_seeded = seed is not None
+        self.seed = seed
         self._generator = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=stream))
         self._process = os.getpid()
 
@@ -86,7 +88,7 @@ class _RandomNumbers:
         return vars(self) | {"_process": None}
 
     def generator(self) -> np.random.Generator:
-        if self._is_seeded:
+        if self.seed is not None:
             journal = current_step.journal
             if journal is not None and self not in journal:
                 journal[self] = self._generator.bit_generator.state

@@ -110,12 +110,13 @@ def test_every_public_object_has_a_short_repr(model):
         *(genloop.DraftModel(model), genloop.Regex(long), genloop.Choice([long] * 9), genloop.Grammar('start: "a"')),
         genloop.JsonSchema({"properties": {f"{long}{index}": {"type": "string"} for index in range(9)}}),
         *(segment, genloop.Transcript(long, (segment,) * 99), request, engine.step()[0]),
+        *(engine, genloop.Chat(model, long), model.stats, *model.score([("a", "b")])),
     ]
     for each in objects:
         assert len(repr(each)) < 170, repr(each)
         assert " at 0x" not in repr(each)
     classes = {name for name in genloop.__all__ if inspect.isclass(getattr(genloop, name)) and "Error" not in name}
-    assert classes - {type(each).__name__ for each in objects} == {"StatefulSampler", "Chat", "Engine"}
+    assert classes - {type(each).__name__ for each in objects} == {"StatefulSampler"}
     assert repr(genloop.Sampler(0.7, seed=0, processors=processors[1:3])) == (
         "Sampler(temperature=0.7, seed=0, processors=(TopK(4), TopP(0.9)))"
     )

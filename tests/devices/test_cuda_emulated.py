@@ -105,6 +105,19 @@ def test_callables_get_the_arrays_that_they_ask_for(folder, plain, emulated):
     assert seen == [np.ndarray, emulated.ndarray] * 3 + [emulated.ndarray] * 3
 
 
+def test_the_processors_and_mirostat_choose_as_on_the_cpu(folder, model):
+    def generate(model):
+        processors = [genloop.Dry(allowed_length=1), genloop.TopK(40), genloop.Temperature(0.8)]
+        seq = model.sequence([5, 6, 5])
+        for sampler in (genloop.Sampler(seed=0, processors=processors), genloop.Mirostat(3, 0.1, 0, processors)):
+            seq.sample(sampler)
+            seq.sample(sampler, seq.device_logits())
+            result = seq.generate(8, sampler=sampler, top_logprobs=2, constraint=genloop.Regex("[a-c]{4}!![a-c]+"))
+        return seq.tokens, list(map(list, result.top_logprobs))
+
+    assert generate(load(folder)) == generate(model)
+
+
 def test_device_logits_stay_on_the_device(folder, plain, emulated):
     logits = load(folder).sequence([5, 6]).device_logits()
     assert isinstance(logits, emulated.ndarray)

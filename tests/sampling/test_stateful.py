@@ -258,6 +258,7 @@ def test_a_frozen_dataclass_is_a_sampler_too(model):
     @dataclasses.dataclass(frozen=True)
     class Ladder(genloop.StatefulSampler):
         first: int
+        seed: int = 4
 
         def start(self, tokens):
             return self.first
@@ -268,6 +269,8 @@ def test_a_frozen_dataclass_is_a_sampler_too(model):
     seq = model.sequence([5])
     assert model.generate([seq], max_tokens=3, sampler=Ladder(10))[0].tokens == (10, 11, 12)
     assert seq.sample(Ladder(10)) == 10  # an equal sampler is another sampler
+    assert Ladder(10).rng.random() == Counting(seed=4).rng.random()
+    assert Ladder(10).spawn(2).rng.random() == Counting(seed=4).spawn(2).rng.random()
 
 
 def test_copies_repeat_with_a_seed_and_differ_without():

@@ -10,6 +10,7 @@ from genloop.speech.parakeet.encoder import FrameEncoder
 from tests.support.helpers import python
 from tests.support.hub import LocalHub
 from tests.support.parakeet import BLANK, PIECES, melody, plain_steps, random_weights, tuned_weights, write_parakeet
+from tests.support.samplers import Counting
 
 LOOPS = ["ctc", "rnnt", "tdt"]
 KINDS = [kind for kind in itertools.product(["onnx-asr", "sherpa-onnx", "genai"], LOOPS) if kind != ("genai", "ctc")]
@@ -72,6 +73,11 @@ def test_a_sampler_and_processors_see_every_step(loop, tmp_path):
     assert hot[0] == hot[1] != hot[2]
     with pytest.raises(InputError, match="from 0 to 6"):
         model.transcribe(AUDIO, 16000, sampler=lambda tokens, logits: 7)
+    counting = Counting()
+    assert (
+        1 not in model.transcribe(AUDIO, 16000, sampler=counting, processors=[genloop.LogitBias({1: -np.inf})]).tokens
+    )
+    assert [len(state) for state in counting.seen] == list(range(len(counting.seen))) != []
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])

@@ -13,6 +13,7 @@ from genloop.speech.whisper import decoding
 from tests.support.architectures import write_architecture
 from tests.support.helpers import copy_of, edit_json
 from tests.support.parakeet import melody
+from tests.support.samplers import Counting
 
 END = "<|endoftext|>"
 OPENING = "<|startoftranscript|><|en|><|transcribe|>"
@@ -146,6 +147,14 @@ def test_an_english_only_model(source, tmp_path):
     for options in ({"language": "de"}, {"task": "translate"}):
         with pytest.raises(InputError, match="only transcribes English"):
             model.transcribe(CLIP, 16000, **options)
+
+
+def test_a_stateful_sampler_starts_anew_in_each_window(whisper):
+    counting = Counting()
+    whisper.transcribe(hiss(25), 16000, "en", sampler=counting, min_tokens=3, max_tokens=3)
+    windows = len(counting.seen) // 3
+    assert windows > 1
+    assert [len(state) for state in counting.seen] == [0, 1, 2] * windows
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -121,6 +121,7 @@ class Cupy:
             getDeviceProperties=lambda index: {"name": b"Emulated"},
             memcpy=lambda target, source, size, kind: ctypes.memmove(target, source, size),
             memcpyDefault=4,
+            memGetInfo=lambda: (2**32, 2**32),
             driverGetVersion=lambda: 13000,
         )
         self.cuda = SimpleNamespace(
