@@ -230,12 +230,16 @@ def test_an_interrupt_never_parts_a_token_from_its_state(model, way):
         return seq, sampler, seq.stream(9, sampler=sampler).__next__ if way == "stream" else lambda: seq.sample(sampler)
 
     first, first_sampler, step = start()
-    longest = max(traced(step) for _ in range(6))
+    step()  # the first step costs more or less, by what it finds in the cache
+    longest = max(traced(step) for _ in range(5))
     rng = random.Random(0)
     for _ in range(25):
         seq, sampler, step = start()
         while len(seq) < 7:
-            traced(step, rng.randrange(longest * 5 // 4))
+            length = len(seq)
+            traced(step, rng.randrange(longest))
+            if len(seq) == length:
+                step()
         assert seq.tokens == first.tokens
         assert state_at_end(seq, sampler) == state_at_end(first, first_sampler)
 
