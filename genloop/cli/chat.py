@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import copy
 import os
 import re
 import shlex
@@ -13,11 +14,14 @@ from genloop.cli.generating import generation_options, load_text_model, print_st
 from genloop.cli.inputs import Part, image_part, read_images, require_vision, user_content
 from genloop.cli.streams import report
 from genloop.errors import InputError
+from genloop.sampling.processors import BanSequences
+from genloop.sampling.sampler import Sampler
 
 _HELP = (
-    "/undo drops the last turn, /retry answers it again, /image FILE adds a picture to your next message, "
+    "/undo drops the last turn, /retry gives another reply, /image FILE adds a picture to your next message, "
     "/exit or Ctrl-D leaves. Ctrl-C stops a reply."
 )
+_RETRY_TEMPERATURE = 0.7  # for a chat that is otherwise greedy
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -26,6 +30,7 @@ def execute(args: argparse.Namespace) -> None:
     chat = Chat(load_text_model(args), system=args.system)
     if images:
         require_vision(chat.model)
+    rejected: list[tuple[int, ...]] = []
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -47,7 +52,7 @@ def execute(args: argparse.Namespace) -> None:
                 images.append(image_part(_typed_path(attached[1]), args))
                 print(f"[{len(images)} image(s) will go with your next message]", file=sys.stderr)
             else:
-                _answer(chat, line, images, options)
+                _answer(chat, line, images, rejected, options)
         except KeyboardInterrupt:
             print("[stopped]", file=sys.stderr)
         except InputError as error:
@@ -65,8 +70,13 @@ def _typed_path(text: str) -> str:
     return text
 
 
-def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) -> None:
-    """Runs a slash command, or sends the line. `images` are those that wait for the next message."""
+def _answer(
+    chat: Chat, line: str, images: list[Part], rejected: list[tuple[int, ...]], options: dict[str, Any]
+) -> None:
+    """Runs a slash command, or sends the line.
+
+    `images` are those that wait for the next message. `rejected` has the chat's tokens at each /retry of this turn.
+    """
     command = line.strip()
     if command == "/undo" and images:
         images.clear()
@@ -75,7 +85,10 @@ def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) 
         chat.undo()
         print("[undone]", file=sys.stderr)
     elif command == "/retry":
-        print_stream(chat.restream(**options))
+        if chat.sequence.tokens:
+            rejected.append(chat.sequence.tokens)
+        retrying: dict[str, Any] = options | {"sampler": _for_a_retry(options["sampler"], rejected)}
+        print_stream(chat.restream(**retrying))
     elif command in ("/help", "/?"):
         print(_HELP, file=sys.stderr)
     elif re.match(r"/\w[\w-]*(\s|$)", line):
@@ -83,4 +96,13 @@ def _answer(chat: Chat, line: str, images: list[Part], options: dict[str, Any]) 
     elif command:
         stream = chat.stream(user_content(images, line), **options)
         images.clear()
+        rejected.clear()
         print_stream(stream)
+
+
+def _for_a_retry(sampler: Sampler, rejected: list[tuple[int, ...]]) -> Sampler:
+    """It samples even if the chat is greedy, and cannot repeat a rejected reply to its last token."""
+    other = copy.copy(sampler)  # which goes on with the same random numbers
+    other.temperature = sampler.temperature or _RETRY_TEMPERATURE
+    other.processors = [*sampler.processors, BanSequences(rejected)]
+    return other

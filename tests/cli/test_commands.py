@@ -75,6 +75,14 @@ def test_chat(cli, folder, model):
         assert part in line
 
 
+@pytest.mark.parametrize("flags", [["--temperature", 0], ["--top-k", 1]])
+def test_retry_gives_another_reply(cli, folder, monkeypatch, flags):
+    replies = []
+    monkeypatch.setattr("genloop.cli.chat.print_stream", lambda stream: replies.append(stream.finish().tokens))
+    cli("chat", folder, "--max-tokens", 1, "--seed", 0, *flags, stdin=b"One\n" + b"/retry\n" * 5)
+    assert len(set(replies)) == 6
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_ctrl_c_stops_the_reply_alone(tmp_path):
     endless = 60000

@@ -1,5 +1,6 @@
 """Everything that a sequence can do, with images in it, against plain runs."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -213,3 +214,20 @@ def test_a_second_question_computes_only_what_follows_the_image(any_kind, kept):
     assert_close(model.sequence(second).logits(), any_kind.plain.of(second)[-1])
     differs = np.flatnonzero(first["input_ids"] != second["input_ids"])[0]
     assert parts_of(model).context.computed_tokens - before == second["input_ids"].size - differs
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "llava", "idefics", "phi3v"])
+def test_a_chat_with_images_is_saved_as_json_and_a_sequence(pipelines, kind, tmp_path):
+    model = pipelines(kind).model
+    chat, reply = genloop.Chat(model), [token for letter in "Hello" for token in model.encode(letter)]
+    for seed in range(2):
+        chat.send("This?", images=[picture(seed)], max_tiles=2, **forcing(reply))
+    chat.sequence.save(tmp_path / "chat")
+    restored = genloop.Chat(model, messages=json.loads(json.dumps(chat.messages)))
+    restored.sequence = model.restore(tmp_path / "chat")
+    chat.send("More?", max_tokens=2)
+    assert restored.send("More?", max_tokens=2).stats.prompt_tokens < 30 + 16  # a file has whole blocks of the cache
+    assert restored.sequence.tokens == chat.sequence.tokens
+    assert_close(restored.sequence.logits(), chat.sequence.logits())
+    with pytest.raises(genloop.InputError, match="must be a file in base64"):
+        model.prepare([{"role": "user", "content": [{"type": "image", "base64": "cat.png"}]}])

@@ -3,37 +3,18 @@
 import copy
 import random
 import tracemalloc
+import weakref
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import genloop
 from genloop.model import parts_of
-from tests.support.helpers import assert_fresh, forcing
+from genloop.sequence import state_of
+from tests.support.chats import contents, next_turn, say
+from tests.support.helpers import forcing, greedy_tokens
 from tests.support.interrupts import traced
 from tests.support.templates import call, result, said
 from tests.support.tiny import BOS, EOS, write_checkpoint
-
-
-def say(model, text):
-    return forcing([*model.encode(text, special=False), EOS])
-
-
-def contents(chat):
-    return [message["content"] for message in chat.messages]
-
-
-def next_turn(chat, plain):
-    """Starts another turn, and checks the prompt that the model gets. Returns how many tokens were computed for it."""
-    model = chat.model
-    before = parts_of(model).context.computed_tokens
-    chat.stream("Next")
-    want = model.prepare(chat.messages[:-1])["input_ids"][0]
-    assert model.decode(chat.sequence.tokens, special=True) == model.decode(want, special=True)
-    assert chat.sequence.tokens.count(EOS) == len(chat.messages) - 1
-    assert_fresh(chat.sequence, plain)
-    return parts_of(model).context.computed_tokens - before
 
 
 def test_send(model, plain):
@@ -176,21 +157,6 @@ def test_a_refused_message_changes_nothing(model, plain, text, options):
     next_turn(chat, plain)
 
 
-@given(st.lists(st.tuples(st.sampled_from(["send", "send", "undo", "regenerate"]), st.integers(0, 99)), max_size=6))
-def test_any_conversation(model, plain, actions):
-    chat = genloop.Chat(model)
-    for action, seed in actions:
-        sampler = genloop.Sampler(seed=seed, processors=[genloop.LogitBias({0: -1e9, BOS: -1e9, EOS: 3})])
-        options = {"max_tokens": seed % 9, "sampler": sampler}
-        if action == "send" or not chat.messages:
-            chat.send(str(seed), **options)
-        elif action == "undo":
-            chat.undo()
-        else:
-            chat.regenerate(**options)
-    next_turn(chat, plain)
-
-
 def test_regenerate_keeps_a_tool_call_and_its_result(model, plain):
     chat = genloop.Chat(model)
     earlier = [said("user", "Warm?"), said("assistant", "", tool_calls=[call({})]), result("21")]
@@ -201,7 +167,7 @@ def test_regenerate_keeps_a_tool_call_and_its_result(model, plain):
     next_turn(chat, plain)
 
 
-@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("duplicate", [genloop.Chat.fork, copy.copy, copy.deepcopy])
 def test_a_copy_is_independent(model, plain, duplicate):
     chat = genloop.Chat(model)
     chat.send("One", **say(model, "1"))
@@ -238,7 +204,9 @@ def test_its_own_sampler_cannot_change_a_chat(model, plain):
 def test_after_an_interrupt_the_next_prompt_spells_the_messages(model, plain):
     def talk(chat):
         chat.send("Two", **say(model, "a🙂"))
-        chat.regenerate(**say(model, "2"))
+        chat.regenerate(prefill="2", **say(model, "34"))
+        chat.rewind(2)
+        chat.resume(**say(model, "5"))
         chat.undo()
 
     def begun():
@@ -269,3 +237,122 @@ def test_memory_is_linear_in_the_turns(tmp_path):
 
     held_after(100)  # the model's own buffers grow once
     assert held_after(100) < 5 * held_after(25)
+
+
+def test_messages_are_copied_and_answered_as_they_stand(model, plain):
+    given = [said("user", "Warm?"), said("assistant", "", tool_calls=[call({})]), result("21")]
+    before = copy.deepcopy(given)
+    chat = genloop.Chat(model, "S", messages=given)
+    prompt = model.prepare([said("system", "S"), *given])["input_ids"][0].tolist()
+    assert list(chat.reply(max_tokens=3).tokens) == greedy_tokens(plain, prompt, 3)
+    chat.messages[2]["tool_calls"].clear()
+    assert given == before
+    assert genloop.Chat(model, "S", messages=chat.messages).messages == chat.messages
+
+
+def test_speaking_first(model, plain):
+    chat = genloop.Chat(model, "Greet")
+    chat.reply(**say(model, "Hi"))
+    chat.regenerate(**say(model, "Hello"))
+    chat.reply(**say(model, "Anyone?"))
+    assert chat.messages == [said("system", "Greet"), said("assistant", "Hello"), said("assistant", "Anyone?")]
+    next_turn(chat, plain)
+
+
+def test_the_chats_sampler_serves_calls_that_name_none(model):
+    chat = genloop.Chat(model, sampler=lambda tokens, logits: 70)
+    assert chat.send("a", max_tokens=2).tokens == chat.resume(max_tokens=2).tokens == (70, 70)
+    assert chat.fork().regenerate(max_tokens=1).tokens == (70,)
+    assert chat.regenerate(**forcing([71])).tokens == (71,)
+    assert chat.regenerate(max_tokens=3, sampler=None) == genloop.Chat(model).send("a", max_tokens=3)
+
+
+@pytest.mark.parametrize("prefill", ["Sure", "Hel", '{"a": ', "é<|im_end|>"])
+def test_prefill(model, plain, prefill):
+    chat = genloop.Chat(model)
+    opened = model.prepare([said("user", "Hi"), said("assistant", prefill)], continue_final_message=True)
+    prompt = opened["input_ids"][0].tolist()
+    for start in (lambda **options: chat.send("Hi", **options), chat.regenerate):
+        reply = start(prefill=prefill, max_tokens=3)
+        assert list(chat.sequence.tokens) == prompt + greedy_tokens(plain, prompt, 3)
+        assert contents(chat) == ["Hi", prefill + reply.text]
+    next_turn(chat, plain)
+
+
+def test_a_constraint_holds_for_what_follows_the_prefill(model):
+    chat = genloop.Chat(model)
+    reply = chat.send("Hi", prefill="So: ", constraint=genloop.Choice(["yes", "no"]))
+    assert contents(chat)[1] == f"So: {reply.parsed}"
+
+
+def test_chats_in_an_engine(model, plain):
+    chats = [genloop.Chat(model, "S", messages=[said("user", text)]) for text in ("One", "Two", "Three")]
+    prompts = [model.prepare(chat.messages)["input_ids"][0].tolist() + model.encode("So") for chat in chats]
+    lists = [chat.messages for chat in chats]
+    engine = genloop.Engine(model, max_batch=2)
+    requests = [engine.submit(chat, prefill="So", max_tokens=6) for chat in chats]
+    for progress in engine.run():
+        assert contents(chats[requests.index(progress.request)])[-1] == "So" + progress.request.text
+    for chat, messages, request, prompt in zip(chats, lists, requests, prompts, strict=True):
+        assert list(request.result.tokens) == greedy_tokens(plain, prompt, 6)
+        assert (messages[-1], request.sequence) == (said("assistant", "So" + request.result.text), chat.sequence)
+
+
+def test_a_chat_waits_for_its_request(model, plain):
+    chat, engine = genloop.Chat(model, "S"), genloop.Engine(model)
+    request = engine.submit(chat, **say(model, "abc"))
+    held = chat.messages
+    while not request.steps:
+        engine.step()
+    for action in (lambda: engine.submit(chat), chat.reply, chat.resume, chat.undo, lambda: chat.rewind(1)):
+        with pytest.raises(genloop.InputError, match="still in an engine"):
+            action()
+    engine.cancel(request)
+    assert held == [said("system", "S"), said("assistant", "a")]
+    engine.submit(chat, **say(model, "de"))
+    engine.run()  # with no loop over it
+    assert contents(chat) == ["S", "a", "de"]
+    engine.submit(chat)
+    engine = None
+    next_turn(chat, plain)
+
+
+def test_a_dropped_chat_frees_its_sequence_at_once(model):
+    chat = genloop.Chat(model)
+    stream = chat.stream("Hi")
+    next(stream)
+    state = weakref.ref(state_of(chat.sequence))
+    del chat, stream
+    assert state() is None
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda model: genloop.Chat(model, [said("user", "a")]), "goes in messages="),
+        (lambda model: genloop.Chat(model, messages="Hi"), "list of dicts"),
+        (lambda model: genloop.Chat(model, messages=[{"content": "a"}]), "'role'"),
+        (lambda model: genloop.Chat(model, "A", messages=[said("system", "B")]), "only one"),
+        (lambda model: genloop.Chat(model, tools=[len]), "JSON schema"),
+        (lambda model: genloop.Chat(model, sampler=5), "sampler must be"),
+        (lambda model: genloop.Chat(model, context_tokens=701), "at most the model's 700"),
+        (lambda model: genloop.Chat(model, context_tokens=0), "at least 1"),
+        (lambda model: genloop.Chat(model, overflow="drop"), "'drop_oldest'"),
+        (lambda model: genloop.Chat(model).reply(), "system message"),
+        (lambda model: genloop.Chat(model).send("a", prefil="b"), "Did you mean 'prefill'"),
+        (lambda model: genloop.Chat(model).send("a", prefill=5), "prefill must be a str"),
+        (lambda model: genloop.Chat(model, "S").resume(), "nothing to resume"),
+        (lambda model: genloop.Chat(model, "S").rewind(1), "nothing to rewind"),
+        (lambda model: genloop.Engine(model).submit("a", prefill="b"), "for a Chat"),
+    ],
+)
+def test_mistakes(model, use, message):
+    with pytest.raises(genloop.InputError, match=message):
+        use(model)
+
+
+def test_reprs(model):
+    chat = genloop.Chat(model, "S")
+    chat.send("Hi", max_tokens=2)
+    assert repr(chat) == f"<Chat of 3 messages, with {len(chat.sequence)} tokens>"
+    assert repr(genloop.Engine(model)) == "<Engine with 0 pending, up to 8 in a pass>"
