@@ -13,7 +13,7 @@ import pytest
 
 from genloop.graph.native import attention, chains, packing, steps, unmasked
 from genloop.graph.native.matrices import Matrix
-from genloop.kv.cache import BLOCK
+from genloop.kv.cache import STRIP
 from genloop.runtime import cuda_kernels
 from genloop.storage.files import kernel_sources
 
@@ -125,7 +125,7 @@ def bare_linear():
 
 def causal_attention():
     settings = {"heads": 21, "kv_heads": 22, "window": 23, "interleaved": True, "scale": 1.5}
-    settings |= {"first_key_head": 24, "first_value_head": 25}
+    settings |= {"dim": 24, "first_head": 25}
     step = steps.Attention(**settings, q_norm=norm(31, 32, 2.5), k_norm=norm(33, None, 3.5))
     wanted = {"q": 11, "k": 12, "v": 13, "cos": 14, "sin": 15, **settings}
     wanted |= norm_fields("q_norm", 31, 32, 2.5) | norm_fields("k_norm", 33, steps.NONE, 3.5)
@@ -211,8 +211,8 @@ def test_the_rewrites_keep_within_the_limits_of_the_kernels():
     assert number(r"MAX_REGISTERS = (\d+)", source("operator.c")) > chains._MAX_OPERANDS
 
 
-def test_the_cache_grows_by_whole_blocks_of_keys():
-    assert define("STRIP", source("attention.h")) == BLOCK
+def test_the_cache_grows_by_whole_strips_of_keys():
+    assert define("STRIP", source("attention.h")) == STRIP
 
 
 def test_the_constants_of_the_cuda_kernels():
