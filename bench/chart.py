@@ -15,6 +15,7 @@ BARS = {
     "genloop": ["genloop"],
     "onnxruntime-genai": ["genai"],
     "llama.cpp, Q4_0": ["llama.cpp", "llama.cpp, flash"],
+    "OpenVINO, int4": ["OpenVINO"],
     "plain session.run": ["plain loop"],
 }
 # In pixels.
@@ -27,12 +28,13 @@ ROW = 26  # from one bar to the next
 
 def draw(results: dict[str, Any]) -> str:
     values = {measure["name"]: measure["values"] for measure in results["measures"]}
+    bars = {label: names for label, names in BARS.items() if names[0] in results["contenders"]}
     width = LEFT + len(PANELS) * PANEL
-    height = TOP + len(BARS) * ROW + 8
+    height = TOP + len(bars) * ROW + 8
     shapes = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
-    shapes += [f'<text x="8" y="{TOP + row * ROW + 14}">{name}</text>' for row, name in enumerate(BARS)]
+    shapes += [f'<text x="8" y="{TOP + row * ROW + 14}">{name}</text>' for row, name in enumerate(bars)]
     for column, (measure, title) in enumerate(PANELS.items()):
-        times = [min(values[measure][name] for name in names) for names in BARS.values()]
+        times = [min(values[measure][name] for name in names) for names in bars.values()]
         x = LEFT + column * PANEL
         shapes.append(f'<text x="{x}" y="22" font-weight="bold">{title}</text>')
         for row, time in enumerate(times):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from genloop.bench.contender import Contender, Worker, ask_in_turn
-from genloop.bench.report import table
+from genloop.bench.report import ratio_legend, table
 from scripts import environments
 
 THREADS = 2
@@ -46,4 +46,4 @@ def print_times(measures: dict[str, dict[str, list[float]]]) -> None:
     for measure, samples in measures.items():
         medians = [1e3 * statistics.median(samples[name]) for name in names]
         rows.append([measure, *(f"{median:,.1f} ({median / medians[0]:.2f}x)" for median in medians)])
-    print(table(rows), flush=True)
+    print(table(rows), ratio_legend(names[0]), sep="\n\n", flush=True)

@@ -22,10 +22,14 @@ REFERENCE = [
     ["mobius-onnx==0.1.0", "peft", "pillow", "soundfile", "soxr", "librosa", "num2words", "onnxscript"],
 ]
 OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers<4.58", "onnxscript", "psutil"]]
-OPENVINO = [["torch==2.13.0"], ["optimum-intel==2.2.0", "openvino==2026.4.1", "nncf==3.4.0", "psutil"]]
+OPENVINO = [
+    ["torch==2.13.0"],
+    ["optimum-intel==2.2.0", "openvino==2026.4.1", "nncf==3.4.0", "psutil", "torch==2.13.0"],  # or it is upgraded
+]
 EARLY_BUILDERS = [["torch==2.13.0"], ["transformers==4.47.1", "onnx==1.17.0", "onnxruntime==1.20.1"]]
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 
 @contextlib.contextmanager

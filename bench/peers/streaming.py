@@ -3,12 +3,17 @@
 import itertools
 import statistics
 import time
+from typing import Any
 
 import genloop
 from genloop.bench.backend import GenloopBackend
 
 
 class StreamingBackend(GenloopBackend):
+    def __init__(self, source: str, **options: Any) -> None:
+        """No prefill of text is timed here, and a second question about a picture is meant to reuse the first's."""
+        super().__init__(source, prefix_reuse="auto", **options)
+
     def generated_step(self, tokens: list[int], count: int) -> float:
         """The median seconds of a step of `stream`, after the first."""
         _, step = _stream(self.model.sequence(tokens), count)

@@ -14,6 +14,7 @@ from genloop.bench.workloads import timed
 
 class GenloopBackend:
     def __init__(self, source: str, **options: Any) -> None:
+        options.setdefault("prefix_reuse", False)  # a prompt that is timed twice must be computed twice
         self.model = genloop.load(source, **options)
         self.sequence = self.model.sequence()
 

@@ -7,19 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import psutil
-
 import genloop
 from genloop import arguments
 from genloop.bench import strategies
 from genloop.bench.contender import GENLOOP_BACKEND, Contender
 from genloop.bench.report import render
-from genloop.bench.suite import STEPS, TEXT, Plan, Suite
+from genloop.bench.suite import STEPS, TEXT, Plan, Suite, decode_name, prefill_name
 from genloop.cli.generating import drafter_named
 from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
 from genloop.manifest import Manifest
 from genloop.model import parts_of
+from genloop.runtime import cores
 from genloop.storage.files import write_json
 
 if TYPE_CHECKING:
@@ -35,11 +34,13 @@ class DecoderFacts:
     manifest: Manifest
     prepared: "Prepared"
     has_extra_inputs: bool  # beyond tokens, positions, mask and cache
+    cache_bytes_per_token: int
 
 
 def _decoder_facts(model: genloop.Model) -> DecoderFacts:
     parts = parts_of(model)
-    return DecoderFacts(parts.manifest, parts.decoder.prepared, bool(parts.context.io.inputs))
+    context = parts.context
+    return DecoderFacts(parts.manifest, parts.decoder.prepared, bool(context.io.inputs), context.cache.bytes_per_token)
 
 
 def make_parser(prog: str, description: str) -> Parser:
@@ -48,8 +49,11 @@ def make_parser(prog: str, description: str) -> Parser:
     return parser
 
 
-def default_threads() -> int:
-    return psutil.cpu_count(logical=False) or 1
+def thread_count(args: argparse.Namespace) -> int:
+    """As many as `load` would open, which every contender then gets."""
+    if args.threads is None:
+        return cores.default_threads()
+    return min(arguments.integer("--threads", args.threads, least=1), cores.most_threads())
 
 
 def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ()) -> None:
@@ -59,7 +63,8 @@ def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ())
     if args.json:
         args.json.open("a").close()  # an unwritable path fails now, not after minutes of measuring
     options: dict[str, Any] = load_options(args)
-    options["threads"] = default_threads() if args.threads is None else args.threads
+    options["threads"] = thread_count(args)
+    options["prefix_reuse"] = False  # or a repeated prompt would be found in the cache, and pass for a fast prefill
     model = genloop.load(args.model, **options)
     if "encoder" in model.stages or _decoder_facts(model).has_extra_inputs:
         raise ModelError(f"{args.model} needs more than tokens, and the benchmark has only those. Pass a text model.")
@@ -181,22 +186,33 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
         "contenders": names,
         "baseline": names[0],
         "measures": measures,
-        "limit": _machine_limits(model, threads),
+        "limit": _machine_limits(model, suite.plan, threads),
     }
 
 
-def _machine_limits(model: genloop.Model, threads: int) -> dict[str, float]:
-    from genloop.bench.limits import multiplies_per_token, multiply_rate, read_bandwidth
+def _machine_limits(model: genloop.Model, plan: Plan, threads: int) -> dict[str, Any]:
+    from genloop.bench.limits import DecoderWork, multiply_rate, read_bandwidth
     from genloop.runtime.library import choose_library
 
     facts = _decoder_facts(model)
     bandwidth = read_bandwidth(threads)
     weight_bytes = _weight_bytes(facts)
-    limits = {"bytes_per_second": bandwidth, "weight_bytes": weight_bytes, "step_ms": 1e3 * weight_bytes / bandwidth}
+    work = DecoderWork(facts.manifest.decoder, model.vocab_size, facts.manifest.head_dim)
+    limits: dict[str, Any] = {
+        "bytes_per_second": bandwidth,
+        "weight_bytes": weight_bytes,
+        "step_ms": 1e3 * weight_bytes / bandwidth,
+        # By the name of the measure. The median step of a round is halfway through it.
+        "cache_bytes": {
+            decode_name(length): round(facts.cache_bytes_per_token * work.positions_read(length + STEPS // 2))
+            for length in plan.contexts
+        },
+    }
     library = choose_library("native") if model.kernels == "native" else None
     if library:
         limits["multiplies_per_second"] = multiply_rate(library, threads)
-        limits["multiplies_per_token"] = multiplies_per_token(facts.manifest.decoder, model.vocab_size)
+        limits["multiplies_per_token"] = work.matmul_multiplies
+        limits["multiplies"] = {prefill_name(length): work.prefill_multiplies(length) for length in plan.prompts}
     return limits
 
 

@@ -1,6 +1,8 @@
-"""What the machine allows: a decode step must read every weight once, and a prefill multiply by it for each token."""
+"""What the machine allows. A decode step must read the weights and the cache, and a prefill do its multiplications."""
 
 import ctypes
+import statistics
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,10 +36,29 @@ def multiply_rate(library: Library, threads: int) -> float:
     return counts[0] / seconds
 
 
-def multiplies_per_token(graph: Path, vocab_size: int) -> int:
-    """Counts the quantized matmuls. It leaves out attention, and the head, which a prefill runs for one token only."""
-    import onnx_ir as ir
+class DecoderWork:
+    """Counts what a decoder must do, from its graph. Attention counts where it is a fused operator."""
 
-    nodes = (node.attributes for node in ir.load(graph).graph if node.op_type == "MatMulNBits")
-    sizes = ((node["K"].as_int(), node["N"].as_int()) for node in nodes)
-    return sum(inputs * columns for inputs, columns in sizes if columns != vocab_size)
+    def __init__(self, graph: Path, vocab_size: int, head_dim: int) -> None:
+        import onnx_ir as ir
+
+        self.matmul_multiplies = 0  # for a token, in the quantized matmuls. A prefill runs the head for only one
+        self._attention: list[tuple[int, int]] = []  # for each layer, the width of its queries and its window
+        for node in ir.load(graph).graph:
+            sizes = node.attributes
+            if node.op_type == "MatMulNBits" and sizes["N"].as_int() != vocab_size:
+                self.matmul_multiplies += sizes["K"].as_int() * sizes["N"].as_int()
+            elif node.op_type in ("GroupQueryAttention", "MultiHeadAttention", "Attention"):
+                heads = sizes.get_int("num_heads", 0) or sizes.get_int("q_num_heads", 0)
+                window = sizes.get_int("local_window_size", -1)
+                self._attention.append((heads * head_dim, window if window > 0 else sys.maxsize))
+
+    def positions_read(self, length: int) -> float:
+        """How many cached positions a step at this length reads, on average over the layers."""
+        return statistics.mean([min(length, window) for _, window in self._attention] or [length])
+
+    def prefill_multiplies(self, length: int) -> dict[str, int]:
+        """In attention, a token's queries meet each key that it sees, and its weights each value."""
+        visible = np.arange(1, length + 1)
+        attention = sum(2 * width * int(np.minimum(visible, window).sum()) for width, window in self._attention)
+        return {"matmuls": length * self.matmul_multiplies, "attention": attention}

@@ -11,14 +11,23 @@ def table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def ratio_legend(baseline: str) -> str:
+    return (
+        f"Less is better. In brackets is a figure divided by that of {baseline!r}: "
+        f"above 1x, {baseline!r} is the faster or the smaller."
+    )
+
+
 def render(results: dict[str, Any]) -> str:
     """The text for what --json writes."""
     setup = ", ".join(f"{name}: {value}" for name, value in results["setup"].items())
     parts = [setup, _measures_table(results)]
+    if len(results["contenders"]) > 1:
+        parts.append(ratio_legend(results["baseline"]))
     if limit := results.get("limit"):
         parts.append(
             f"Memory reads at {limit['bytes_per_second'] / 1e9:.1f} GB/s, so reading the weights once takes "
-            f"{limit['step_ms']:.2f} ms: the limit for a decode step, less what the processor's cache keeps."
+            f"{limit['step_ms']:.2f} ms. A step can beat that only by what the processor's own cache keeps."
         )
         parts.append(_shares_of_limits(results["measures"], limit))
     if strategies := results.get("strategies"):
@@ -54,27 +63,31 @@ def _cell(values: dict[str, float], name: str, baseline: str) -> str:
     return f"{_figure(values[name])} ({values[name] / values[baseline]:.2f}x)"
 
 
-def _shares_of_limits(measures: list[dict[str, Any]], limit: dict[str, float]) -> str:
+def _shares_of_limits(measures: list[dict[str, Any]], limit: dict[str, Any]) -> str:
     lines = []
     for measure in measures:
         name = measure["name"]
-        milliseconds = measure["values"].get("genloop")
-        if not milliseconds:
-            continue
-        if name.startswith("decode step"):
-            lines.append(f"genloop's {name}: {limit['step_ms'] / milliseconds:.0%} of the memory's bandwidth.")
-        elif name.startswith("first token") and limit.get("multiplies_per_token"):
-            prompt_length = int(name.split()[-1])
-            rate = 1e3 * prompt_length * limit["multiplies_per_token"] / milliseconds
+        seconds = measure["values"].get("genloop", 0) / 1e3
+        cache = limit["cache_bytes"].get(name)
+        multiplies = limit.get("multiplies", {}).get(name)
+        if seconds and cache is not None:
+            weights = limit["weight_bytes"]
+            lines.append(
+                f"genloop's {name}: {(weights + cache) / seconds / limit['bytes_per_second']:.0%} of the memory's "
+                f"bandwidth, for {_figure(weights / 1e6)} MB of weights and {_figure(cache / 1e6)} MB of cache."
+            )
+        elif seconds and multiplies and multiplies["matmuls"]:
             peak = limit["multiplies_per_second"]
             lines.append(
-                f"genloop's {name}: {rate / peak:.0%} of the peak of {peak / 1e9:.0f} G multiplications a second."
+                f"genloop's {name}: {sum(multiplies.values()) / seconds / peak:.0%} of the peak of {peak / 1e9:.0f} G "
+                f"multiplications a second, for {_figure(multiplies['matmuls'] / 1e9)} G in the matmuls and "
+                f"{_figure(multiplies['attention'] / 1e9)} G in attention."
             )
     return "\n".join(lines)
 
 
 def _strategies_table(strategies: list[dict[str, Any]]) -> str:
-    rows = [["strategy", "speed against plain decoding", "drafted tokens kept"]]
+    rows = [["strategy", "speed against plain decoding (above 1x is faster)", "drafted tokens kept"]]
     for strategy in strategies:
         drafted = strategy["drafted"]
         kept = f"{strategy['accepted'] / drafted:.0%} of {drafted}" if drafted else ""

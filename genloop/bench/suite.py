@@ -21,6 +21,14 @@ TEXT = (
 )
 
 
+def prefill_name(length: int) -> str:
+    return f"first token, prompt of {length}"
+
+
+def decode_name(length: int) -> str:
+    return f"decode step at {length}"
+
+
 @dataclass(frozen=True)
 class Plan:
     """The sizes to measure at."""
@@ -72,8 +80,7 @@ class Suite:
             for worker in workers.values():
                 worker.ask("greedy", plan.tokens(8), 8)  # warms it up
             for length in plan.prompts:
-                name = f"first token, prompt of {length}"
-                self._time(name, workers, "first_token", plan.tokens(length), rounds=plan.rounds)
+                self._time(prefill_name(length), workers, "first_token", plan.tokens(length), rounds=plan.rounds)
             for length in plan.contexts:
                 for worker in workers.values():
                     worker.ask("first_token", plan.tokens(length))  # starts the sequence that the steps extend
@@ -85,7 +92,7 @@ class Suite:
     def _decode_round(self, workers: dict[str, Worker], ours: dict[str, Worker], length: int, details: bool) -> None:
         """`ours` are the workers that run genloop."""
         tokens = self.plan.tokens(STEPS)
-        self._time(f"decode step at {length}", workers, "steps", length, tokens)
+        self._time(decode_name(length), workers, "steps", length, tokens)
         if details and length == max(self.plan.contexts):
             self._time(f"rewind 8 and append at {length}", workers, "rewind_and_append", length, tokens[:8])
         if details and length == min(self.plan.contexts):
@@ -106,8 +113,7 @@ class Suite:
             for _ in range(self.plan.rounds):
                 jobs = [(rng.choices(self.plan.text, k=rng.randint(10, 40)), rng.randint(32, 96)) for _ in range(64)]
                 self._time("64 prompts, 8 at a time", workers, "generate_many", jobs, 8)
-                reversed_jobs = [(prompt[::-1], count) for prompt, count in jobs]  # so that no prefix is cached
-                self._time("64 prompts, one by one", {baseline: workers[baseline]}, "generate_many", reversed_jobs, 1)
+                self._time("64 prompts, one by one", {baseline: workers[baseline]}, "generate_many", jobs, 1)
 
     def start_and_memory(self) -> None:
         """Each sample is a new process."""

@@ -26,7 +26,7 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu, dml or dml:N")
     group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4, fp32, fp16, bf16")
     group.add_argument("--kernels", default="auto", help="auto (the default), native or stock")
-    group.add_argument("--threads", type=int, help="default: one for each physical core that may be used")
+    group.add_argument("--threads", type=int, help="default: one for each performance core that may be used")
     _add_source_options(group)
 
 

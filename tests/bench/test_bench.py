@@ -5,9 +5,12 @@ import sys
 import pytest
 
 import genloop
+from bench import compare
 from genloop.bench import command, loops, workloads
 from genloop.bench.backend import GenloopBackend
-from tests.support.helpers import without_wines_noise
+from genloop.bench.limits import DecoderWork
+from tests.support.helpers import some_tokens, without_wines_noise
+from tests.support.tiny import write_checkpoint
 
 SMALL = ["--rounds", "1", "--contexts", "8", "--prompts", "40", "--threads", "1", "--device", "cpu"]
 
@@ -42,9 +45,46 @@ def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
     assert len(measures["Python in a step"]["samples"]["genloop"]) == 3
     assert all(name in done.stdout for name in measures)
     assert results["limit"]["multiplies_per_token"] == 2 * 64 * (128 + 64 + 3 * 160)
+    attention = 2 * 2 * 64 * sum(range(41))  # layers, keys and values, the queries' width, the pairs of positions
+    assert results["limit"]["multiplies"]["first token, prompt of 40"]["attention"] == attention
+    assert results["limit"]["cache_bytes"] == {"decode step at 8": (8 + 16) * 2 * 2 * 32 * 2}  # in float16
+    assert "above 1x, 'genloop' is the faster" in done.stdout
     assert "of the memory's bandwidth" in done.stdout
     assert "of the peak of" in done.stdout
     assert results["operators"]["step at 40"]["native attention"] > 0
+
+
+def test_a_prompt_that_is_timed_again_is_computed_again(folder, monkeypatch):
+    backend, prompt = GenloopBackend(str(folder), threads=1), some_tokens(100)
+    for _ in range(3):
+        workloads.first_token(backend, prompt)
+    assert backend.model.stats.tokens_computed == 300
+
+    reused = []
+
+    def measure(model, drafter, rounds):
+        for _ in range(2):
+            model.sequence(prompt).logits()
+        reused.append(model.stats.tokens_reused)
+        return []
+
+    monkeypatch.setattr(command.strategies, "measure", measure)
+    command.execute(command.make_parser("", "").parse_args([str(folder), *SMALL, "--strategies"]))
+    assert reused == [0]
+
+
+def test_a_sliding_window_bounds_the_work(tmp_path):
+    source = write_checkpoint(tmp_path / "source", model_type="mistral", sliding_window=4)
+    folder = genloop.convert(source, tmp_path / "model", precision="int4")
+    work = DecoderWork(folder / "model.onnx", vocab_size=300, head_dim=16)
+    assert (work.positions_read(3), work.positions_read(100)) == (3, 4)
+    assert work.prefill_multiplies(6)["attention"] == 2 * 2 * 64 * (1 + 2 + 3 + 4 + 4 + 4)
+
+
+def test_a_published_model_has_its_own_sizes():
+    args = compare.parse(["1.7B", "--contexts", "64"])
+    assert (args.model, args.contexts, args.prompts) == ("HuggingFaceTB/SmolLM2-1.7B-Instruct", [64], [256])
+    assert compare.parse(["some/model"]).model == "some/model"
 
 
 def test_explain_adds_one_change_at_a_time(folder):
