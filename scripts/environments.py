@@ -24,7 +24,8 @@ REFERENCE = [
 OPTIMUM = [["torch==2.13.0"], ["optimum-onnx[onnxruntime]==0.1.0", "transformers<4.58", "onnxscript", "psutil"]]
 OPENVINO = [
     ["torch==2.13.0"],
-    ["optimum-intel==2.2.0", "openvino==2026.4.1", "nncf==3.4.0", "psutil", "torch==2.13.0"],  # or it is upgraded
+    ["openvino==2026.4.1", "nncf==3.4.0", "optimum~=2.3.0", "transformers<5.6", "huggingface-hub<1.22", "requests"],
+    ["--no-deps", "optimum-intel==2.2.0"],  # or it brings torchvision, and with that another torch
 ]
 EARLY_BUILDERS = [["torch==2.13.0"], ["transformers==4.47.1", "onnx==1.17.0", "onnxruntime==1.20.1"]]
 

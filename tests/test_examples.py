@@ -1,6 +1,7 @@
 """Each example runs as a script, and shows what it says it does."""
 
 import ast
+import json
 import os
 import re
 import runpy
@@ -12,7 +13,7 @@ import pytest
 
 import genloop
 from scripts.environments import reference
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, SMOL
 from tests.support.plain import PlainModel, log_softmax
 from tests.support.tiny import EOS, write_checkpoint
 
@@ -48,14 +49,32 @@ def test_regenerate(example, folder, model):
     assert variables["seq"].tokens[variables["start"] :][: len(held)] == held
 
 
-def test_chat(example, folder, model):
-    out, variables = example("chat.py", folder)
-    chat = genloop.Chat(model, system="Answer in one sentence.")
-    for question in ("What is the capital of France?", "And of Italy?"):
-        assert f"> {question}\n{chat.send(question, max_tokens=40).text}\n" in out
-    assert variables["chat"].messages == chat.messages
-    first, *later = map(int, re.findall(r"computed (\d+) prompt", out))
-    assert max(later) < first / 2
+@pytest.mark.real
+def test_async_stream(example):
+    out, variables = example("async_stream.py")
+    _, story, _, capital = (message["content"] for message in variables["chat"].messages)
+    shown, rest = out.split(" [interrupted]\n")
+    assert shown
+    assert story.startswith(shown)
+    assert len(story) < 100
+    assert rest == capital + "\n"
+    assert "Paris" in capital
+
+
+@pytest.mark.real
+def test_characters(example, tmp_path):
+    out, first = example("characters.py", SMOL, tmp_path)
+    moves = [ast.literal_eval(move) for move in re.findall(r"^  \w+: (.*)", out, re.MULTILINE)]
+    assert [list(move) for move in moves] == [["action", "say"]] * 6
+    model, cast = first["model"], first["cast"]
+    assert json.loads(cast["Wren"].messages[-1]["content"]) == moves[-1]
+    if model.kernels == "native":  # elsewhere, prefixes are not shared by default
+        assert model.stats.tokens_reused >= 2 * 48
+
+    _, second = example("characters.py", SMOL, tmp_path)
+    for name, chat in second["cast"].items():
+        assert (chat.messages[:5], len(chat.messages)) == (cast[name].messages, 9)
+        assert chat.sequence.tokens[: len(cast[name].sequence)] == cast[name].sequence.tokens
 
 
 def test_speculate(example, folder, checkpoint, model):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from genloop.loading.prepare import Prepared
 
 _LOOPS = "genloop.bench.loops"
+_STOCK = {"kernels": "stock", "kv_cache": "auto"}
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ())
         args.json.open("a").close()  # an unwritable path fails now, not after minutes of measuring
     options: dict[str, Any] = load_options(args)
     options["threads"] = thread_count(args)
+    options["kv_cache"] = args.kv_cache
     options["prefix_reuse"] = False  # or a repeated prompt would be found in the cache, and pass for a fast prefill
     model = genloop.load(args.model, **options)
     if "encoder" in model.stages or _decoder_facts(model).has_extra_inputs:
@@ -106,7 +108,7 @@ def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[st
         return _one_change_at_a_time(model, settings)
     contenders = [ours]
     if model.kernels == "native":
-        contenders.append(Contender("genloop, stock", GENLOOP_BACKEND, settings | {"kernels": "stock"}))
+        contenders.append(Contender("genloop, stock", GENLOOP_BACKEND, settings | _STOCK))
     if _suits_a_plain_loop(_decoder_facts(model).manifest):
         contenders.append(_loop("plain loop", "PlainLoop", model, settings["threads"]))
     return contenders
@@ -118,7 +120,7 @@ def _one_change_at_a_time(model: genloop.Model, settings: dict[str, Any]) -> lis
     if not _suits_a_plain_loop(facts.manifest):
         raise ModelError(f"A plain loop cannot run {facts.manifest.decoder} as it is. Leave out --explain.")
     threads = settings["threads"]
-    stock = settings | {"kernels": "stock"}
+    stock = settings | _STOCK
     contenders = [
         _loop("plain loop", "PlainLoop", model, threads),
         _loop("+ bound outputs", "BoundOutputs", model, threads),
@@ -171,6 +173,7 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
         "precision": model.precision,
         "device": model.device,
         "kernels": model.instruction_set or model.kernels,
+        "cache": f"{_decoder_facts(model).cache_bytes_per_token} bytes a token",
         "threads": threads,
         "machine": platform.machine(),
         "onnxruntime": ort.__version__,
