@@ -133,18 +133,12 @@ class Engine:
         The options are those of `Sequence.generate`, checked now. For a chat, also `prefill`.
         """
         if isinstance(prompt, Chat):
-            self._catch_up()
-            job = self._job_for_chat(prompt, options)
-            sequence = prompt.sequence
-        else:
-            if "prefill" in options:
-                raise InputError("prefill is for a Chat. Put the words at the end of this prompt instead.")
-            checked = Options(**cast(GenerationOptions, options))
-            self._catch_up()
-            job, sequence = new_job(self._model, prompt, checked)
-        request = Request(job, sequence, weakref.WeakMethod(self._finish_kept_run))
-        self._scheduler.add(job, request)
-        return request
+            return self._submit_chat(prompt, options)
+        if "prefill" in options:
+            raise InputError("prefill is for a Chat. Put the words at the end of this prompt instead.")
+        checked = Options(**cast(GenerationOptions, options))
+        self._catch_up()
+        return self._queue(*new_job(self._model, prompt, checked))
 
     def step(self) -> list[Progress]:
         """Runs one pass, and returns the tokens that came of it. There may be none, while prompts are being read."""
@@ -175,15 +169,24 @@ class Engine:
             raise InputError("This request belongs to another engine. Cancel it there.")
         self._show_replies()
 
-    def _job_for_chat(self, chat: Chat, options: ReplyOptions) -> Job:
+    def _queue(self, job: Job, sequence: Sequence) -> Request:
+        request = Request(job, sequence, weakref.WeakMethod(self._finish_kept_run))
+        self._scheduler.add(job, request)
+        return request
+
+    def _submit_chat(self, chat: Chat, options: ReplyOptions) -> Request:
         if chat.model is not self._model:
             raise InputError("This chat belongs to another model. Submit it to an engine of that one.")
+        self._catch_up()
+        if state_of(chat.sequence) in self._scheduler.states:
+            raise _still_queued()
         reply = start_reply(chat, options)
         assert reply.run
         job = Job(reply.run, owns_state=False)
-        reply.refuse_changes = functools.partial(_refuse_while_queued, weakref.ref(self), job)
+        request = self._queue(job, chat.sequence)
         self._replies[job] = reply
-        return job
+        reply.refuse_changes = functools.partial(_refuse_while_queued, weakref.ref(self), job)
+        return request
 
     def _step(self) -> None:
         self._unread += self._scheduler.step(self.max_batch, self.cache_bytes, Progress)
@@ -225,9 +228,11 @@ class Engine:
 
 def _refuse_while_queued(engine: "weakref.ref[Engine]", job: Job) -> None:
     if not job.done and engine() is not None:
-        raise InputError(
-            "This chat's reply is still in an engine. Wait for its request, cancel it, or use chat.fork()."
-        )
+        raise _still_queued()
+
+
+def _still_queued() -> InputError:
+    return InputError("This chat's reply is still in an engine. Wait for its request, cancel it, or use chat.fork().")
 
 
 class _Running(Iterator[Progress]):

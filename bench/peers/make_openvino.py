@@ -1,8 +1,8 @@
-"""Exports a checkpoint for OpenVINO, quantized as onnxruntime-genai's export is: symmetric int4 in blocks of 32.
+"""Exports a checkpoint for OpenVINO, in symmetric int4 with blocks of 32, like onnxruntime-genai's export.
 
     make_openvino.py CHECKPOINT FOLDER
 
-The head is cut to the last token, as OpenVINO GenAI does when it loads a model.
+The exporter keeps the embedding and the head in int8. The head is then cut to the last token.
 """
 
 import subprocess

@@ -18,7 +18,7 @@ from genloop.decoding.results import Generation
 from genloop.decoding.run import Stream
 from genloop.errors import InputError
 from genloop.loading.sources import Source
-from genloop.model import Model, parts_of
+from genloop.model import ImageSizes, Model, parts_of
 from genloop.sampling.stateful import AnySampler
 from genloop.sequence import Sequence, context_of, state_of
 from genloop.text.messages import Message, copied, fields_of, message_list, role_of
@@ -29,11 +29,8 @@ class ReplyOptions(GenerationOptions, total=False):
     prefill: str  # the words that the reply starts with
 
 
-class SendOptions(ReplyOptions, total=False):
-    """The last two are for a message's images, as in `Model.prepare`."""
-
-    max_tiles: int | None
-    resolution: int | None
+class SendOptions(ReplyOptions, ImageSizes, total=False):
+    """For a message that may have images."""
 
 
 class Chat:
