@@ -60,6 +60,7 @@ class PrefixReuse:
         keys = keys_of(state, tokens)
         length, source = self._longest(keys)
         self._fill(state, len(tokens), keys, source if length > state.slot.cached else None, length)
+        self.note_growth(state)  # the search has indexed it as it was before
 
     def fill_fork(self, fork: SequenceState, origin: SequenceState, *, may_use_freed: bool) -> None:
         """Where positions are copied, a row that a closed sequence has left may save most of the copy."""
