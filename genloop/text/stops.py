@@ -51,7 +51,7 @@ class Stops:
         self.ids = frozenset(ids)
         self.callables: tuple[StopCallable, ...] = tuple(callables)
         self._largest_id = max(ids, default=0)
-        self._table: _Table | None = None  # the prompts of one batch share it
+        self._table: _StopTable | None = None  # the prompts of one batch share it
 
     def require_in_vocabulary(self, vocab_size: int) -> None:
         if self._largest_id >= vocab_size:
@@ -63,12 +63,12 @@ class Stops:
         """A finder for one generation. `control` has the spelling of each control token."""
         table = self._table
         if table is None or table.control is not control:
-            table = _Table(self.strings, control)
+            table = _StopTable(self.strings, control)
             self._table = table
         return StopFinder(table)
 
 
-class _Table:
+class _StopTable:
     """Stop strings in sorted order, where those that begin alike are neighbours."""
 
     def __init__(self, strings: tuple[str, ...], control: Mapping[int, str]) -> None:
@@ -97,7 +97,7 @@ class _Table:
 class StopFinder:
     """Passes text through, holding back an end that may turn out to begin a stop string."""
 
-    def __init__(self, table: _Table) -> None:
+    def __init__(self, table: _StopTable) -> None:
         self._table = table
         self._held = ""
         self._open_starts: list[int] = []  # the places in `_held` from which it is the beginning of a stop string
