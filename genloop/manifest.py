@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 # Inputs that graph rewrites add.
-LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows]: the flat indices of the tokens whose logits are wanted
+TAIL_ROWS = "genloop.tail_rows"  # int64 [1, rows]: the flat indices of the tokens that go on after the last attention
+LOGIT_ROWS = "genloop.logit_rows"  # int64 [1, rows]: which of those go through the LM head too
+WANTED_LAYERS = "genloop.wanted_layers"  # int64 [layers + 1]: not 0 where a chain is to give those hidden states
 LAST_POSITIONS = "genloop.last_positions"  # int32 [batch]: of each row's last token
 TOTAL_LENGTH = "genloop.total_length"  # int32 [1]: past and new tokens of the longest row, with padding
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
@@ -23,6 +25,8 @@ LORA_DOWN = "genloop.lora_down."  # followed by a number: [inputs, rank]
 LORA_UP = "genloop.lora_up."  # followed by the same number: [rank, columns]
 
 HIDDEN_STATES = "hidden_states"  # an added output, [batch, tokens, hidden]: the input of the LM head
+LAYER = "genloop.layer."  # followed by a number: an added output, [batch, tokens, hidden], which is that layer's input
+TAIL_AXIS = "tail_rows"  # the second axis of an output that has only the TAIL_ROWS
 NATIVE_DOMAIN = "genloop"
 
 Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
@@ -39,6 +43,7 @@ class TensorNames:
     logits: str = "logits"
     cache: Pairs = ()  # each layer's keys, then its values
     states: Pairs = ()  # of conv and recurrent layers
+    layers: tuple[str, ...] = ()  # the tensors that are transformers' `hidden_states`, if the graph tells them
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from genloop.arrays import Logits
 from genloop.core.context import Context
 from genloop.core.logits_request import LogitsRequest
+from genloop.core.outputs import KeptOutputs
 from genloop.core.state import SequenceState
+from genloop.executor.outputs import Outputs
 from genloop.runtime.device import Rows
 
 Prefill = tuple[SequenceState, int]  # a sequence whose prompt is being read, and how many more of its tokens to cache
@@ -47,11 +49,14 @@ def logits_before(context: Context, state: SequenceState, end: int, count: int) 
 
 def extra_output(context: Context, state: SequenceState, name: str) -> NDArray[Any]:
     """That output at the last token. Unless the state watches it, this costs a step."""
-    known = state.kept_outputs
-    if known is None or known[0] != state.length or name not in known[1]:
+    if _kept_output(state, name) is None:
         _step_with_outputs(context, state, (*state.watched_outputs, name))
-    assert state.kept_outputs is not None
-    return np.array(state.kept_outputs[1][name])
+    return np.array(_kept_output(state, name))
+
+
+def last_outputs(context: Context, state: SequenceState, names: Sequence[str], count: int) -> dict[str, NDArray[Any]]:
+    """By name, [count, ...]: those outputs at each of the last tokens. Only the last token gets logits."""
+    return _logits_with_outputs(context, state, tuple(names), count)[1]
 
 
 def batch_logits(context: Context, states: Sequence[SequenceState], count: int = 1) -> Logits:
@@ -72,12 +77,17 @@ def shared_fork(context: Context, state: SequenceState) -> SequenceState:
 
 
 def draft_logits(
-    context: Context, states: Sequence[SequenceState], drafts: list[list[int]], prefills: Sequence[Prefill] = ()
+    context: Context,
+    states: Sequence[SequenceState],
+    drafts: list[list[int]],
+    prefills: Sequence[Prefill] = (),
+    outputs: Sequence[tuple[str, ...]] = (),
 ) -> list[Rows]:
     """For each state, [1 + draft, vocab]: the rows after its last token and after each token of its draft.
 
     The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. The
-    `prefills` share the same passes.
+    `prefills` share the same passes. So do a state's watched outputs, and those that `outputs` names for it: they are
+    left in its `kept_outputs`, with the same rows as the logits.
     """
     prefill_requests = []
     for state, count in prefills:
@@ -90,22 +100,27 @@ def draft_logits(
         if draft:
             state.write_ahead(np.array(draft, np.int64))
     counts = [len(draft) + 1 for draft in drafts]
-    rows = _rows_from_ends(context, states, counts, prefill_requests)
-    return [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
-
-
-def _rows_from_ends(
-    context: Context, states: Sequence[SequenceState], counts: list[int], others: list[LogitsRequest]
-) -> Rows:
-    """[sum(counts), vocab]. For each state, the row after its last token, and then those for what is written ahead."""
     rows = context.device.new_rows(sum(counts), context.vocab_size)
-    requests = list(others)
-    first = 0
-    for state, count in zip(states, counts, strict=True):
-        requests += _requests_for(context, state, rows[first : first + count], state.length + count - 1)
-        first += count
+    shares = [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
+    requests = prefill_requests
+    for state, share, names in zip(states, shares, outputs or [()] * len(states), strict=True):
+        end = state.length + len(share) - 1
+        if (names or state.watched_outputs) and (wanted := _draft_outputs(context, state, names, end)):
+            requests.append(LogitsRequest(state, state.ids[:end], share, wanted))
+        else:
+            requests += _requests_for(context, state, share, end)
     _evaluate(context, requests)
-    return rows
+    for request in requests:
+        if request.outputs:
+            _keep_outputs(request.state, request.outputs.arrays, len(request.tokens))
+    return shares
+
+
+def _draft_outputs(context: Context, state: SequenceState, names: tuple[str, ...], end: int) -> Outputs | None:
+    """What a pass over the tokens up to `end` is to give. A watched output that would need more passes is left out."""
+    watched = tuple(filter(context.io.has_token_rows, state.watched_outputs))
+    is_known = end == state.length and all(_kept_output(state, name) is not None for name in watched)
+    return Outputs((*watched, *names), range(state.length - 1, end)) if names or (watched and not is_known) else None
 
 
 def _requests_for(context: Context, state: SequenceState, rows: Rows, end: int) -> list[LogitsRequest]:
@@ -124,10 +139,28 @@ def _evaluate(context: Context, requests: list[LogitsRequest]) -> None:
 
 
 def _step_with_outputs(context: Context, state: SequenceState, names: tuple[str, ...]) -> Rows:
-    outputs = dict.fromkeys(names)
+    row, arrays = _logits_with_outputs(context, state, names, 1)
+    _keep_outputs(state, arrays, state.length)
+    return row
+
+
+def _logits_with_outputs(
+    context: Context, state: SequenceState, names: tuple[str, ...], count: int
+) -> tuple[Rows, dict[str, NDArray[Any]]]:
+    """The next token's logits, which the state keeps, and those outputs at its last `count` tokens."""
+    outputs = Outputs(names, range(state.length - count, state.length))
     rows = context.device.new_rows(1, context.vocab_size)
     context.evaluate([LogitsRequest(state, state.history(), rows, outputs)])
     row = context.device.frozen(rows[0])
     state.kept_logits = (state.length, row)
-    state.kept_outputs = (state.length, outputs)
-    return row
+    return row, outputs.arrays
+
+
+def _keep_outputs(state: SequenceState, arrays: dict[str, NDArray[Any]], end: int) -> None:
+    """`arrays` has rows for the last token, and for what is written ahead up to `end`."""
+    state.kept_outputs = KeptOutputs(state.length, arrays, state.ids[state.length : end].copy(), state.conditioning)
+
+
+def _kept_output(state: SequenceState, name: str) -> NDArray[Any] | None:
+    kept = state.kept_outputs
+    return None if kept is None else kept.at_end(name, state.history(), state.conditioning)

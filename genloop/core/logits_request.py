@@ -1,10 +1,10 @@
 """What the `Context` is asked for."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from genloop.arrays import Tokens
 from genloop.core.state import SequenceState
+from genloop.executor.outputs import Outputs
 from genloop.executor.passes import Chunk
 from genloop.runtime.device import Rows
 
@@ -19,7 +19,7 @@ class LogitsRequest:
     # buffer: `evaluate` sets a read-only [1, vocab], which the state's next step may overwrite.
     # Such a request must be evaluated alone.
     logits: Rows = None
-    outputs: dict[str, Any] | None = None  # extra outputs at the last token, by name, to be filled
+    outputs: Outputs | None = None  # extra outputs at some of its positions, to be filled. It needs `logits`
     whole_prompt: Tokens | None = None  # where only a part of a prompt is read, and no logits are wanted yet
 
     @property
@@ -27,11 +27,17 @@ class LogitsRequest:
         """How many of its tokens have yet to be computed."""
         return len(self.tokens) - self.state.slot.cached
 
+    @property
+    def first_wanted(self) -> int:
+        """The first position with wanted logits or outputs. The cache has neither, so it is computed from there on."""
+        first = len(self.tokens) - len(self.logits)
+        return min(first, self.outputs.positions.start) if self.outputs else first
+
     def next_chunk(self, count: int) -> Chunk:
-        """Its next `count` uncached tokens, with the rows of `logits` that belong to them."""
+        """Its next `count` uncached tokens, with the rows of `logits` and `outputs` that belong to them."""
         start = self.state.slot.cached
         end = start + count
-        first_wanted = len(self.tokens) - len(self.logits)
-        logits = self.logits[max(0, start - first_wanted) : max(0, end - first_wanted)]
-        outputs = self.outputs if end == len(self.tokens) else None
+        first_row = len(self.tokens) - len(self.logits)
+        logits = self.logits[max(0, start - first_row) : max(0, end - first_row)]
+        outputs = self.outputs and self.outputs.between(start, end)
         return Chunk(self.state.slot, self.state.conditioning, self.tokens[:end], start, logits, outputs)

@@ -36,12 +36,17 @@ class LongRope:
     def split(self, request: LogitsRequest) -> dict[bool, LogitsRequest]:
         """By regime. The row after n tokens is that of a run over n tokens, so one request can need both."""
         length = len(request.tokens if request.whole_prompt is None else request.whole_prompt)
-        short_rows = self.threshold - (length - len(request.logits))
-        if not self.is_long(length) or short_rows <= 0:
-            return {self.is_long(length): request}
+        threshold = self.threshold
+        if not self.is_long(length):
+            return {False: request}
+        short_rows = max(threshold - (length - len(request.logits)), 0)
+        short_outputs = request.outputs and request.outputs.between(0, threshold)
+        if not short_rows and not short_outputs:
+            return {True: request}
+        long_outputs = request.outputs and request.outputs.between(threshold, length)
         return {
-            False: LogitsRequest(request.state, request.tokens[: self.threshold], request.logits[:short_rows]),
-            True: dataclasses.replace(request, logits=request.logits[short_rows:]),
+            False: LogitsRequest(request.state, request.tokens[:threshold], request.logits[:short_rows], short_outputs),
+            True: dataclasses.replace(request, logits=request.logits[short_rows:], outputs=long_outputs),
         }
 
     @staticmethod
@@ -80,12 +85,15 @@ class LongRope:
                 "wrongly. Use device='cpu', or load the safetensors checkpoint."
             )
         conditioning = request.state.conditioning
-        has_several_images = decoder.embedding and len(request.next_chunk(count).images) > 1
+        chunk = request.next_chunk(count)
+        outputs = chunk.outputs
+        has_several_images = decoder.embedding and len(chunk.images) > 1
         if (
             has_several_images
             or (decoder.manifest.single_steps and conditioning.adapter)
             or self._io.needs_single_tokens(conditioning)
-            or (request.outputs and count == request.remaining)
+            or (outputs and not self._io.has_token_rows(*outputs.names))
+            or (decoder.first_pass and not self._io.first_pass_gives(outputs))
         ):
             raise ModelError(
                 f"This graph picks its own rotary tables, so it needs one pass over the first {count} tokens, which "

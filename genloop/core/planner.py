@@ -59,7 +59,9 @@ class Planner:
         return planned
 
     def _runs_alone(self, request: LogitsRequest) -> bool:
-        if request.outputs or self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
+        if self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
+            return True
+        if request.outputs and not self._io.has_token_rows(*request.outputs.names):
             return True
         if not self._io.inputs:
             return False
@@ -85,8 +87,10 @@ class Planner:
             count = remaining  # the other graph would take the rest one token at a time
         elif decoder.manifest.single_steps and not uses_first_pass_graph:
             count = 1
-        if request.outputs and count == remaining:  # extra outputs are read from a pass over one token
-            count = max(count - 1, 1)
+        if outputs := request.outputs and request.outputs.between(start, start + count):
+            lacks_them = uses_first_pass_graph and not self._io.first_pass_gives(outputs)
+            if lacks_them or not self._io.has_token_rows(*outputs.names):  # each such token needs a pass of its own
+                count = max(outputs.positions.start - start, 1)
         if decoder.embedding and len(conditioning.images) > 1:
             images = images_between(conditioning, start, start + count)
             if len(images) > 1:  # the chunk ends before its second image

@@ -56,11 +56,12 @@ class AlternatingRunner(PaddedRunner):
     def _stage_for(self, chunks: list[Chunk]) -> Stage:
         """A split export has a second graph, without a past, for the first pass."""
         first_pass = self._decoder.first_pass
-        if first_pass and chunks[0].start == 0 and not chunks[0].outputs:
+        if first_pass and chunks[0].start == 0 and self.io.first_pass_gives(chunks[0].outputs):
             return first_pass
         return self._stage
 
-    def _binding_for(self, stage: Stage, chunk: Chunk, cache_rows: range) -> Binding:
+    def _binding_for(self, stage: Stage, chunks: list[Chunk], cache_rows: range) -> Binding:
+        [chunk] = chunks
         held = self._held
         self._held = None  # until this pass has succeeded
         size = math.prod(self.cache.buffers[0].shape[1:])

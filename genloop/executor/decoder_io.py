@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.errors import InputError
+from genloop.errors import InputError, ModelError
 from genloop.executor.conditioning import IMAGE_MASK, IMAGES, Callback, Conditioning, ImageSpan, rows_at
+from genloop.executor.outputs import Outputs
 from genloop.executor.passes import Chunk
 from genloop.loading.decoder import Decoder
+from genloop.manifest import HIDDEN_STATES, LAYER, TAIL_AXIS
 from genloop.runtime.device import Buffer
 
 HostInputs = dict[str, NDArray[Any]]  # by name: the small arrays that are bound anew for each pass
@@ -29,7 +31,9 @@ class DecoderIO:
         usual = {names.ids, names.embeds, names.mask, names.positions, names.logits}
         usual |= {name for pair in names.cache + names.states for name in pair}
         self.inputs = [name for name in stage.inputs if name not in usual and not name.startswith("genloop.")]
-        self.outputs = [name for name in stage.outputs if name not in usual]
+        self.outputs = [name for name in stage.outputs if name not in usual and not name.startswith(LAYER)]
+        self._layers = names.layers
+        self._first_pass = decoder.first_pass
 
         # An input has a value for each token if one of its axes has the same symbolic name as the ids' second.
         token_axis_name = (stage.inputs.get(names.ids) or stage.inputs[names.embeds]).shape[1]
@@ -41,6 +45,14 @@ class DecoderIO:
         self.attends_to_images = {IMAGES, IMAGE_MASK} <= set(self.inputs)
         if self.attends_to_images:
             self.token_axes[IMAGE_MASK] = 1
+        # The outputs that have a row for each token of a pass. Any other is read from passes of one token.
+        self._per_token = {name for name in names.layers if name not in self.outputs}
+        for name in self.outputs:
+            shape = stage.outputs[name].shape
+            axis = shape[1] if len(shape) > 1 else None
+            has_fixed_rows = axis == token_axis_name and all(isinstance(size, int) for size in shape[2:])
+            if isinstance(axis, str) and (axis == TAIL_AXIS or name == HIDDEN_STATES or has_fixed_rows):
+                self._per_token.add(name)
         self._last_stack: tuple[list[str], Buffer] | None = None  # images' keys, and their stacked features
 
     # What users give.
@@ -52,6 +64,22 @@ class DecoderIO:
                 others = ", ".join(self.outputs) or "it has none"
                 raise InputError(f"The decoder has no further output {name!r}. Choose from these: {others}.")
         return tuple(wanted)
+
+    def layer_output(self, layer: Any) -> str:
+        """The name under which a request asks for transformers' `hidden_states[layer]`."""
+        index = arguments.integer("layer", layer)
+        count = len(self._layers)
+        if not count:
+            raise ModelError(
+                "This decoder's layers cannot be told apart with certainty: its graph is not a plain run of like "
+                "residual layers. Leave out layer=, or export the model with the wanted hidden states as outputs."
+            )
+        if not -count <= index < count:
+            raise InputError(
+                f"There is no layer {index}. Pass 0 for the embeddings, up to {count - 1} for the last layer's result, "
+                f"or -{count} to -1 to count from the end."
+            )
+        return self._layers[index]
 
     def checked_inputs(self, inputs: Any, from_encoder: Mapping[str, Buffer]) -> dict[str, NDArray[Any] | Callback]:
         """Arrays are copied. An input with a token axis may be missing, since it can come with appended content."""
@@ -116,6 +144,17 @@ class DecoderIO:
     def needs_single_tokens(self, conditioning: Conditioning) -> bool:
         """A callback answers for one token. If its input has no token axis, each token needs a pass of its own."""
         return any(callable(value) and name not in self.token_axes for name, value in conditioning.inputs.items())
+
+    def has_token_rows(self, *names: str) -> bool:
+        """Whether these outputs can be read from a pass over many tokens, of any number of sequences."""
+        return self._per_token.issuperset(names)
+
+    def first_pass_gives(self, outputs: Outputs | None) -> bool:
+        """Whether a split export's graph for prompts has these outputs too."""
+        if outputs is None:
+            return True
+        declared = self._first_pass.outputs if self._first_pass else {}
+        return self.has_token_rows(*outputs.names) and all(name in declared for name in outputs.names)
 
     def host_inputs(self, chunk: Chunk) -> HostInputs:
         conditioning = chunk.conditioning

@@ -1,12 +1,10 @@
 """One run of the decoder, as plain data. A decode step, a prompt's chunk, a draft and a batch are all a `Pass`."""
 
 from dataclasses import dataclass
-from typing import Any
-
-from numpy.typing import NDArray
 
 from genloop.arrays import Tokens
 from genloop.executor.conditioning import Conditioning, ImageSpan
+from genloop.executor.outputs import Outputs
 from genloop.kv.cache import Slot
 from genloop.runtime.device import Rows
 
@@ -26,7 +24,7 @@ class Chunk:
     # Where the result goes: float32 [k, vocab] for the chunk's last k tokens, with k = 0 if no logits are wanted.
     # None, for a pass of a single token, borrows a buffer: the executor sets a read-only [1, vocab] of its own.
     logits: Rows
-    outputs: dict[str, NDArray[Any] | None] | None = None  # extra outputs by name, which the pass fills
+    outputs: Outputs | None = None  # extra outputs at some of its positions, which the pass fills
 
     @property
     def tokens(self) -> Tokens:

@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from genloop.loading.decoder import Decoder
-from genloop.manifest import LAST_POSITIONS, LOGIT_ROWS, PLACES, TABLES, TOKEN_COUNTS, TOTAL_LENGTH
+from genloop.manifest import (
+    LAST_POSITIONS,
+    LOGIT_ROWS,
+    PLACES,
+    TABLES,
+    TAIL_ROWS,
+    TOKEN_COUNTS,
+    TOTAL_LENGTH,
+    WANTED_LAYERS,
+)
 from genloop.runtime.stage import Binding
 
 
@@ -32,7 +41,9 @@ class PreboundStep:
             LAST_POSITIONS: [0],
             TOTAL_LENGTH: [1],
             TOKEN_COUNTS: [1],
+            TAIL_ROWS: [[0]],
             LOGIT_ROWS: [[0]],
+            WANTED_LAYERS: [0] * len(names.layers),
         }
         # Views of the elements that grow with the position, each with its value at position 0.
         self._position_cells: list[tuple[memoryview, int]] = []

@@ -1,12 +1,14 @@
 """The base of the runners. A runner turns a `Pass` into the inputs of one kind of graph, over one cache.
 
 A subclass lays the tokens out as its graph wants them. All else is here: embeddings, extra inputs, the binding, the
-run, and handing the logits back to the chunks.
+run, and handing the logits and extra outputs back to the chunks.
 """
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from genloop.executor.bindings import CacheBindings
 from genloop.executor.decoder_io import DecoderIO, HostInputs
@@ -17,7 +19,7 @@ from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.kv.recurrent import RecurrentState, add_snapshot
 from genloop.loading.decoder import Decoder
-from genloop.manifest import LOGIT_ROWS
+from genloop.manifest import LOGIT_ROWS, TAIL_AXIS, TAIL_ROWS, WANTED_LAYERS
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 
@@ -37,6 +39,7 @@ class Runner(ABC):
         self._device = device
         self._recurrent = RecurrentState(decoder.stage, names.states, device) if names.states else None
         self._logit_buffers: dict[tuple[int, ...], Buffer] = {}  # by shape
+        self._no_layers = np.zeros(len(names.layers), np.int64)
         self.bindings = bindings
         self.cache = bindings.cache
         self.io = DecoderIO(decoder)
@@ -64,11 +67,14 @@ class Runner(ABC):
         for chunk, offset in zip(chunks, offsets, strict=True):
             end = offset + chunk.count
             wanted += range(end - len(chunk.logits), end)
-        computes_only_wanted = LOGIT_ROWS in stage.inputs
-        logits_shape = (*ids.shape, self._manifest.vocab_size)
-        if computes_only_wanted:
-            inputs[LOGIT_ROWS] = np.array([wanted or [0]], np.int64)
-            logits_shape = (*inputs[LOGIT_ROWS].shape, self._manifest.vocab_size)
+        tail = wanted  # the same, of the tokens of which anything is wanted
+        extra = _output_names(chunks)
+        if extra:
+            tail = sorted(
+                {*wanted, *(row for pair in zip(chunks, offsets, strict=True) for row in _output_rows(*pair))}
+            )
+        logits_shape, picked = self._ask_for_rows(stage, inputs, wanted, tail)
+        inputs[WANTED_LAYERS] = np.array([name in extra for name in names.layers]) if extra else self._no_layers
 
         device_inputs = {**self._decoder.tables[pass_.long_rope], **self.io.device_inputs(chunks[0].conditioning)}
         if self.io.inputs:
@@ -79,30 +85,62 @@ class Runner(ABC):
 
         self.bindings.drop_if_outdated()
         buffer = None
-        if self._may_replay(chunks[0]) and self._shapes_recur(ids.shape, logits_shape[0] * logits_shape[1]):
+        if not extra and self._may_replay() and self._shapes_recur(ids.shape, logits_shape[0] * logits_shape[1]):
             buffer = self.bindings.replay(cache_rows, inputs, device_inputs, logits_shape, pass_.max_positions)
         if buffer is None:
             buffer = self._logit_buffer(logits_shape)
-            binding = self._binding_for(stage, chunks[0], cache_rows)
-            self._bind_and_run(binding, chunks[0], inputs, device_inputs, buffer)
+            binding = self._binding_for(stage, chunks, cache_rows)
+            fetched = self._bind_and_run(binding, chunks[0], inputs, device_inputs, buffer, extra)
+            if extra:
+                self._fill_outputs(stage, chunks, offsets, tail, fetched)
 
         logits = self._device.read_rows(buffer)  # [rows, vocab]
-        if not computes_only_wanted:
-            logits = logits[wanted]
+        if picked is not None:
+            logits = logits[picked]
         first = 0
         for chunk in chunks:
             chunk.logits[:] = logits[first : first + len(chunk.logits)]
             first += len(chunk.logits)
 
+    def _ask_for_rows(
+        self, stage: Stage, inputs: HostInputs, wanted: list[int], tail: list[int]
+    ) -> tuple[tuple[int, ...], list[int] | None]:
+        """Adds the inputs that choose rows. Returns the logits' shape and, unless all are, which rows are wanted."""
+        vocab = self._manifest.vocab_size
+        if TAIL_ROWS not in stage.inputs:
+            return (*inputs[self._manifest.names.ids].shape, vocab), wanted
+        inputs[TAIL_ROWS] = np.array([tail or [0]], np.int64)
+        within_tail = list(range(len(wanted))) if tail is wanted else np.searchsorted(tail, wanted).tolist()
+        if LOGIT_ROWS not in stage.inputs:
+            return (*inputs[TAIL_ROWS].shape, vocab), within_tail
+        inputs[LOGIT_ROWS] = np.array([within_tail or [0]], np.int64)
+        return (*inputs[LOGIT_ROWS].shape, vocab), None
+
+    def _fill_outputs(
+        self, stage: Stage, chunks: list[Chunk], offsets: list[int], tail: list[int], fetched: dict[str, NDArray[Any]]
+    ) -> None:
+        for chunk, offset in zip(chunks, offsets, strict=True):
+            if chunk.outputs is None:
+                continue
+            rows = _output_rows(chunk, offset)
+            for name in chunk.outputs.names:
+                array = fetched[name]
+                if not self.io.has_token_rows(name):
+                    chunk.outputs.fill(name, self.io.single_token_output(name, array)[None])
+                    continue
+                has_only_tail = name in stage.outputs and stage.outputs[name].shape[1:2] == (TAIL_AXIS,)
+                first = tail.index(rows.start) if has_only_tail else rows.start
+                chunk.outputs.fill(name, array.reshape(-1, *array.shape[2:])[first : first + len(rows)])
+
     def _stage_for(self, chunks: list[Chunk]) -> Stage:
         return self._stage
 
-    def _binding_for(self, stage: Stage, chunk: Chunk, cache_rows: range) -> Binding:
+    def _binding_for(self, stage: Stage, chunks: list[Chunk], cache_rows: range) -> Binding:
         """With the cache attached. Fetching extra outputs uses a binding up, so such a pass gets a new one."""
-        return self.bindings.new(cache_rows) if chunk.outputs else self.bindings.kept(cache_rows)
+        return self.bindings.new(cache_rows) if _output_names(chunks) else self.bindings.kept(cache_rows)
 
-    def _may_replay(self, chunk: Chunk) -> bool:
-        return self.bindings.captures and not (self.io.inputs or self._recurrent or chunk.outputs)
+    def _may_replay(self) -> bool:
+        return self.bindings.captures and not (self.io.inputs or self._recurrent)
 
     def _shapes_recur(self, ids_shape: tuple[int, ...], logit_rows: int) -> bool:
         """Whether such a pass is worth capturing: a decode step is."""
@@ -117,19 +155,44 @@ class Runner(ABC):
         return buffer
 
     def _bind_and_run(
-        self, binding: Binding, chunk: Chunk, inputs: HostInputs, device_inputs: dict[str, Buffer], logits: Buffer
-    ) -> None:
-        """`chunk` is the pass's first. A pass with recurrent state or extra outputs has no other."""
+        self,
+        binding: Binding,
+        chunk: Chunk,
+        inputs: HostInputs,
+        device_inputs: dict[str, Buffer],
+        logits: Buffer,
+        extra: list[str],
+    ) -> dict[str, NDArray[Any]]:
+        """Returns the `extra` outputs. `chunk` is the pass's first: a pass with recurrent state has no other."""
         logits_name = self._manifest.names.logits
         if binding.attached.get(logits_name) is not logits:
             binding.attach_output(logits_name, logits)
         for name, buffer in device_inputs.items():
             binding.attach_held(name, buffer)
         new_state = self._recurrent.attach(binding, chunk.slot) if self._recurrent else None
-        if chunk.outputs:
-            for name, array in binding.fetch(inputs, list(chunk.outputs), Device()).items():
-                chunk.outputs[name] = self.io.single_token_output(name, array)
+        fetched = {}
+        if computed := [name for name in extra if name not in device_inputs]:
+            fetched = binding.fetch(inputs, computed, Device())
         else:
             binding.run(inputs)
+        for name in extra:
+            if name in device_inputs:  # the first layer's input is the embedding stage's result
+                fetched[name] = self._stage.device.download(device_inputs[name])
         if new_state:
             add_snapshot(chunk.slot, chunk.end, new_state)
+        return fetched
+
+
+def _output_names(chunks: list[Chunk]) -> list[str]:
+    """The extra outputs that any of them wants."""
+    names: list[str] = []
+    for chunk in chunks:
+        if chunk.outputs:
+            names += [name for name in dict.fromkeys(chunk.outputs.names) if name not in names]
+    return names
+
+
+def _output_rows(chunk: Chunk, offset: int) -> range:
+    """The flat indices of its tokens whose extra outputs are wanted. `offset` is that of its first token."""
+    positions = chunk.outputs.positions if chunk.outputs else range(0)
+    return range(positions.start - chunk.start + offset, positions.stop - chunk.start + offset)

@@ -29,6 +29,7 @@ from genloop.graph.normalize.windows import restore_windows, trust_known_exporte
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
+from genloop.graph.optimize.layers import expose_layers
 from genloop.graph.optimize.lengths import direct_lengths, ragged_batches
 from genloop.graph.optimize.long_rope import settle_long_rope
 from genloop.graph.optimize.lora import add_lora_inputs
@@ -93,6 +94,9 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
 
     # Outputs.
     applied["hidden states"] = expose_hidden_states(graph, manifest)
+    layers = expose_layers(graph, manifest)
+    manifest = dataclasses.replace(manifest, names=dataclasses.replace(manifest.names, layers=layers))
+    applied["layers' hidden states"] = bool(layers)
     applied["cast outputs"] = cast_outputs(graph, present_types)
 
     # Less work at each pass, and inputs for adapters.
@@ -161,6 +165,9 @@ def rewrite_stage(
     if role == "embedding":
         merge_features(graph, manifest.names)
     if role == "first pass":
+        expose_hidden_states(graph, manifest)
+        if manifest.names.layers:
+            expose_layers(graph, manifest)
         wanted_logit_rows(graph, manifest)
     set_functions_apart(file.model)
     precision = analysis.precision_of(graph)

@@ -55,6 +55,7 @@ class Prepared:
         names = dict(self.found["names"])
         for kind in ("cache", "states"):  # JSON has made lists of the tuples
             names[kind] = tuple(map(tuple, names[kind]))
+        names["layers"] = tuple(names["layers"])
         fields: dict[str, Any] = self.found | {"names": TensorNames(**names)}
         return dataclasses.replace(manifest, **fields)
 

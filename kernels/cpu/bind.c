@@ -213,7 +213,8 @@ static const char *bind_unmasked(const Call *call, const Step *step, Bound *b, T
 
 static void select_task(const void *data, int64_t row) {
     const Select *s = data;
-    memcpy(s->y + row * s->width, s->x + s->wanted[row] * s->width, (size_t)s->width * sizeof(float));
+    const int64_t source = s->wanted ? s->wanted[row] : row;
+    memcpy(s->y + row * s->width, s->x + source * s->width, (size_t)s->width * sizeof(float));
 }
 
 static void run_select(Worker *worker, const Bound *b, void *scratch) {
@@ -222,7 +223,8 @@ static void run_select(Worker *worker, const Bound *b, void *scratch) {
 
 static const char *bind_select(const Call *call, const Step *step, Bound *b, Tensor *y) {
     Select *s = &b->select;
-    const Tensor *x = operand(call, step->select.x), *wanted = &call->wanted;
+    const Tensor *x = operand(call, step->select.x);
+    const Tensor *wanted = step->select.for_head ? &call->logit_rows : &call->tail_rows;
     REQUIRE(x && step->y != step->select.x, "the input is missing, or would be overwritten");
     REQUIRE(wanted->rank == 2 && wanted->dims[0] == 1 && is_size(wanted->dims[1]), "the wanted rows must be [1, rows]");
     *s = (Select){.rows = wanted->dims[1], .width = width_of(x), .wanted = wanted->data, .x = x->data};
@@ -233,13 +235,29 @@ static const char *bind_select(const Call *call, const Step *step, Bound *b, Ten
     return NULL;
 }
 
+static const char *bind_tap(const Call *call, const Step *step, Bound *b, Tensor *y) {
+    const TapStep *s = &step->tap;
+    const Tensor *x = operand(call, s->x), *wanted = &call->wanted_layers;
+    REQUIRE(x && step->y != s->x, "the input is missing, or would be overwritten");
+    REQUIRE(wanted->rank == 1 && s->layer >= 0 && s->layer < wanted->dims[0], "the wanted layers must have each layer");
+    if (!((const int64_t *)wanted->data)[s->layer]) {
+        *y = (Tensor){.rank = 2, .dims = {0, width_of(x)}};
+        b->y = NULL;
+        return NULL;
+    }
+    *y = *x, b->select = (Select){.rows = rows_of(x), .width = width_of(x), .x = x->data};
+    b->run = run_select, b->y = &b->select.y;
+    return NULL;
+}
+
 const char *bind_step(const Call *call, const Step *step, Bound *bound, Tensor *y) {
     static const char *(*const binders[])(const Call *, const Step *, Bound *, Tensor *) = {
         [STEP_LINEAR] = bind_linear,
         [STEP_ATTENTION] = bind_attention,
         [STEP_SELECT] = bind_select,
         [STEP_ROWWISE] = bind_rowwise,
-        [STEP_UNMASKED] = bind_unmasked};
+        [STEP_UNMASKED] = bind_unmasked,
+        [STEP_TAP] = bind_tap};
     REQUIRE(step->kind >= 0 && step->kind < STEP_KINDS, "the kind of step is unknown");
     bound->scratch = 0;
     const char *error = binders[step->kind](call, step, bound, y);

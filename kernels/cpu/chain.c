@@ -25,7 +25,7 @@ const char *chain_bind(const Step *steps, int64_t count, Call *call, Needs *need
         if (!memory) {
             if (temporary >= 0) raise_to(&needs->temporary, rows_of(&y) * width_of(&y) * 4);
             raise_to(&needs->scratch, b->scratch);
-        } else {
+        } else if (b->y) {
             y.data = temporary >= 0 ? memory + needs->scratch + temporary * needs->temporary
                                     : call->make_output(call, step->y - call->inputs, &y);
             REQUIRE(y.data, "onnxruntime could not provide the output");

@@ -10,7 +10,7 @@
 #define MAX_RANK 8
 #define NONE (-1)
 
-enum { STEP_LINEAR, STEP_ATTENTION, STEP_SELECT, STEP_ROWWISE, STEP_UNMASKED, STEP_KINDS };
+enum { STEP_LINEAR, STEP_ATTENTION, STEP_SELECT, STEP_ROWWISE, STEP_UNMASKED, STEP_TAP, STEP_KINDS };
 
 typedef struct {
     int64_t gain, shift;  // byte offsets into the packed weights, or NONE
@@ -46,8 +46,15 @@ typedef struct {
 } UnmaskedStep;
 
 typedef struct {
-    int64_t x;  // a register, from which the wanted rows are copied
+    int64_t x;         // a register, from which the wanted rows are copied
+    int64_t for_head;  // they are the call's logit_rows, and not its tail_rows
 } SelectStep;
+
+// Its result is an output, which is made only if the call wants that layer.
+typedef struct {
+    int64_t x;  // a register, which is copied
+    int64_t layer;
+} TapStep;
 
 typedef struct {
     int64_t kind, y;
@@ -57,6 +64,7 @@ typedef struct {
         SelectStep select;
         RowwiseStep rowwise;
         UnmaskedStep unmasked;
+        TapStep tap;
         int64_t words[18];
     };
 } Step;
@@ -68,7 +76,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, width;
-    const int64_t *wanted;  // [rows]
+    const int64_t *wanted;  // [rows], or NULL for all
     const float *x;
     float *y;
 } Select;
@@ -78,7 +86,7 @@ typedef struct Bound Bound;
 struct Bound {
     void (*run)(Worker *, const Bound *, void *scratch);  // NULL if the result is empty
     int64_t scratch;                                      // the bytes that it needs
-    float **y;                                            // where in the union the result's address goes
+    float **y;                                            // where in the union the result's address goes, or NULL
     union {
         Matmul matmul;
         Attention attention;
@@ -90,7 +98,7 @@ struct Bound {
 
 typedef struct Call Call;
 struct Call {
-    Tensor weights, places, tables, wanted, cache;
+    Tensor weights, places, tables, tail_rows, logit_rows, wanted_layers, cache;
     int64_t inputs, outputs, register_count;
     Tensor *registers;
     void *(*make_output)(Call *, int64_t index, const Tensor *shape);  // NULL on failure

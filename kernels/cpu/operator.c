@@ -1,6 +1,7 @@
 // The custom operator genloop.Chain: everything that touches onnxruntime.
 //
-//   inputs      weights? (uint8), places?, tables?, wanted? (int64), cache? (uint8), float tensors...
+//   inputs      weights? (uint8), places?, tables?, tail rows?, logit rows?, wanted layers? (int64), cache? (uint8),
+//               float tensors...
 //   outputs     float tensors...
 //   attributes  steps: each Step as its 20 words. layout: [LANES that the weights were packed for, registers]
 //
@@ -17,7 +18,7 @@
         if (status_) return status_; \
     } while (0)
 
-enum { WEIGHTS, PLACES, TABLES, WANTED, CACHE, FLOATS };
+enum { WEIGHTS, PLACES, TABLES, TAIL_ROWS, LOGIT_ROWS, WANTED_LAYERS, CACHE, FLOATS };
 enum { MAX_REGISTERS = 256, ALIGNMENT = 128 };
 
 typedef struct {
@@ -124,7 +125,9 @@ static OrtStatus *read_inputs(const Host *host, Call *call) {
     TRY(read_input(host, WEIGHTS, &call->weights, &type));
     TRY(read_input(host, PLACES, &call->places, &type));
     TRY(read_input(host, TABLES, &call->tables, &type));
-    TRY(read_input(host, WANTED, &call->wanted, &type));
+    TRY(read_input(host, TAIL_ROWS, &call->tail_rows, &type));
+    TRY(read_input(host, LOGIT_ROWS, &call->logit_rows, &type));
+    TRY(read_input(host, WANTED_LAYERS, &call->wanted_layers, &type));
     for (int64_t index = 0; index < call->inputs; index++) {
         TRY(read_input(host, (size_t)(FLOATS + index), &call->registers[index], &type));
         if (call->registers[index].rank && type != ORT_FLOAT) return refuse(api, "the tensors must be float32");
@@ -191,8 +194,9 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     return refuse(kernel->api, message);
 }
 
-static const int INPUT_TYPES[] = {[WEIGHTS] = ORT_UINT8, [PLACES] = ORT_INT64, [TABLES] = ORT_INT64,
-                                  [WANTED] = ORT_INT64,  [CACHE] = ORT_UINT8,  [FLOATS] = ORT_FLOAT};
+static const int INPUT_TYPES[] = {
+    [WEIGHTS] = ORT_UINT8,    [PLACES] = ORT_INT64,        [TABLES] = ORT_INT64, [TAIL_ROWS] = ORT_INT64,
+    [LOGIT_ROWS] = ORT_INT64, [WANTED_LAYERS] = ORT_INT64, [CACHE] = ORT_UINT8,  [FLOATS] = ORT_FLOAT};
 
 static const char *name(const OrtOperator *op) { return "Chain"; }
 static const char *provider(const OrtOperator *op) { return "CPUExecutionProvider"; }

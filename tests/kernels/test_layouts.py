@@ -149,7 +149,8 @@ CASES = {
     "narrow linear": linear("narrow"),
     "bare linear": bare_linear(),
     "attention": causal_attention(),
-    "select": (steps.Select(), [11], Offsets(), {"x": 11}),
+    "select": (steps.Select(for_head=True), [11], Offsets(), {"x": 11, "for_head": 1}),
+    "tap": (steps.Tap(layer=21), [11], Offsets(), {"x": 11, "layer": 21}),
     "rowwise": rowwise(),
     "unmasked": unmasked_attention(),
 }

@@ -9,10 +9,10 @@ import onnx_ir as ir
 
 from genloop.graph.native.packing import PackedWeights
 from genloop.graph.native.rowwise import selected_from
-from genloop.graph.native.steps import NONE, Attention, Linear, Select, put_step, step_of
-from genloop.graph.nodes import named, nodes_of
-from genloop.graph.surgery import remove_dead_nodes
-from genloop.manifest import CACHE, LOGIT_ROWS, NATIVE_DOMAIN, PLACES, TABLES
+from genloop.graph.native.steps import NONE, Attention, Linear, Select, Tap, put_step, step_behind, step_of
+from genloop.graph.nodes import given, named, nodes_of
+from genloop.graph.surgery import add_input, remove_dead_nodes, replace_output
+from genloop.manifest import CACHE, LAYER, LOGIT_ROWS, NATIVE_DOMAIN, PLACES, TABLES, TAIL_ROWS, WANTED_LAYERS
 
 _MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
 
@@ -22,12 +22,32 @@ def native_selects(graph: ir.Graph) -> None:
     for node in nodes_of(graph, "Gather"):
         x = selected_from(node)
         if x is not None and all(map(step_of, node.outputs[0].consumers())):
-            put_step(graph, Select(), [x], node.outputs[0])
+            put_step(graph, Select(for_head=given(node)[1].name == LOGIT_ROWS), [x], node.outputs[0])
     remove_dead_nodes(graph)
+
+
+def _tap_layers(graph: ir.Graph) -> None:
+    """Hidden states that only steps write and read stay in a chain's temporaries, and are copied out on demand."""
+    tapped = [
+        value
+        for value in graph.outputs
+        if str(value.name).startswith(LAYER) and step_behind(value) and all(map(step_of, value.consumers()))
+    ]
+    for value in tapped:
+        producer = value.producer()
+        assert producer is not None
+        tap = ir.Node(NATIVE_DOMAIN, Tap.__name__, [value], outputs=[ir.Value(type=value.type, shape=value.shape)])
+        tap.meta["step"] = Tap(int(str(value.name).removeprefix(LAYER)))
+        graph.insert_after(producer, tap)
+        replace_output(graph, value, tap.outputs[0])
+    if tapped:
+        add_input(graph, WANTED_LAYERS, ir.DataType.INT64, "layers")
 
 
 def join_steps(graph: ir.Graph, path: Path, lanes: int, *, apart: bool) -> None:
     """Packs the weights into `path`. With `apart`, each step stays a node, which onnxruntime's profiler can time."""
+    if not apart:
+        _tap_layers(graph)
     blob = ir.val("genloop.weights", ir.DataType.UINT8)
     with path.open("wb") as file:
         weights = PackedWeights(file, lanes)
@@ -101,7 +121,9 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
         blob if weights.size > packed_before else None,
         graph_inputs[PLACES] if Attention in kinds else None,
         graph_inputs[TABLES] if Attention in kinds else None,
-        graph_inputs[LOGIT_ROWS] if Select in kinds else None,
+        graph_inputs[TAIL_ROWS] if Select(for_head=False) in steps else None,
+        graph_inputs[LOGIT_ROWS] if Select(for_head=True) in steps else None,
+        graph_inputs[WANTED_LAYERS] if Tap in kinds else None,
         graph_inputs[CACHE] if Attention in kinds else None,
     ]
     attributes = {"steps": np.frombuffer(code, "<i8").tolist(), "layout": [weights.lanes, max(registers.values()) + 1]}

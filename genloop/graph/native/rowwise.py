@@ -9,7 +9,7 @@ from genloop.graph.native.matrices import vector
 from genloop.graph.native.patterns import is_last_axis, is_private
 from genloop.graph.native.steps import Linear, Norm, Rowwise, put_step, step_behind, step_of
 from genloop.graph.nodes import attribute, both_orders, input_at, made_by
-from genloop.manifest import LOGIT_ROWS
+from genloop.manifest import LOGIT_ROWS, TAIL_ROWS
 
 _FLOAT = ir.DataType.FLOAT
 # Whether each adds a second input first, and whether it takes the mean out.
@@ -100,7 +100,7 @@ def native_adds(graph: ir.Graph) -> None:
 def selected_from(node: ir.Node) -> ir.Value | None:
     """The value whose wanted rows this node gathers, if that is what it does."""
     rows = node.inputs[1] if node.op_type == "Gather" else None
-    if rows is None or rows.name != LOGIT_ROWS:
+    if rows is None or rows.name not in (TAIL_ROWS, LOGIT_ROWS):
         return None
     flatten = made_by(node.inputs[0], "Flatten")
     return flatten.inputs[0] if flatten else None

@@ -17,7 +17,7 @@ from genloop.manifest import NATIVE_DOMAIN
 
 NONE = -1  # for a register or an offset that is left out
 _WORDS = 20  # 64-bit words in each step
-_LINEAR, _ATTENTION, _SELECT, _ROWWISE, _UNMASKED = range(5)  # a step's first word
+_LINEAR, _ATTENTION, _SELECT, _ROWWISE, _UNMASKED, _TAP = range(6)  # a step's first word
 
 
 class Activation(enum.IntEnum):
@@ -80,8 +80,20 @@ class Attention:
 class Select:
     """Operand: x, of which the wanted rows are kept."""
 
+    for_head: bool = False  # these are the LOGIT_ROWS, and not the TAIL_ROWS
+
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
-        return _step(_words([_SELECT, y, *operands]))
+        return _step(_words([_SELECT, y, *operands, self.for_head]))
+
+
+@dataclass(frozen=True)
+class Tap:
+    """Operand: x, which is copied to an output if its layer is wanted. Otherwise that output is not even made."""
+
+    layer: int
+
+    def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
+        return _step(_words([_TAP, y, *operands, self.layer]))
 
 
 @dataclass(frozen=True)
@@ -108,7 +120,7 @@ class Unmasked:
         return _step(_words([_UNMASKED, y, *operands, self.heads, self.rounded], self.scale))
 
 
-Step = Linear | Attention | Select | Rowwise | Unmasked
+Step = Linear | Attention | Select | Rowwise | Unmasked | Tap
 
 
 def _words(integers: Sequence[int], *floats: float) -> bytes:

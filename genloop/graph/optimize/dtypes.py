@@ -10,7 +10,7 @@ from genloop.graph.file import map_tensors
 from genloop.graph.nodes import attribute, named
 from genloop.graph.surgery import cast_output, drop_cast
 from genloop.graph.weights import WeightFile
-from genloop.manifest import Pairs
+from genloop.manifest import LAYER, Pairs
 
 _FLOAT = ir.DataType.FLOAT
 _NARROW = {"float16": ir.DataType.FLOAT16, "bfloat16": ir.DataType.BFLOAT16}
@@ -65,9 +65,14 @@ def _drop_idle_casts(graph: ir.Graph) -> None:
 
 
 def cast_outputs(graph: ir.Graph, wanted: Mapping[str, int]) -> bool:
-    """Casts each output, on the graph's device, to the ONNX type in `wanted`. Other 16-bit ones become float32."""
+    """Casts each output, on the graph's device, to the ONNX type in `wanted`. Other 16-bit ones become float32.
+
+    Layers' hidden states stay as they are: every pass would run those casts, and few passes want them.
+    """
     found = False
     for output in list(graph.outputs):
+        if str(output.name).startswith(LAYER):
+            continue
         is_narrow = output.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
         dtype = wanted.get(output.name or "", _FLOAT if is_narrow else output.dtype)
         if dtype is not None and dtype != output.dtype:
