@@ -26,7 +26,7 @@ def add_load_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N, webgpu, dml or dml:N")
     group.add_argument("--precision", help="what to convert to, or which export to pick: int8, int4, fp32, fp16, bf16")
     group.add_argument("--kernels", default="auto", help="auto (the default), native or stock")
-    group.add_argument("--threads", type=int, help="default: one for each physical core that may be used")
+    group.add_argument("--threads", type=int, help="default: one for each performance core that may be used")
     _add_source_options(group)
 
 
@@ -47,6 +47,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
     parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
     parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
+    parser.add_argument("--kv-cache", default="auto", help="auto (the default) or int8, for the native kernels")
     parser.add_argument("--profile", action="store_true", help="add the time of each operator")
     parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
