@@ -172,7 +172,7 @@ class Context:
             state = request.state
             regimes = self._long_rope.split(request)
             is_long = next(iter(regimes))
-            reusable = request.tokens[: len(request.tokens) - len(request.logits)]
+            reusable = request.tokens[: request.first_wanted]
             is_cached = state.slot.long_rope == is_long and state.slot.cached >= len(reusable)
             if not is_cached and len(regimes) == 1 and self.reuses_prefixes(state):
                 self._reuse(state, reusable, is_long)
@@ -205,8 +205,7 @@ class Context:
         cached_before = slots[0].cached
         cache.reserve(slots, max(len(request.tokens) for request in requests))
         for request, slot in zip(requests, slots, strict=True):
-            # The cache has no logits, so the tokens whose logits are wanted are computed even if they are cached.
-            slot.cached = min(slot.cached, len(request.tokens) - len(request.logits))
+            slot.cached = min(slot.cached, request.first_wanted)
             if self._is_recurrent:
                 rewind_to_snapshot(slot)
             self._long_rope.restart_if_short(request)
