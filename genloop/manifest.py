@@ -13,7 +13,7 @@ LAST_POSITIONS = "genloop.last_positions"  # int32 [batch]: of each row's last t
 TOTAL_LENGTH = "genloop.total_length"  # int32 [1]: past and new tokens of the longest row, with padding
 TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's tokens are not padding
 # The native attention's inputs. It writes the cache in place.
-PLACES = "genloop.places"  # int64 [tokens, 2]: each token's row of the tables, and its position
+PLACES = "genloop.places"  # int64 [tokens, 3]: each one's row of the tables, its position, and the rows that store it
 TABLES = "genloop.tables"  # int64 [rows, blocks]: the blocks that hold each sequence, in order
 CACHE = "genloop.cache"  # uint8 [blocks, heads of all layers, positions in a block, bytes of a position]
 # [positions, rotated pairs]: a long-rope graph's tables, either the short or the long ones.

@@ -9,16 +9,26 @@ from numpy.typing import ArrayLike, NDArray
 
 from genloop import arguments
 from genloop.arrays import Logits
-from genloop.core.content import Content, checked_content, set_tokens
+from genloop.core.content import Content, checked_content, set_tokens, token_ids
 from genloop.core.context import Context
 from genloop.core.fingerprint import Fingerprint
-from genloop.core.logits import extra_output, last_logits, logits_before, next_logits, shared_fork
+from genloop.core.logits import (
+    draft_logits,
+    extra_output,
+    last_logits,
+    last_outputs,
+    logits_before,
+    next_logits,
+    shared_fork,
+)
 from genloop.core.state import SequenceState
+from genloop.core.trees import checked_tree
 from genloop.decoding import beams, choosing, scoring
 from genloop.decoding.options import Options, SequenceOptions, checked_sampler
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
+from genloop.manifest import HIDDEN_STATES
 from genloop.runtime.device import Rows
 from genloop.sampling.sampler import Processor, checked_processors
 from genloop.sampling.stateful import AnySampler
@@ -119,9 +129,23 @@ class Sequence:
         if last is None:
             return context.device.to_host(next_logits(context, state), copy=True)
         context.require_tokens(state)
-        if not 1 <= arguments.integer("last", last) <= state.length:
-            raise InputError(f"last must be from 1 to the sequence's {state.length} tokens, not {last}.")
-        return last_logits(context, state, int(last))
+        return last_logits(context, state, self._checked_last(last))
+
+    def _checked_last(self, last: int) -> int:
+        if not 1 <= arguments.integer("last", last) <= self._state.length:
+            raise InputError(f"last must be from 1 to the sequence's {self._state.length} tokens, not {last}.")
+        return int(last)
+
+    def tree_logits(self, tokens: Iterable[int], parents: Iterable[int]) -> Logits:
+        """`[len(tokens), vocab]`: row i follows the path to node i. `parents[i]` is below i, or -1 for the sequence.
+
+        The sequence is left as it was. Appending one of the paths afterwards costs no pass.
+        """
+        context = self._context
+        context.require_tokens(self._state)
+        tree = checked_tree(token_ids(tokens, context.vocab_size).tolist(), parents)
+        [rows] = draft_logits(context, [self._state], [tree])
+        return context.device.to_host(rows[1:], copy=False)
 
     def device_logits(self) -> Rows:
         """The next token's logits without a copy, in CuPy on CUDA. Not to be written; valid until the next pass."""
@@ -139,11 +163,24 @@ class Sequence:
         row: Logits = logits_before(self._context, self._state, end, 1)[0].copy()
         return row
 
-    def output(self, name: str) -> NDArray[Any]:
-        """Another of the decoder's outputs at the last token. Unless it is among `outputs=`, that costs a step."""
-        self._context.require_tokens(self._state)
-        self._context.io.checked_outputs([name])
-        return extra_output(self._context, self._state, name)
+    @arguments.explains_options
+    def output(self, name: str, layer: int | None = None, last: int | None = None) -> NDArray[Any]:
+        """Another of the decoder's outputs at the last token, or `[last, ...]` with a row at each of the last tokens.
+
+        For "hidden_states", `layer=i` gives transformers' `hidden_states[i]`. The tokens are computed even if they are
+        cached, except for the last token's outputs that are among `outputs=`.
+        """
+        context = self._context
+        context.require_tokens(self._state)
+        if layer is None:
+            context.io.checked_outputs([name])
+        elif isinstance(name, str) and name == HIDDEN_STATES:
+            name = context.io.layer_output(layer)
+        else:
+            raise InputError(f"Only {HIDDEN_STATES!r} has layers. Leave out layer= for {name!r}.")
+        if last is None:
+            return extra_output(context, self._state, name)
+        return last_outputs(context, self._state, [name], self._checked_last(last))[name]
 
     def score(self, content: Content) -> NDArray[np.float32]:
         """The log-probability of each token of a continuation. The sequence is left as it was."""

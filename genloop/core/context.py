@@ -132,6 +132,10 @@ class Context:
         with self._lock:
             if self._prefixes.dropped:
                 self._prefixes.release_dropped()
+            for request in requests:
+                if request.state.kept_tree is not None:
+                    self._take_branch(request.state)
+                    request.state.kept_tree = None
             if first.logits is not None:  # otherwise it is a lone request for the next token's logits
                 self._plan_and_run(requests)
             elif first.state.slot.cached >= len(first.tokens) - 1 and not self._steps_need_planning:
@@ -217,11 +221,13 @@ class Context:
         waiting = [request for request in requests if request.remaining]
         while waiting:
             planned = self._planner.next_chunks(waiting)
-            self._run(Pass([chunk for _, chunk in planned], self._long_rope.max_positions(is_long), is_long))
-            for request, chunk in planned:
+            chunks = [each for request, chunk in planned for each in _with_branches(request, chunk, cache)]
+            self._run(Pass(chunks, self._long_rope.max_positions(is_long), is_long))
+            for chunk in chunks:
                 chunk.slot.cached = chunk.end
-                request.state.passes += 1
                 self.computed_tokens += chunk.count
+            for request, _ in planned:
+                request.state.passes += 1
             waiting = [request for request in waiting if request.remaining]
         # Reading earlier logits lowered `cached`. A lone request overwrites nothing past its end, so that is undone.
         if len(requests) == 1:
@@ -245,6 +251,21 @@ class Context:
         if self.reuses_prefixes(state):
             self._prefixes.note_growth(state)
 
+    # Trees.
+
+    def takes_branches(self, request: LogitsRequest, end: int) -> bool:
+        """Whether the request may have branches, of which the longest has `end` tokens."""
+        has_one_regime = self._long_rope.is_long(request.state.length) == self._long_rope.is_long(end)
+        return has_one_regime and self._planner.takes_branches(request)
+
+    def _take_branch(self, state: SequenceState) -> None:
+        """Gives the state the keys and values of the path that it has taken through its kept tree."""
+        branch = state.kept_tree and state.kept_tree.branch_taken(state.history(), state.conditioning)
+        if branch:
+            length, slot = branch
+            self._prepare_to_grow(state, slot.long_rope)
+            self._executor.place(state.slot, state.conditioning).fill(state.slot, slot, length)
+
     # Exactness.
 
     def is_invariant(self, state: SequenceState) -> bool:
@@ -265,6 +286,7 @@ class Context:
         twin = self._registered(state.uncached_copy())
         with self._lock:
             self._prefixes.release_dropped()
+            self._take_branch(state)
             self._prepare_to_grow(twin, state.slot.long_rope)
             self._prefixes.fill_fork(twin, state, may_use_freed=self._shares_freed_prefixes(state))
         if state.kept_logits is not None:
@@ -310,6 +332,7 @@ class Context:
     def evict(self, state: SequenceState) -> None:
         """Frees the state's place in the cache. Within a reserve, its content stays for a later sequence."""
         with self._lock:
+            state.kept_tree = None
             if not self.is_shut_down:
                 self._prefixes.release_dropped()
                 self._prefixes.release(state, leaves_prefix=self._shares_freed_prefixes(state))
@@ -357,6 +380,7 @@ class Context:
     def download(self, state: SequenceState) -> list[NDArray[Any]]:
         """Its cached positions, as `Cache.download` gives them. Without their recurrent state they are of no use."""
         with self._lock:
+            self._take_branch(state)
             if self._is_recurrent or state.slot.long_rope != self._long_rope.is_long(state.length):
                 return []
             return self._executor.place(state.slot, state.conditioning).download(state.slot, state.length)
@@ -369,10 +393,23 @@ class Context:
             return cache.upload(state.slot, parts, state.length)
 
 
+def _with_branches(request: LogitsRequest, chunk: Chunk, cache: Cache) -> list[Chunk]:
+    """The chunk and, if it ends a tree's first path, the other paths. These get what is cached before the pass."""
+    if not request.branches or chunk.end < len(request.tokens):
+        return [chunk]
+    cached = chunk.start
+    for branch in request.branches:
+        cached = min(cached, branch.start)
+        branch.slot.long_rope = chunk.slot.long_rope
+        cache.fill(branch.slot, chunk.slot, cached)
+    return [chunk, *request.branches]
+
+
 def _strip(state: SequenceState) -> None:
     """Leaves a closed state with only its tokens."""
     state.closed = True
     state.kept_logits = None
+    state.kept_tree = None
     state.slot.forget_all()
     if state.conditioning.adapter:
         state.conditioning.adapter.inputs.clear()  # a chat also holds the adapter

@@ -12,6 +12,8 @@ from genloop.core.context import Context
 from genloop.core.logits_request import LogitsRequest
 from genloop.core.outputs import KeptOutputs
 from genloop.core.state import SequenceState
+from genloop.core.tree_reader import TreeReader
+from genloop.core.trees import Tree
 from genloop.executor.outputs import Outputs
 from genloop.runtime.device import Rows
 
@@ -24,6 +26,9 @@ def next_logits(context: Context, state: SequenceState) -> Rows:
         state.catch_up()
     if state.kept_logits is None or state.kept_logits[0] != state.length:
         context.require_tokens(state)
+        if state.kept_tree is not None and (row := state.known_logits()) is not None:
+            state.kept_logits = (state.length, row)
+            return row
         state.kept_logits = None  # its row may be the buffer that this pass writes
         if state.watched_outputs:
             return _step_with_outputs(context, state, state.watched_outputs)
@@ -79,11 +84,11 @@ def shared_fork(context: Context, state: SequenceState) -> SequenceState:
 def draft_logits(
     context: Context,
     states: Sequence[SequenceState],
-    drafts: list[list[int]],
+    drafts: Sequence[list[int] | Tree],
     prefills: Sequence[Prefill] = (),
     outputs: Sequence[tuple[str, ...]] = (),
 ) -> list[Rows]:
-    """For each state, [1 + draft, vocab]: the rows after its last token and after each token of its draft.
+    """For each state, [1 + draft, vocab]: the rows after its last token and after each token of its chain or tree.
 
     The drafts are not appended, but stay in the cache, so appending their tokens one by one costs nothing. The
     `prefills` share the same passes. So do a state's watched outputs, and those that `outputs` names for it: they are
@@ -96,24 +101,34 @@ def draft_logits(
             no_rows = context.device.new_rows(0, context.vocab_size)
             part = prompt[: state.slot.cached + count]
             prefill_requests.append(LogitsRequest(state, part, no_rows, whole_prompt=prompt))
-    for state, draft in zip(states, drafts, strict=True):
-        if draft:
-            state.write_ahead(np.array(draft, np.int64))
-    counts = [len(draft) + 1 for draft in drafts]
-    rows = context.device.new_rows(sum(counts), context.vocab_size)
-    shares = [rows[end - count : end] for count, end in zip(counts, itertools.accumulate(counts), strict=True)]
     requests = prefill_requests
-    for state, share, names in zip(states, shares, outputs or [()] * len(states), strict=True):
-        end = state.length + len(share) - 1
-        if (names or state.watched_outputs) and (wanted := _draft_outputs(context, state, names, end)):
-            requests.append(LogitsRequest(state, state.ids[:end], share, wanted))
+    results: list[Rows | TreeReader] = []
+    for state, draft, names in zip(states, drafts, outputs or [()] * len(states), strict=True):
+        if isinstance(draft, Tree) and draft:
+            wanted = _draft_outputs(context, state, names, state.length + 1)
+            results.append(TreeReader(context, state, draft, tuple(dict.fromkeys(wanted.names if wanted else ()))))
         else:
-            requests += _requests_for(context, state, share, end)
-    _evaluate(context, requests)
+            results.append(context.device.new_rows(len(draft) + 1, context.vocab_size))
+            requests += _chain_requests(context, state, draft if isinstance(draft, list) else [], names, results[-1])
+    rounds = itertools.zip_longest(*(reader.requests() for reader in results if isinstance(reader, TreeReader)))
+    _evaluate(context, [*requests, *next(rounds, ())])
+    for further in rounds:
+        context.evaluate(list(filter(None, further)))
     for request in requests:
         if request.outputs:
             _keep_outputs(request.state, request.outputs.arrays, len(request.tokens))
-    return shares
+    return [result.finish() if isinstance(result, TreeReader) else result for result in results]
+
+
+def _chain_requests(
+    context: Context, state: SequenceState, draft: list[int], names: tuple[str, ...], rows: Rows
+) -> list[LogitsRequest]:
+    if draft:
+        state.write_ahead(np.array(draft, np.int64))
+    end = state.length + len(draft)
+    if (names or state.watched_outputs) and (wanted := _draft_outputs(context, state, names, end)):
+        return [LogitsRequest(state, state.ids[:end], rows, wanted)]
+    return _requests_for(context, state, rows, end)
 
 
 def _draft_outputs(context: Context, state: SequenceState, names: tuple[str, ...], end: int) -> Outputs | None:
@@ -125,10 +140,14 @@ def _draft_outputs(context: Context, state: SequenceState, names: tuple[str, ...
 
 def _requests_for(context: Context, state: SequenceState, rows: Rows, end: int) -> list[LogitsRequest]:
     """What is needed to fill `rows` for the tokens before `end`. A first row that the state has kept is copied in."""
+    first = end - len(rows) + 1  # the length of the sequence that the first row follows
     kept = state.kept_logits  # read once, since another thread may close the model
-    if kept is not None and kept[0] == end - len(rows) + 1:
+    known = kept[1] if kept is not None and kept[0] == first else None
+    if known is None and first == state.length:
+        known = state.known_logits()
+    if known is not None:
         with context.device.scope():
-            rows[0] = kept[1]
+            rows[0] = known
             rows = rows[1:]
     return [LogitsRequest(state, state.ids[:end], rows)] if len(rows) else []
 
@@ -158,7 +177,8 @@ def _logits_with_outputs(
 
 def _keep_outputs(state: SequenceState, arrays: dict[str, NDArray[Any]], end: int) -> None:
     """`arrays` has rows for the last token, and for what is written ahead up to `end`."""
-    state.kept_outputs = KeptOutputs(state.length, arrays, state.ids[state.length : end].copy(), state.conditioning)
+    draft = Tree.chain(state.ids[state.length : end].tolist())
+    state.kept_outputs = KeptOutputs(state.length, arrays, draft, state.conditioning)
 
 
 def _kept_output(state: SequenceState, name: str) -> NDArray[Any] | None:

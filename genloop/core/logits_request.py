@@ -1,5 +1,6 @@
 """What the `Context` is asked for."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from genloop.arrays import Tokens
@@ -21,6 +22,7 @@ class LogitsRequest:
     logits: Rows = None
     outputs: Outputs | None = None  # extra outputs at some of its positions, to be filled. It needs `logits`
     whole_prompt: Tokens | None = None  # where only a part of a prompt is read, and no logits are wanted yet
+    branches: Sequence[Chunk] = ()  # a tree's further paths, with empty slots. They join the pass that ends this one
 
     @property
     def remaining(self) -> int:

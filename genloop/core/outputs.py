@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from genloop.arrays import Tokens
+from genloop.core.trees import Tree
 from genloop.executor.conditioning import Conditioning
 
 
@@ -16,14 +16,15 @@ class KeptOutputs:
 
     length: int
     arrays: dict[str, NDArray[Any]]  # by name: [1 + draft, ...]. Forks share them, so they are never written
-    draft: Tokens
+    draft: Tree
     conditioning: Conditioning
 
     def at_end(self, name: str, history: Tokens, conditioning: Conditioning) -> NDArray[Any] | None:
         """That output at the last of these tokens, if it is here."""
         taken = history[self.length :]
-        if name not in self.arrays or not np.array_equal(taken, self.draft[: len(taken)]):
+        depth, node = self.draft.follow(taken)
+        if name not in self.arrays or depth < len(taken):
             return None
         if len(taken) and conditioning is not self.conditioning:  # the same ids may have come with an image
             return None
-        return self.arrays[name][len(taken), ...]
+        return self.arrays[name][1 + node, ...]

@@ -10,6 +10,7 @@ from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 
 _TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
+_PROMPT_BESIDE_TREE = 16  # tokens, each of which every branch has to store. A longer prompt gets a pass of its own
 
 
 class Planner:
@@ -58,6 +59,11 @@ class Planner:
             budget -= chunk.count
         return planned
 
+    def takes_branches(self, request: LogitsRequest) -> bool:
+        """Whether one pass can compute a tree for it, which takes a cache of blocks and a graph that batches."""
+        adapter = request.state.conditioning.adapter
+        return PLACES in (adapter.decoder if adapter else self._decoder).stage.inputs and not self._runs_alone(request)
+
     def _runs_alone(self, request: LogitsRequest) -> bool:
         if self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
             return True
@@ -96,4 +102,6 @@ class Planner:
             if len(images) > 1:  # the chunk ends before its second image
                 second, rows = images[1]
                 count = int(second.positions[rows.start]) - start
+        if request.branches and count == remaining and request.first_wanted - start > _PROMPT_BESIDE_TREE:
+            count = request.first_wanted - start
         return self._long_rope.chunk_length(request, count)

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from genloop.arrays import Tokens, shared_length
+from genloop.core.outputs import KeptOutputs
+from genloop.core.trees import KeptTree
 from genloop.errors import ContextLengthError
 from genloop.executor.conditioning import UNCONDITIONED, Conditioning, ImageSpan, TokenInputs
 from genloop.kv.cache import Slot
@@ -60,7 +62,8 @@ class SequenceState:
 
         # Values that are kept for a position, each with the length at which it was computed.
         self.kept_logits: tuple[int, Rows] | None = None  # [vocab]
-        self.kept_outputs: tuple[int, dict[str, Any]] | None = None
+        self.kept_outputs: KeptOutputs | None = None
+        self.kept_tree: KeptTree | None = None
         self.open_constraint: OpenConstraint | None = None
         self.sampler_states: SamplerState | None = None  # the latest
 
@@ -73,13 +76,24 @@ class SequenceState:
     @property
     def uncached(self) -> int:
         """How many of its tokens have yet to be computed."""
-        return max(self.length - self.slot.cached, 0)
+        cached = self.slot.cached
+        if self.kept_tree is not None and (branch := self.kept_tree.branch_taken(self.history(), self.conditioning)):
+            cached = max(cached, branch[0])
+        return max(self.length - cached, 0)
 
     def history(self) -> Tokens:
         """A read-only view of the tokens."""
         view = self.ids[: self.length]
         view.flags.writeable = False
         return view
+
+    def known_logits(self) -> Rows | None:
+        """[vocab]: the read-only row after the last token, if it is kept."""
+        kept = self.kept_logits  # each is read once, since another thread may close the model
+        if kept is not None and kept[0] == self.length:
+            return kept[1]
+        tree = self.kept_tree
+        return None if tree is None else tree.row_at_end(self.history(), self.conditioning)
 
     def prefix_keys(self) -> PrefixKeys:
         return self.conditioning.prefix_keys(self.history())
@@ -108,7 +122,9 @@ class SequenceState:
         end = self.length + len(ids)
         if end > len(self.ids):
             self.ids = np.resize(self.ids, 2 * end)
-        self.slot.cached = min(self.slot.cached, self.length)
+        cached = self.slot.cached
+        if cached > self.length:  # an earlier draft stays cached for as long as these agree with it
+            self.slot.cached = self.length + shared_length(self.ids[self.length : cached], ids)
         self.ids[self.length : end] = ids
 
     def truncate(self, length: int) -> None:
@@ -117,8 +133,10 @@ class SequenceState:
         self.slot.cached = min(self.slot.cached, length)
         if self.kept_logits is not None and self.kept_logits[0] > length:
             self.kept_logits = None
-        if self.kept_outputs is not None and self.kept_outputs[0] > length:
+        if self.kept_outputs is not None and self.kept_outputs.length > length:
             self.kept_outputs = None
+        if self.kept_tree is not None and self.kept_tree.length > length:
+            self.kept_tree = None
         self.open_constraint = self._constraint_at(length)
         kept = self.sampler_states
         while kept is not None and kept.length > length:
@@ -161,6 +179,8 @@ class SequenceState:
             )
 
     def _extend(self, ids: Tokens, conditioning: Conditioning) -> None:
+        if conditioning is not self.conditioning:  # a draft with the same ids has no images
+            self.slot.cached = min(self.slot.cached, self.length)
         self.write_ahead(ids)
         if len(ids):
             self.version += 1

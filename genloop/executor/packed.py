@@ -3,7 +3,7 @@
 import numpy as np
 
 from genloop.executor.decoder_io import HostInputs
-from genloop.executor.passes import Pass
+from genloop.executor.passes import Chunk, Pass
 from genloop.executor.prebound import PreboundStep
 from genloop.executor.runner import Runner
 from genloop.kv.blocks import BLOCK, BlockCache
@@ -35,23 +35,41 @@ class PackedRunner(Runner):
     def run(self, pass_: Pass) -> None:
         names = self._manifest.names
         chunks = pass_.chunks
-        tables = [self.cache.writable_blocks(chunk.slot, chunk.start, chunk.end) for chunk in chunks]
+        # Backwards, so that a tree's branches copy the last block, and the sequence itself keeps it.
+        tables = [self._writable_blocks(chunk) for chunk in reversed(chunks)][::-1]
         width = max(map(len, tables))
-        places: list[tuple[int, int]] = []
+        places: list[tuple[int, int, int]] = []
         offsets = []
-        for row, chunk in enumerate(chunks):
+        for row in range(len(chunks)):
             offsets.append(len(places))
-            places += [(row, position) for position in range(chunk.start, chunk.end)]
+            places += _places(chunks, row)
         inputs: HostInputs = {
             names.ids: np.concatenate([chunk.tokens for chunk in chunks])[None],  # [1, tokens]
-            PLACES: np.array(places, np.int64),  # [tokens, 2]
+            PLACES: np.array(places, np.int64),  # [tokens, 3]
             TABLES: np.array([table + table[-1:] * (width - len(table)) for table in tables], np.int64),
         }
         if names.positions in self._stage.inputs:
             inputs[names.positions] = inputs[PLACES][None, :, 1]  # [1, tokens]
         self._run_graph(pass_, _WHOLE_CACHE, inputs, offsets)
 
+    def _writable_blocks(self, chunk: Chunk) -> list[int]:
+        return self.cache.writable_blocks(chunk.slot, chunk.slot.cached if chunk.is_branch else chunk.start, chunk.end)
+
     def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
         table = self.cache.writable_blocks(slot, position, position + 1)
         first = position // BLOCK * BLOCK
         return PreboundStep(self._decoder, self.bindings.new(_WHOLE_CACHE), range(first, first + BLOCK), table)
+
+
+def _places(chunks: list[Chunk], row: int) -> list[tuple[int, int, int]]:
+    """For each token of that chunk: its row, its position, and how many rows from there on get its key and value."""
+    chunk = chunks[row]
+    rows = [1] * chunk.count
+    shared = chunk.end  # the positions below this are on each branch so far
+    for branch in chunks[row + 1 :]:
+        shared = min(shared, branch.start)
+        if not branch.is_branch or shared <= chunk.start:
+            break
+        for index in range(shared - chunk.start):
+            rows[index] += 1
+    return [(row, chunk.start + index, count) for index, count in enumerate(rows)]

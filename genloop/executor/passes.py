@@ -25,6 +25,9 @@ class Chunk:
     # None, for a pass of a single token, borrows a buffer: the executor sets a read-only [1, vocab] of its own.
     logits: Rows
     outputs: Outputs | None = None  # extra outputs at some of its positions, which the pass fills
+    # In a tree: whether it branches off the chunk before it, which has the same tokens up to `start`. The pass also
+    # writes those into this chunk's slot, from that slot's `cached` on.
+    is_branch: bool = False
 
     @property
     def tokens(self) -> Tokens:

@@ -36,7 +36,7 @@ class PreboundStep:
         at_position_zero: dict[str, ArrayLike] = {
             names.ids: [[0]],
             names.positions: [[0]],
-            PLACES: [[0, 0]],
+            PLACES: [[0, 0, 1]],
             TABLES: [table],
             LAST_POSITIONS: [0],
             TOTAL_LENGTH: [1],
@@ -52,11 +52,11 @@ class PreboundStep:
                 continue
             array = stage.conform(name, value)
             binding.attach_input(name, array)
-            last_cell = array.reshape(-1)[-1:].data  # a memoryview, which is quicker to write than an array
+            cell = array.reshape(-1)[1 if name == PLACES else 0 :].data  # a memoryview is quicker to write
             if name == names.ids:
-                self._token_cell = last_cell
+                self._token_cell = cell
             elif name in (names.positions, PLACES, LAST_POSITIONS, TOTAL_LENGTH):
-                self._position_cells.append((last_cell, last_cell[0]))
+                self._position_cells.append((cell, cell[0]))
 
         output = np.empty((1, 1, decoder.manifest.vocab_size), np.float32)
         binding.attach_output(names.logits, output)

@@ -3,11 +3,13 @@
 
 #define TASKS_PER_SHARE 8  // with fewer tiles than this for each worker, their segments become tasks of their own
 #define MAX_RUN_TILES 8    // they take turns at a segment while it is in the processor's cache
-#define PADDED_QUERIES ((TILE_QUERIES + LANES - 1) / LANES * LANES)
+#define MAX_RUN (MAX_RUN_TILES * TILE_QUERIES)
+#define PADDED_TILE ((TILE_QUERIES + LANES - 1) / LANES * LANES)
 
-// Neighbouring queries of one sequence: one tile or several.
+// Neighbouring queries, one tile or several: of one sequence, or of several that begin with the same blocks.
 typedef struct {
     int32_t first, count;  // in the order token * group + head
+    int64_t shared;        // in the segments below this position, any of them can share a tile
 } Run;
 
 typedef struct {
@@ -19,23 +21,47 @@ typedef struct {
     uint8_t *partials;      // if split: [kv_heads, runs, segments, TILE_QUERIES]
 } Job;
 
-// The softmaxes of a tile so far. Their sums are in the tile's `y`.
+// A run, looked up for one key head, with each query's softmax so far. The sums of that are in its `y`.
 typedef struct {
-    float peaks[PADDED_QUERIES], totals[PADDED_QUERIES];
-} Folded;
+    int64_t count, shared, head, start, end;  // no query sees a position outside `start` to `end`
+    const float *queries;
+    int64_t rows[MAX_RUN], from[MAX_RUN], to[MAX_RUN];
+    float *y[MAX_RUN];
+    float peaks[MAX_RUN + PADDED_TILE], totals[MAX_RUN];
+} Queries;
 
 static int64_t whole_lines(int64_t bytes) { return (bytes + LINE - 1) / LINE * LINE; }
 
+// How many positions, up to `limit`, both tokens see in the same blocks: whole segments.
+static int64_t shared_positions(const Attention *a, Place one, Place other, int64_t limit) {
+    const Cache *c = &a->cache;
+    const int64_t *first = c->tables + one.row * c->table_width, *second = c->tables + other.row * c->table_width;
+    const int64_t seen = a->window ? 0 : min(limit, min(one.position, other.position) + 1);
+    int64_t blocks = 0;
+    while (blocks << c->block_shift < seen && first[blocks] == second[blocks]) blocks++;
+    return min(blocks << c->block_shift, seen) / SEGMENT * SEGMENT;
+}
+
+static int follows(Place before, Place place) { return place.row == before.row && place.position == before.position + 1; }
+
+static Run new_run(const Attention *a, int64_t first, int64_t count) {
+    const int64_t group = a->heads / a->kv_heads;
+    Run run = {(int32_t)first, (int32_t)count, INT64_MAX};
+    for (const Place *p = a->places + first / group; p < a->places + (first + count - 1) / group; p++)
+        if (!follows(p[0], p[1])) run.shared = shared_positions(a, p[0], p[1], run.shared);
+    if (run.shared < INT64_MAX) run.shared = min(run.shared, (a->places[first / group].position + 1) / SEGMENT * SEGMENT);
+    return run;
+}
+
 // Counts the runs of at most `size` queries, and lists them if `runs` is given.
 static int64_t cut_runs(const Attention *a, int64_t size, Run *runs) {
+    const Place *p = a->places;
     int64_t group = a->heads / a->kv_heads, count = 0;
     for (int64_t start = 0, end; start < a->tokens; start = end) {
-        const Place *p = a->places;
-        for (end = start + 1;
-             end < a->tokens && p[end].row == p[start].row && p[end].position == p[end - 1].position + 1;)
-            end++;
+        end = start + 1;
+        while (end < a->tokens && (follows(p[end - 1], p[end]) || shared_positions(a, p[end - 1], p[end], SEGMENT))) end++;
         for (int64_t first = start * group; first < end * group; first += size, count++)
-            if (runs) runs[count] = (Run){(int32_t)first, (int32_t)min(size, end * group - first)};
+            if (runs) runs[count] = new_run(a, first, min(size, end * group - first));
     }
     return count;
 }
@@ -70,69 +96,85 @@ int64_t attention_scratch_bytes(const Attention *a, int shares) {
     return plan(a, shares, NULL, &job);
 }
 
-// The run's queries for one key head, from its query `offset` on.
-static void find_tile(const Job *job, Run run, int64_t head, int64_t offset, QueryTile *tile) {
+// `index` counts runs within key heads, so that a worker's share stays on one head's keys.
+static void find_queries(const Job *job, int64_t index, Queries *q) {
     const Attention *a = job->a;
-    int64_t token = (run.first + offset) / job->group, member = (run.first + offset) % job->group;
-    tile->count = (int)min(TILE_QUERIES, run.count - offset);
-    tile->queries = job->queries + (head * a->tokens * job->group + run.first + offset) * query_floats(a->dim);
-    for (int r = 0; r < tile->count; r++) {
-        tile->y[r] = a->y + (token * a->heads + head * job->group + member) * a->dim;
-        tile->to[r] = a->places[token].position + 1;
-        tile->from[r] = a->window ? max(0, tile->to[r] - a->window) : 0;
+    const Run run = job->run_list[index % job->runs];
+    int64_t token = run.first / job->group, member = run.first % job->group;
+    q->count = run.count;
+    q->shared = run.shared;
+    q->head = index / job->runs;
+    q->start = INT64_MAX;
+    q->end = 0;
+    q->queries = job->queries + (q->head * a->tokens * job->group + run.first) * query_floats(a->dim);
+    for (int64_t r = 0; r < run.count; r++) {
+        q->rows[r] = a->places[token].row;
+        q->to[r] = a->places[token].position + 1;
+        q->from[r] = a->window ? max(0, q->to[r] - a->window) : 0;
+        q->y[r] = a->y + (token * a->heads + q->head * job->group + member) * a->dim;
+        q->totals[r] = 0;
+        q->start = min(q->start, q->from[r]);
+        q->end = max(q->end, q->to[r]);
         if (++member == job->group) member = 0, token++;
     }
+    memset(q->peaks, 0, (size_t)(run.count + PADDED_TILE) * sizeof(float));
 }
 
-// The sequence has `length` positions. Its last strip stands in for any later one.
-static void find_segment(const Job *job, Run run, int64_t head, int64_t base, int64_t length, Segment *s) {
-    const int64_t row = job->a->places[run.first / job->group].row;
-    s->base = base;
-    for (int i = 0; i < STRIPS; i++) {
-        s->strips[i] = cache_strip(job->a, row, head, min(base + i * STRIP, length - 1));
-        s->next[i] = cache_strip(job->a, row, head, min(base + SEGMENT + i * STRIP, length - 1));
+// The tile that begins with query `first`, for the segment at `base`. Past the shared positions it is one sequence's.
+static QueryTile tile_at(const Queries *q, int64_t first, int64_t base, int64_t dim) {
+    const int64_t limit = min(first + TILE_QUERIES, q->count);
+    int64_t end = base < q->shared ? limit : first + 1;
+    while (end < limit && q->rows[end] == q->rows[first] && q->to[end] >= q->to[end - 1]) end++;
+    return (QueryTile){(int)(end - first), q->from + first, q->to + first, q->queries + first * query_floats(dim)};
+}
+
+// Writes the tile's partials for the segment at `base`.
+static void attend(const Attention *a, const QueryTile *tile, int64_t row, int64_t head, int64_t base, void *partials) {
+    const int64_t last = tile->to[tile->count - 1] - 1;  // its strip stands in for any later one
+    if (base + SEGMENT <= tile->from[0] || base > last) {
+        for (int r = 0; r < tile->count; r++) *partial_at(partials, r, a->dim) = (Partial){0};
+        return;
     }
+    Segment s;
+    s.base = base;
+    for (int i = 0; i < STRIPS; i++) {
+        s.strips[i] = cache_strip(a, row, head, min(base + i * STRIP, last));
+        s.next[i] = cache_strip(a, row, head, min(base + SEGMENT + i * STRIP, last));
+    }
+    (a->cache.format == CACHE_FLOAT32 ? attend_in_floats : attend_in_integers)(a, tile, &s, partials);
 }
 
-static int sees(const QueryTile *tile, int64_t base) {
-    return base + SEGMENT > tile->from[0] && base < tile->to[tile->count - 1];
-}
-
-static void attend(const Attention *a, const QueryTile *tile, const Segment *s, void *partials) {
-    (a->cache.format == CACHE_FLOAT32 ? attend_in_floats : attend_in_integers)(a, tile, s, partials);
-}
-
-// Adds one more segment's partials.
-static void fold(const QueryTile *tile, Folded *folded, void *partials, int64_t dim) {
-    float peaks[PADDED_QUERIES] = {0}, kept[PADDED_QUERIES], added[PADDED_QUERIES];
-    for (int r = 0; r < tile->count; r++) peaks[r] = partial_at(partials, r, dim)->peak;
-    for (int r = 0; r < tile->count; r += LANES) {
-        const vfloat old = load(folded->peaks + r), own = load(peaks + r), peak = vmax(own, old);
+// Adds one more segment's partials for at most a tile of queries, from `first` on.
+static void fold(Queries *q, int64_t first, int count, void *partials, int64_t dim) {
+    float peaks[PADDED_TILE] = {0}, kept[PADDED_TILE], added[PADDED_TILE];
+    for (int r = 0; r < count; r++) peaks[r] = partial_at(partials, r, dim)->peak;
+    for (int r = 0; r < count; r += LANES) {
+        const vfloat old = load(q->peaks + first + r), own = load(peaks + r), peak = vmax(own, old);
         store(kept + r, vexp2(old - peak));
         store(added + r, vexp2(own - peak));
         store(peaks + r, peak);
     }
-    for (int r = 0; r < tile->count; r++) {
+    for (int r = 0; r < count; r++) {
         const Partial *part = partial_at(partials, r, dim);
-        float *y = tile->y[r];
+        float *y = q->y[first + r], *total = q->totals + first + r;
         if (part->total == 0) continue;
-        if (folded->totals[r] == 0) {
-            folded->peaks[r] = part->peak;
-            folded->totals[r] = part->total;
+        if (*total == 0) {
+            q->peaks[first + r] = part->peak;
+            *total = part->total;
             memcpy(y, part->sums, (size_t)dim * sizeof(float));
             continue;
         }
-        folded->peaks[r] = peaks[r];
-        folded->totals[r] = folded->totals[r] * kept[r] + part->total * added[r];
+        q->peaks[first + r] = peaks[r];
+        *total = *total * kept[r] + part->total * added[r];
         for (int64_t i = 0; i < dim; i += LANES)
             store(y + i, vfma(load(part->sums + i), splat(added[r]), load(y + i) * kept[r]));
     }
 }
 
-static void divide_by_totals(const QueryTile *tile, const Folded *folded, int64_t dim) {
-    for (int r = 0; r < tile->count; r++) {
-        const float inverse = 1 / folded->totals[r];
-        for (int64_t i = 0; i < dim; i += LANES) store(tile->y[r] + i, load(tile->y[r] + i) * inverse);
+static void divide_by_totals(const Queries *q, int64_t dim) {
+    for (int64_t r = 0; r < q->count; r++) {
+        const float inverse = 1 / q->totals[r];
+        for (int64_t i = 0; i < dim; i += LANES) store(q->y[r] + i, load(q->y[r] + i) * inverse);
     }
 }
 
@@ -148,51 +190,38 @@ static void store_task(const void *data, int64_t task) {
     rotate_and_store(a, task % a->tokens, task / a->tokens, a->scale * LOG2_E, queries);
 }
 
-// In a split job, whose runs are single tiles. Whoever finishes a tile's last segment folds them all.
+// In a split job, whose runs have at most a tile's queries. Whoever finishes a run's last segment folds them all.
 static void segment_task(const void *data, int64_t task) {
     const Job *job = data;
-    const int64_t dim = job->a->dim, index = task / job->segments, head = index / job->runs;
-    const int64_t base = task % job->segments * SEGMENT;
-    const Run run = job->run_list[index % job->runs];
-    QueryTile tile;
-    find_tile(job, run, head, 0, &tile);
-    if (sees(&tile, base)) {
-        Segment segment;
-        find_segment(job, run, head, base, tile.to[tile.count - 1], &segment);
-        attend(job->a, &tile, &segment, partial_at(job->partials, task * TILE_QUERIES, dim));
+    const int64_t dim = job->a->dim, index = task / job->segments, base = task % job->segments * SEGMENT;
+    Queries q;
+    find_queries(job, index, &q);
+    for (int64_t first = 0; first < q.count;) {
+        const QueryTile tile = tile_at(&q, first, base, dim);
+        attend(job->a, &tile, q.rows[first], q.head, base, partial_at(job->partials, task * TILE_QUERIES + first, dim));
+        first += tile.count;
     }
     if (atomic_fetch_add(&job->attended[index], 1) + 1 < job->segments) return;
-    Folded folded = {0};
-    for (int64_t segment = 0; segment < job->segments; segment++)
-        if (sees(&tile, segment * SEGMENT))
-            fold(&tile, &folded, partial_at(job->partials, (index * job->segments + segment) * TILE_QUERIES, dim), dim);
-    divide_by_totals(&tile, &folded, dim);
+    for (int64_t segment = q.start / SEGMENT; segment * SEGMENT < q.end; segment++)
+        fold(&q, 0, (int)q.count, partial_at(job->partials, (index * job->segments + segment) * TILE_QUERIES, dim), dim);
+    divide_by_totals(&q, dim);
 }
 
-// Tasks count runs within key heads, so that a worker's share stays on one head's keys.
 static void run_task(const void *data, int64_t task) {
     const Job *job = data;
-    const int64_t dim = job->a->dim, head = task / job->runs;
-    const Run run = job->run_list[task % job->runs];
-    const int64_t count = ceil_div(run.count, TILE_QUERIES);
-    QueryTile tiles[MAX_RUN_TILES];
-    Folded folded[MAX_RUN_TILES];
-    _Alignas(LINE) uint8_t own[TILE_QUERIES * (sizeof(Partial) + MAX_HEAD_DIM * sizeof(float))];
-    for (int64_t t = 0; t < count; t++) {
-        find_tile(job, run, head, t * TILE_QUERIES, &tiles[t]);
-        folded[t] = (Folded){0};
-    }
-    const int64_t length = tiles[count - 1].to[tiles[count - 1].count - 1];
-    for (int64_t base = tiles[0].from[0] / SEGMENT * SEGMENT; base < length; base += SEGMENT) {
-        Segment segment;
-        find_segment(job, run, head, base, length, &segment);
-        for (int64_t t = 0; t < count; t++) {
-            if (!sees(&tiles[t], base)) continue;
-            attend(job->a, &tiles[t], &segment, own);
-            fold(&tiles[t], &folded[t], own, dim);
+    const int64_t dim = job->a->dim;
+    _Alignas(LINE) uint8_t partials[TILE_QUERIES * (sizeof(Partial) + MAX_HEAD_DIM * sizeof(float))];
+    Queries q;
+    find_queries(job, task, &q);
+    for (int64_t base = q.start / SEGMENT * SEGMENT; base < q.end; base += SEGMENT) {
+        for (int64_t first = 0; first < q.count;) {
+            const QueryTile tile = tile_at(&q, first, base, dim);
+            attend(job->a, &tile, q.rows[first], q.head, base, partials);
+            fold(&q, first, tile.count, partials, dim);
+            first += tile.count;
         }
     }
-    for (int64_t t = 0; t < count; t++) divide_by_totals(&tiles[t], &folded[t], dim);
+    divide_by_totals(&q, dim);
 }
 
 void attention_run(Worker *worker, const Attention *a, void *scratch) {

@@ -23,6 +23,7 @@
 
 typedef struct {
     int64_t row, position;
+    int64_t rows;  // how many, from `row` on, get its key and value: in a tree, each branch that passes through it
 } Place;
 
 typedef struct {

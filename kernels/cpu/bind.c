@@ -159,10 +159,10 @@ static const char *bind_attention(const Call *call, const Step *step, Bound *b, 
     error = bind_norm(call, &s->q_norm, dim, &a->q_norm) ?: bind_norm(call, &s->k_norm, dim, &a->k_norm);
     if (!error) error = bind_rotary(call, s, a, &positions);
     if (error) return error;
-    REQUIRE(call->places.rank == 2 && call->places.dims[0] == tokens && call->places.dims[1] == 2,
-            "places must be [tokens, 2]");
+    REQUIRE(call->places.rank == 2 && call->places.dims[0] == tokens && call->places.dims[1] == 3,
+            "places must be [tokens, 3]");
     for (const Place *p = a->places; p < a->places + tokens; p++)
-        REQUIRE(p->row >= 0 && p->row < call->tables.dims[0] && p->position >= 0 && p->position < positions,
+        REQUIRE(p->row >= 0 && p->rows > 0 && p->rows <= call->tables.dims[0] - p->row && p->position >= 0 && p->position < positions,
                 "a token's place is outside the block tables or the rotary tables");
     *y = *q;
     y->dims[y->rank - 1] = queries;

@@ -32,9 +32,12 @@ static void rotate_key(const Attention *a, int64_t token, int64_t head, float *k
 // The token of this pass that has the first position of this token's strip, or -1.
 static int64_t anchor_token(const Attention *a, int64_t token) {
     const Place place = a->places[token];
-    const int64_t lane = place.position % STRIP, first = token - lane;
-    const int is_here = first >= 0 && a->places[first].row == place.row && a->places[first].position == place.position - lane;
-    return is_here ? first : -1;
+    for (int64_t earlier = token - 1; earlier >= 0; earlier--) {
+        const Place other = a->places[earlier];
+        const int is_on_path = other.row <= place.row && place.row < other.row + other.rows;
+        if (is_on_path && other.position == place.position / STRIP * STRIP) return earlier;
+    }
+    return -1;
 }
 
 void rotate_and_store(const Attention *a, int64_t token, int64_t head, float scale, float *queries) {
@@ -48,16 +51,18 @@ void rotate_and_store(const Attention *a, int64_t token, int64_t head, float sca
     float key[MAX_HEAD_DIM], anchor[MAX_HEAD_DIM];
     rotate_key(a, token, head, key);
     const float *value = a->v.data + token * a->v.stride + head * dim;
-    uint8_t *strip = cache_strip(a, a->places[token].row, head, position);
     const int64_t lane = position % STRIP;
-    if (a->cache.format == CACHE_INT16) {
-        store_in_16_bits(strip, lane, dim, key, value);
-    } else if (a->cache.format == CACHE_INT8) {
-        const int64_t first = lane ? anchor_token(a, token) : -1;  // another thread may not have stored it yet
-        if (first >= 0) rotate_key(a, first, head, anchor);
-        store_in_8_bits(strip, lane, dim, key, value, first >= 0 ? anchor : NULL);
-    } else {
-        memcpy((float *)strip + (STRIP + lane) * dim, value, (size_t)dim * sizeof(float));
-        for (int64_t i = 0; i < dim; i++) ((float *)strip)[i * STRIP + lane] = key[i];
+    const int64_t first = a->cache.format == CACHE_INT8 && lane ? anchor_token(a, token) : -1;
+    if (first >= 0) rotate_key(a, first, head, anchor);  // another thread may not have stored it yet
+    for (int64_t row = a->places[token].row, end = row + a->places[token].rows; row < end; row++) {
+        uint8_t *strip = cache_strip(a, row, head, position);
+        if (a->cache.format == CACHE_INT16) {
+            store_in_16_bits(strip, lane, dim, key, value);
+        } else if (a->cache.format == CACHE_INT8) {
+            store_in_8_bits(strip, lane, dim, key, value, first >= 0 ? anchor : NULL);
+        } else {
+            memcpy((float *)strip + (STRIP + lane) * dim, value, (size_t)dim * sizeof(float));
+            for (int64_t i = 0; i < dim; i++) ((float *)strip)[i * STRIP + lane] = key[i];
+        }
     }
 }

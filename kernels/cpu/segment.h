@@ -3,12 +3,11 @@
 
 #include "attention.h"
 
-// Queries of one sequence that read the same key head. Query r sees the positions from[r] <= p < to[r]; both rise with r.
+// Queries that read the same keys. Query r sees the positions from[r] <= p < to[r]. Within a segment, both rise with r.
 typedef struct {
     int count;
-    int64_t from[TILE_QUERIES], to[TILE_QUERIES];
+    const int64_t *from, *to;
     const float *queries;  // [count, query_floats(dim)]
-    float *y[TILE_QUERIES];
 } QueryTile;
 
 // The strips of the positions from `base` on. Only those that some query sees may be read.

@@ -86,7 +86,11 @@ class Case:
         def run(qkv, places, cache=own, tables=shuffled):
             parts = [qkv] if self.joined else self.split(qkv)
             feeds = {name: np.ascontiguousarray(part[None]) for name, part in zip(names, parts, strict=True)}
-            feeds |= {PLACES: np.array(places, np.int64), TABLES: np.array(tables, np.int64), CACHE: cache}
+            feeds |= {
+                PLACES: np.array([(*place, 1)[:3] for place in places], np.int64),
+                TABLES: np.array(tables, np.int64),
+                CACHE: cache,
+            }
             return session.run(None, feeds)[0][0]
 
         return run
@@ -164,7 +168,8 @@ def test_a_nan_reaches_the_output(bits, fault, part, tmp_path, library):
 
 
 @pytest.mark.parametrize(
-    "places", [[(3, 0)], [(-1, 0)], [(0, CAPACITY)], [(0, -1)], [(0, 2**40)], [(0, 0), (0, 1)], [(0,)]]
+    "places",
+    [[(3, 0)], [(-1, 0)], [(0, CAPACITY)], [(0, -1)], [(0, 2**40)], [(0, 0), (0, 1)], [(0,)], [(1, 0, 3)], [(0, 0, 0)]],
 )
 def test_a_bad_place_is_an_error(places, tmp_path, library):
     case = Case()

@@ -57,7 +57,7 @@ def native_attention(graph: ir.Graph, manifest: Manifest) -> bool:
     positions = inputs.get(manifest.names.positions)
     if positions is not None and not positions.uses():
         graph.inputs.remove(positions)
-    add_input(graph, PLACES, ir.DataType.INT64, "tokens", 2)
+    add_input(graph, PLACES, ir.DataType.INT64, "tokens", 3)
     add_input(graph, TABLES, ir.DataType.INT64, "tables", "table_width")
     add_input(graph, CACHE, ir.DataType.UINT8, "blocks", len(nodes) * kv_heads, "block_size", "position_bytes")
     return True
