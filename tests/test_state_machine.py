@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 
 import genloop
@@ -10,13 +12,11 @@ def test_fp32(kernels, folder, plain):
     run_machine(lambda: genloop.load(folder, device="cpu", kernels=kernels, prefix_reuse=True), plain.logits, 1e-3)
 
 
-@pytest.mark.parametrize("precision", ["int4", "int8"])
-def test_quantized_models_give_the_same_bits(precision, checkpoint):
-    def load(threads=2):
-        return genloop.load(checkpoint, device="cpu", precision=precision, kernels="native", threads=threads)
-
-    other = load(threads=1)
-    run_machine(load, lambda tokens: other.sequence(tokens).logits(last=len(tokens)), 0)
+@pytest.mark.parametrize(("precision", "kv_cache"), [("int4", "auto"), ("int8", "auto"), ("int4", "int8")])
+def test_quantized_models_give_the_same_bits(precision, kv_cache, checkpoint):
+    load = functools.partial(genloop.load, checkpoint, precision=precision, kv_cache=kv_cache, kernels="native")
+    other = load(threads=1, prefix_reuse=False)
+    run_machine(lambda: load(threads=2), lambda tokens: other.sequence(tokens).logits(last=len(tokens)), 0)
 
 
 @pytest.mark.parametrize("kernels", ["stock", "native"])

@@ -20,6 +20,7 @@ from genloop.bench.report import table
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MEASURES = ["decode at 32", "decode at 2,000", "Python in a step", "prefill of 512", "8 prompts together"]
 _SPIN_SECONDS = 0.005  # until the other side's idle threads have gone to sleep
 
 
@@ -41,15 +42,18 @@ def compare_bits(checkout: Path, scratch: Path) -> bool:
     return not differing
 
 
-def compare_times(checkout: Path, scratch: Path, rounds: int) -> None:
+def compare_times(checkout: Path, scratch: Path, model: str, measures: list[str], rounds: int) -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
-        start(checkout, scratch / "cache", "timing.py", MODEL, **pipes) as old,
-        start(ROOT, scratch / "cache", "timing.py", MODEL, **pipes) as new,
+        start(checkout, scratch / "cache", "timing.py", model, **pipes) as old,
+        start(ROOT, scratch / "cache", "timing.py", model, **pipes) as new,
     ):
         old.stdout.readline()
         rows = [["milliseconds", "before", "after", "after / before"]]
-        for name in new.stdout.readline().strip().split("\t"):
+        known = new.stdout.readline().strip().split("\t")
+        if unknown := set(measures) - set(known):
+            sys.exit(f"There is no measure {min(unknown)!r}. Choose from: {'; '.join(known)}.")
+        for name in measures:
             samples = {old: [], new: []}
             for number in range(rounds):
                 for side in (old, new) if number % 2 else (new, old):
@@ -66,6 +70,8 @@ def main() -> int:
     parser.add_argument("commit")
     parser.add_argument("--only", choices=["bits", "times"])
     parser.add_argument("--rounds", type=int, default=41)
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--measures", nargs="+", default=MEASURES, help="from bench/against/timing.py")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -75,7 +81,7 @@ def main() -> int:
         subprocess.run(["git", "checkout", "--quiet", commit], cwd=checkout, check=True)
         is_same = args.only == "times" or compare_bits(checkout, scratch)
         if args.only != "bits":
-            compare_times(checkout, scratch, args.rounds)
+            compare_times(checkout, scratch, args.model, args.measures, args.rounds)
     return 0 if is_same else 1
 
 

@@ -86,11 +86,8 @@ class Case:
         def run(qkv, places, cache=own, tables=shuffled):
             parts = [qkv] if self.joined else self.split(qkv)
             feeds = {name: np.ascontiguousarray(part[None]) for name, part in zip(names, parts, strict=True)}
-            feeds |= {
-                PLACES: np.array([(*place, 1)[:3] for place in places], np.int64),
-                TABLES: np.array(tables, np.int64),
-                CACHE: cache,
-            }
+            places = np.array([(*place, 1)[:3] for place in places], np.int64)
+            feeds |= {PLACES: places, TABLES: np.array(tables, np.int64), CACHE: cache}
             return session.run(None, feeds)[0][0]
 
         return run
@@ -131,6 +128,25 @@ def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, bits, tmp_path_
     assert done == [300, 300]
 
 
+@each_format
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("case", [Case(), Case(heads=2), Case(heads=4, window=200)], ids=range(3))
+def test_rows_that_share_blocks_keep_their_bits(case, bits, threads, tmp_path, library):
+    """Such rows share tiles, in the segments that lie wholly in common blocks."""
+    case = replace(case, bits=bits)
+    run = case.open(tmp_path, library, threads)
+    common = case.tokens(288)
+    tables = np.arange(3 * WIDTH).reshape(3, WIDTH)
+    run(common, [(0, p) for p in range(288)], tables=tables)
+    for starts, counts in [((288, 256, 160), (1, 1, 1)), ((288, 288, 128), (30, 2, 40)), ((288, 96, 256), (2, 3, 1))]:
+        endings = [case.tokens(count, row + 1) for row, count in enumerate(counts)]
+        places = [[(row, starts[row] + p) for p in range(counts[row])] for row in range(3)]
+        shared = np.where(np.arange(WIDTH) < np.array(starts)[:, None] // BLOCK, tables[0], tables)
+        alone = [run(ending, own, tables=shared) for ending, own in zip(endings, places, strict=True)]
+        together = run(np.concatenate(endings), [place for own in places for place in own], tables=shared)
+        np.testing.assert_array_equal(together, np.concatenate(alone))
+
+
 def test_large_scores_do_not_overflow(tmp_path, library):
     case = Case()
     qkv = case.tokens(200) * 8
@@ -167,10 +183,10 @@ def test_a_nan_reaches_the_output(bits, fault, part, tmp_path, library):
     assert np.isfinite(y[: 144 if bits == 32 else 150]).all()  # in floats, a tile's zero weights meet the value
 
 
-@pytest.mark.parametrize(
-    "places",
-    [[(3, 0)], [(-1, 0)], [(0, CAPACITY)], [(0, -1)], [(0, 2**40)], [(0, 0), (0, 1)], [(0,)], [(1, 0, 3)], [(0, 0, 0)]],
-)
+BAD_PLACES = [(3, 0), (-1, 0), (0, CAPACITY), (0, -1), (0, 2**40), (0,), (1, 0, 3), (0, 0, 0)]
+
+
+@pytest.mark.parametrize("places", [*([place] for place in BAD_PLACES), [(0, 0), (0, 1)]])
 def test_a_bad_place_is_an_error(places, tmp_path, library):
     case = Case()
     with pytest.raises(Exception, match="step 0 of a genloop chain: .*place"):
