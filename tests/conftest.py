@@ -35,6 +35,22 @@ def folder(checkpoint, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def other_checkpoint(tmp_path_factory):
+    """Other weights, in files of the same names and sizes as those of `checkpoint`."""
+    return write_checkpoint(tmp_path_factory.mktemp("other"), seed=1)
+
+
+@pytest.fixture(scope="session")
+def other_folder(other_checkpoint, tmp_path_factory):
+    return genloop.convert(other_checkpoint, tmp_path_factory.mktemp("other fp32"), precision="fp32")
+
+
+@pytest.fixture(scope="session")
+def other_plain(other_folder):
+    return PlainModel(other_folder)
+
+
+@pytest.fixture(scope="session")
 def model(folder):
     """Like the other models here, it reuses no prefix, so one of its sequences may be another's reference."""
     return genloop.load(folder, device="cpu", prefix_reuse=False)

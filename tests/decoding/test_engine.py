@@ -24,17 +24,23 @@ def model(folder, request):
     return genloop.load(folder, device="cpu", kernels=request.param, prefix_reuse=True)
 
 
+@pytest.fixture
+def alone(model, folder):
+    """The reference, which shares no cache with `model` or among its own sequences."""
+    return genloop.load(folder, device="cpu", kernels=model.kernels, prefix_reuse=False)
+
+
 def finish(engine):
     return list(engine.run())
 
 
 @pytest.mark.parametrize("max_batch", [1, 3, 8])
-def test_generate_gives_each_prompt_its_run_alone(model, max_batch):
+def test_generate_gives_each_prompt_its_run_alone(model, alone, max_batch):
     sampler = genloop.Sampler(seed=5, top_p=0.9)
     options = {"max_tokens": 12, "stop": "e", "drafter": genloop.PromptLookup()}
     got = model.generate([*PROMPTS, "text", PROMPTS[0]], max_batch=max_batch, sampler=sampler, **options)
     for index, prompt in enumerate([*PROMPTS, "text", PROMPTS[0]]):
-        want = model.sequence(prompt).generate(sampler=sampler.spawn(index), **options)
+        want = alone.sequence(prompt).generate(sampler=sampler.spawn(index), **options)
         assert (got[index].tokens, got[index].text, got[index].finish_reason) == (
             want.tokens,
             want.text,
@@ -45,7 +51,7 @@ def test_generate_gives_each_prompt_its_run_alone(model, max_batch):
     assert model.generate([]) == []
 
 
-def test_each_request_has_its_own_options_and_may_continue_a_sequence(model, plain):
+def test_each_request_has_its_own_options_and_may_continue_a_sequence(model, alone, plain):
     def options():
         return [
             {"max_tokens": 0},
@@ -58,7 +64,7 @@ def test_each_request_has_its_own_options_and_may_continue_a_sequence(model, pla
     requests = [engine.submit(sequence, **own) for sequence, own in zip(sequences, options(), strict=True)]
     progress = finish(engine)
     for prompt, sequence, request, own in zip(PROMPTS, sequences, requests, options(), strict=False):
-        want = model.sequence(prompt).generate(**own)
+        want = alone.sequence(prompt).generate(**own)
         assert (request.result.tokens, request.result.parsed, request.text) == (want.tokens, want.parsed, want.text)
         assert tuple(each.step.token for each in progress if each.request is request) == want.tokens
         assert sequence.tokens == (*prompt, *want.tokens)
@@ -81,7 +87,7 @@ def test_a_long_prompt_is_read_between_the_steps_of_others(model):
 
 
 @pytest.mark.parametrize("cause", ["sampler", "drafter", "changed", "closed"])
-def test_a_request_fails_alone(model, cause):
+def test_a_request_fails_alone(model, alone, cause):
     def fail(*arguments):
         raise StopIteration("mine")
 
@@ -93,7 +99,7 @@ def test_a_request_fails_alone(model, cause):
     finish(engine)
     assert (bad.done, bad.result) == (True, None)
     assert isinstance(bad.error, StopIteration if options else genloop.InputError)
-    assert good.result.tokens == model.sequence(PROMPTS[1]).generate(6).tokens
+    assert good.result.tokens == alone.sequence(PROMPTS[1]).generate(6).tokens
 
 
 def test_nan_in_one_prompt_spares_the_others(checkpoint, tmp_path):
@@ -113,7 +119,7 @@ def test_nan_in_one_prompt_spares_the_others(checkpoint, tmp_path):
     assert [result and result.tokens for result in caught.value.results] == [want[0], None, want[1]]
 
 
-def test_cancelling_and_ctrl_c_keep_what_was_chosen(model):
+def test_cancelling_and_ctrl_c_keep_what_was_chosen(model, alone):
     calls = []
 
     def interrupted_once(tokens, logits):
@@ -131,10 +137,10 @@ def test_cancelling_and_ctrl_c_keep_what_was_chosen(model):
     engine.cancel(first)
     finish(engine)
     assert [(each.cancelled, len(each.steps)) for each in (first, second, third)] == [(True, 1), (False, 8), (True, 0)]
-    assert second.result.tokens == model.sequence(PROMPTS[1]).generate(8).tokens
+    assert second.result.tokens == alone.sequence(PROMPTS[1]).generate(8).tokens
 
 
-def test_a_tight_budget_sets_requests_aside(model):
+def test_a_tight_budget_sets_requests_aside(model, alone):
     prompts, options = [some_tokens(30, seed) for seed in range(4)], {"min_tokens": 60, "max_tokens": 60}
     engine = genloop.Engine(model, cache_bytes=220 * parts_of(model).context.cache.bytes_per_token)
     requests = [engine.submit(prompt, **options) for prompt in prompts]
@@ -143,15 +149,15 @@ def test_a_tight_budget_sets_requests_aside(model):
         assert sum(slot.cached for slot in parts_of(model).context.cache.slots) <= 220
     assert parts_of(model).context.computed_tokens > 4 * 89
     assert [r.result.tokens for r in requests] == [
-        model.sequence(prompt).generate(**options).tokens for prompt in prompts
+        alone.sequence(prompt).generate(**options).tokens for prompt in prompts
     ]
 
 
-def test_a_request_larger_than_the_budget_runs_by_itself(model):
+def test_a_request_larger_than_the_budget_runs_by_itself(model, alone):
     engine = genloop.Engine(model, cache_bytes=1)
     requests = [engine.submit(prompt, max_tokens=3) for prompt in PROMPTS]
     finish(engine)
-    assert [r.result.tokens for r in requests] == [model.sequence(prompt).generate(3).tokens for prompt in PROMPTS]
+    assert [r.result.tokens for r in requests] == [alone.sequence(prompt).generate(3).tokens for prompt in PROMPTS]
 
 
 def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
@@ -159,6 +165,7 @@ def test_memory_follows_the_tokens_not_the_longest_row(tmp_path):
         write_checkpoint(tmp_path, head_dim=256, num_key_value_heads=4, num_hidden_layers=4),
         precision="fp32",
         device="cpu",
+        prefix_reuse=False,
     )
     per_token, process = parts_of(model).context.cache.bytes_per_token, psutil.Process()
     model.sequence(some_tokens(690)).logits()
@@ -217,7 +224,7 @@ def test_the_prefix_may_be_an_open_or_a_closed_sequence(model):
     assert model.generate([held.tokens], max_tokens=1)[0].stats.prompt_tokens == 1
 
 
-def test_requests_may_come_from_other_threads(model):
+def test_requests_may_come_from_other_threads(model, alone):
     engine, requests = genloop.Engine(model, 3), {}
 
     def submit():
@@ -227,7 +234,7 @@ def test_requests_may_come_from_other_threads(model):
     (thread := threading.Thread(target=submit)).start()
     while thread.is_alive() or engine.pending:
         engine.step()
-    assert [requests[i].result.tokens for i in requests] == [model.sequence(p).generate(5).tokens for p in PROMPTS]
+    assert [requests[i].result.tokens for i in requests] == [alone.sequence(p).generate(5).tokens for p in PROMPTS]
 
 
 def test_bad_arguments(model, folder):
@@ -274,8 +281,8 @@ def test_run_without_a_loop_still_runs(model, look):
 
 
 @pytest.mark.parametrize("look", ["result", "text"])
-def test_run_that_is_kept_without_a_loop_still_runs(model, look):
-    wanted = model.sequence(PROMPTS[0]).generate(5)
+def test_run_that_is_kept_without_a_loop_still_runs(model, alone, look):
+    wanted = alone.sequence(PROMPTS[0]).generate(5)
     engine = genloop.Engine(model)
     request = engine.submit(PROMPTS[0], max_tokens=5)
     kept = engine.run()
@@ -299,7 +306,7 @@ def test_a_loop_over_run_gets_each_token_as_it_comes_and_may_leave(model):
     assert [each.request for each in engine.run()] == [second, *[first, second] * 4]
 
 
-def test_the_limits_may_change_between_steps(model):
+def test_the_limits_may_change_between_steps(model, alone):
     engine = genloop.Engine(model)
     requests = [engine.submit(prompt, max_tokens=4, min_tokens=4) for prompt in PROMPTS[:3]]
     assert len(engine.step()) == 3
@@ -309,14 +316,14 @@ def test_the_limits_may_change_between_steps(model):
         engine.max_batch = 0
     finish(engine)
     assert [r.result.tokens for r in requests] == [
-        model.sequence(p).generate(4, min_tokens=4).tokens for p in PROMPTS[:3]
+        alone.sequence(p).generate(4, min_tokens=4).tokens for p in PROMPTS[:3]
     ]
 
 
-def test_stats_count_every_pass(model):
+def test_stats_count_every_pass(model, alone):
     prompts = [some_tokens(600, seed) for seed in range(3)]
     options = {"max_tokens": 3, "min_tokens": 3}
-    assert model.sequence(prompts[0]).generate(**options).stats.passes == 3 + 2
+    assert alone.sequence(prompts[0]).generate(**options).stats.passes == 3 + 2
     assert model.generate([prompts[1]], **options)[0].stats.passes == 3 + 2
     assert genloop.beam_search(model.sequence(prompts[2]), 2, 3)[0].stats.passes == 3 + 2
 

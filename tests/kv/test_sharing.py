@@ -16,6 +16,7 @@ from genloop.runtime import pages
 from genloop.sequence import state_of
 from tests.support.helpers import assert_fresh, some_tokens
 from tests.support.interrupts import traced
+from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
 
 PROMPT = some_tokens(311)
@@ -77,11 +78,12 @@ def test_a_prompt_starts_from_anothers_prefix(folder, plain, kernels, fate):
 
 
 def test_a_closed_prefix_serves_a_prompt_of_another_tier(tmp_path):
-    model = load(write_checkpoint(tmp_path, max_position_embeddings=2048), "stock", prefix_reuse=True, precision="fp32")
+    source = write_checkpoint(tmp_path / "source", max_position_embeddings=2048)
+    folder = genloop.convert(source, tmp_path / "model", precision="fp32")
+    model = load(folder, "stock", prefix_reuse=True)
     tokens = some_tokens(1100)
-    with model.sequence(tokens) as long:
-        want = long.logits(last=101)[0]
-    np.testing.assert_allclose(model.sequence(tokens[:1000]).logits(), want, rtol=0, atol=1e-3)
+    read(model, tokens).close()
+    assert_fresh(model.sequence(tokens[:1000]), PlainModel(folder))
     assert model.stats.tokens_reused == 999
 
 

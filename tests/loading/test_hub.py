@@ -13,7 +13,6 @@ from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, python
 from tests.support.hub import LocalHub
 from tests.support.plain import PlainModel
-from tests.support.tiny import write_checkpoint
 from tests.support.traced import Traced, run_plainly, write_export
 
 ID = "tiny/llama"
@@ -30,21 +29,6 @@ def hub(tmp_path, monkeypatch):
     with LocalHub(tmp_path) as server:
         server.patch(monkeypatch)
         yield server
-
-
-@pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("newer"), seed=1)
-
-
-@pytest.fixture(scope="module")
-def newer_folder(newer, tmp_path_factory):
-    return genloop.convert(newer, tmp_path_factory.mktemp("newer fp32"), precision="fp32")
-
-
-@pytest.fixture(scope="module")
-def newer_plain(newer_folder):
-    return PlainModel(newer_folder)
 
 
 def load(precision="fp32", **options):
@@ -114,15 +98,15 @@ def test_the_shards_that_the_index_names(hub, checkpoint, plain, tmp_path):
     assert "consolidated.safetensors" not in hub.downloads
 
 
-def test_a_branch_a_pull_request_and_a_commit(hub, checkpoint, newer, plain, newer_plain, tmp_path):
+def test_a_branch_a_pull_request_and_a_commit(hub, checkpoint, other_checkpoint, plain, other_plain, tmp_path):
     first = hub.push(checkpoint)
     hub.push(checkpoint, revision="refs/pr/1")
-    hub.push(newer)
+    hub.push(other_checkpoint)
     for down in (False, True):
         hub.down = down
         assert_loads(plain, revision=first)
         assert_loads(plain, revision="refs/pr/1")
-        assert_loads(newer_plain)
+        assert_loads(other_plain)
         if not down:
             hub.forget()
     output = genloop.convert(ID, tmp_path / "out", revision=first, precision="fp32")
@@ -139,24 +123,24 @@ def test_what_is_no_revision_or_subfolder(hub, options):
     assert hub.requests == []
 
 
-def test_subfolders_that_tie(hub, folder, newer_folder, newer_plain, tmp_path):
+def test_subfolders_that_tie(hub, folder, other_folder, other_plain, tmp_path):
     copy_of(folder, tmp_path, "repository/a-fp32")
-    copy_of(newer_folder, tmp_path, "repository/b-fp32")
+    copy_of(other_folder, tmp_path, "repository/b-fp32")
     hub.push(tmp_path / "repository")
     assert "a-fp32, b-fp32. Pass one of them as subfolder=" in refusal()
     assert "no subfolder c. Pass one of a-fp32, b-fp32" in refusal(subfolder="c")
     assert hub.downloads == []
-    assert_loads(newer_plain, subfolder="b-fp32/")
+    assert_loads(other_plain, subfolder="b-fp32/")
     assert all(name.startswith("b-fp32/") for name in hub.downloads)
 
 
-def test_a_checkpoint_in_a_subfolder(hub, checkpoint, newer, newer_plain, tmp_path):
+def test_a_checkpoint_in_a_subfolder(hub, checkpoint, other_checkpoint, other_plain, tmp_path):
     repository = copy_of(checkpoint, tmp_path)
-    copy_of(newer, repository, "tuned")
+    copy_of(other_checkpoint, repository, "tuned")
     hub.push(repository)
-    assert_loads(newer_plain, subfolder="tuned")
+    assert_loads(other_plain, subfolder="tuned")
     output = genloop.convert(ID, tmp_path / "out", subfolder="tuned", precision="fp32")
-    assert_close(PlainModel(output).logits(TOKENS), newer_plain.logits(TOKENS))
+    assert_close(PlainModel(output).logits(TOKENS), other_plain.logits(TOKENS))
 
 
 def _renaming(old, new):
@@ -244,23 +228,23 @@ def test_files_that_were_downloaded_one_by_one(hub, checkpoint, plain):
     assert_loads(plain)
 
 
-def test_of_two_snapshots_the_ref_decides(hub, checkpoint, newer, plain, newer_plain):
+def test_of_two_snapshots_the_ref_decides(hub, checkpoint, other_checkpoint, plain, other_plain):
     first = hub.push(checkpoint)
     assert_loads(plain)
-    second = hub.push(newer)
+    second = hub.push(other_checkpoint)
     assert_loads(plain)  # a warm start does not ask
     huggingface_hub.snapshot_download(ID)
     os.utime(cached(hub, second), (1, 1))
     os.utime(cached(hub, first))
     hub.refuse(503)
-    assert_loads(newer_plain)
+    assert_loads(other_plain)
 
 
-def test_a_failed_update_leaves_the_older_commit_usable(hub, checkpoint, newer, plain):
+def test_a_failed_update_leaves_the_older_commit_usable(hub, checkpoint, other_checkpoint, plain):
     hub.push(checkpoint)
     load()
     hub.forget()
-    hub.push(newer)
+    hub.push(other_checkpoint)
     hub.refuse(503, "safetensors")
     assert "HTTP 503" in refusal()
     hub.down = True

@@ -17,19 +17,8 @@ from tests.support.architectures import write_architecture
 from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, python
 from tests.support.parakeet import melody, tuned_weights, write_parakeet
 from tests.support.plain import PlainModel
-from tests.support.tiny import write_checkpoint
 
 TOKENS = [5, 6, 7]
-
-
-@pytest.fixture(scope="module")
-def other_checkpoint(tmp_path_factory):
-    return write_checkpoint(tmp_path_factory.mktemp("other"), seed=1)
-
-
-@pytest.fixture(scope="module")
-def other_folder(other_checkpoint, tmp_path_factory):
-    return genloop.convert(other_checkpoint, tmp_path_factory.mktemp("other fp32"), precision="fp32")
 
 
 @pytest.fixture(scope="module")

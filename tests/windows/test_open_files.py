@@ -11,7 +11,6 @@ import pytest
 import genloop
 from genloop.storage import atomic
 from tests.support.helpers import ROOT, assert_fresh, copy_of, without_wines_noise
-from tests.support.plain import PlainModel
 
 TOKENS = [5, 6, 7]
 WRITER = """
@@ -28,7 +27,7 @@ for _ in range(25):
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("kind", ["checkpoint", "folder"])
-def test_a_changed_model_loads_again_while_the_old_one_lives(request, kind, kernels, newer, plain, tmp_path):
+def test_a_changed_model_loads_again_while_the_old_one_lives(request, kind, kernels, other_plain, plain, tmp_path):
     def load():
         return genloop.load(source, device="cpu", precision="fp32", kernels=kernels)
 
@@ -38,14 +37,14 @@ def test_a_changed_model_loads_again_while_the_old_one_lives(request, kind, kern
     for path in source.iterdir():
         os.utime(path, (1e9, 1e9))
     touched = load()  # its files have the same content, so the entry still serves
-    shutil.copytree(newer[kind], source, dirs_exist_ok=True)
+    shutil.copytree(request.getfixturevalue(f"other_{kind}"), source, dirs_exist_ok=True)
     new = load()
     assert new.stages["decoder"].weights_folder != old.stages["decoder"].weights_folder
     assert all(path.exists() for path in held)
     shutil.rmtree(source)
     assert_fresh(old.sequence(TOKENS), plain)
     assert_fresh(touched.sequence(TOKENS), plain)
-    assert_fresh(new.sequence(TOKENS), PlainModel(newer["folder"]))
+    assert_fresh(new.sequence(TOKENS), other_plain)
 
 
 def test_saving_waits_for_a_reader(model, tmp_path):
