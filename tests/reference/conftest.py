@@ -21,9 +21,9 @@ def record_property(record_property):
 def outside(tmp_path_factory):
     """Calls a function of outside.py in the environment that has transformers and onnxruntime-genai."""
 
-    def call(task, folder, argument, script="outside.py"):
+    def call(task, folder, argument, script="outside.py", python=reference):
         result = tmp_path_factory.mktemp("outside") / "result.npy"
-        command = [reference(), Path(__file__).with_name(script), task, folder, result]
+        command = [python(), Path(__file__).with_name(script), task, folder, result]
         done = subprocess.run(command, input=json.dumps(argument), capture_output=True, encoding="utf-8")
         assert done.returncode == 0, done.stderr
         array = np.load(result)

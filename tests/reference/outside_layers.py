@@ -1,4 +1,4 @@
-"""Runs in the reference environment: `outside_layers.py TASK FOLDER RESULT.npy`, with the argument as JSON on stdin."""
+"""Runs where transformers is: `outside_layers.py TASK FOLDER RESULT.npy`, with the argument as JSON on stdin."""
 
 import json
 import sys
@@ -12,8 +12,7 @@ def hidden_states(folder, job):
     """For each subfolder, [layers + 1, tokens, hidden]. They are flattened and joined."""
     results = []
     for name in job["names"]:
-        options = {"dtype": torch.float32, "attn_implementation": "eager"}  # the default ignores Gemma 2's soft cap
-        model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/{name}", **options)
+        model = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/{name}").float()
         states = model(torch.tensor([job["tokens"]]), use_cache=False, output_hidden_states=True).hidden_states
         results.append(torch.cat(states).numpy().ravel())
     return np.concatenate(results)

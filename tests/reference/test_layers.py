@@ -5,6 +5,7 @@ import pytest
 
 import genloop
 from genloop.model import parts_of
+from scripts import environments
 from tests.reference.test_kinds import CASES, made  # noqa: F401
 from tests.reference.test_layouts import ENCODER_DECODERS, T5, TINY, WHISPER
 from tests.support.exports import made_outside
@@ -22,11 +23,10 @@ def every_layer(path, tokens, kernels="auto", **options):
     return np.stack([sequence.output("hidden_states", layer, len(tokens)) for layer in layers])
 
 
-def check(outside, folder, checkpoints):
+def check(outside, folder, checkpoints, python):
     """`checkpoints` names the checkpoint of each model in `folder`."""
-    want = outside(
-        "hidden_states", folder, {"names": list(checkpoints.values()), "tokens": TOKENS}, "outside_layers.py"
-    )
+    job = {"names": list(checkpoints.values()), "tokens": TOKENS}
+    want = outside("hidden_states", folder, job, "outside_layers.py", python)
     for kernels in ("native", "stock"):
         assert_close(
             np.concatenate([every_layer(folder / name, TOKENS, kernels).ravel() for name in checkpoints]), want
@@ -34,11 +34,12 @@ def check(outside, folder, checkpoints):
 
 
 def test_conversions_and_each_exporter(made, outside):  # noqa: F811
-    check(outside, made[0], {case: case.split("-")[0] for case in [*CASES, "lfm2-genai"]})
+    check(outside, made[0], {case: case.split("-")[0] for case in [*CASES, "lfm2-genai"]}, environments.reference)
 
 
 def test_optimum_architectures(outside):
-    check(outside, made_outside("tiny"), {name: f"{name}-checkpoint" for name in TINY})
+    """Against the transformers that they were traced from, whose Gemma 2 has no soft cap on attention."""
+    check(outside, made_outside("tiny"), {name: f"{name}-checkpoint" for name in TINY}, environments.optimum)
 
 
 @pytest.mark.real
