@@ -26,7 +26,7 @@ import genloop
 from genloop.model import parts_of
 from genloop.sequence import state_of
 from tests.support.interrupts import traced
-from tests.support.plain import log_softmax
+from tests.support.plain import PlainModel, log_softmax
 from tests.support.samplers import Counting
 
 picks = st.integers(0, 1000)
@@ -190,6 +190,21 @@ class Sequences(RuleBasedStateMachine):
         sequence, tokens = self.pick(index)
         count = min(count, len(tokens))
         self.check(sequence.logits(last=count), self.fresh(tokens)[-count:])
+
+    @rule(index=picks, layer=picks, count=counts)
+    def hidden_states(self, index, layer, count):
+        """Against a plain run where there is one, and otherwise against reading all the tokens anew."""
+        sequence, tokens = self.pick(index)
+        layers = len(parts_of(self.model).manifest.names.layers)
+        layer = layer % (2 * layers) - layers if layers else None
+        count = min(count, len(tokens))
+        got = sequence.output("hidden_states", layer, count if count > 1 else None)
+        reference = getattr(tokens.way.fresh, "__self__", None)
+        if isinstance(reference, PlainModel):
+            want = reference.hidden_states(tokens)[-1 if layer is None else layer]
+        else:
+            want = sequence.fork().output("hidden_states", layer, len(tokens))
+        self.check(got, want[-count:] if count > 1 else want[-1])
 
     @rule(index=picks, position=picks)
     def logits_at(self, index, position):
