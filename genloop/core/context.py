@@ -151,8 +151,12 @@ class Context:
         position = len(request.tokens) - 1
         state.slot.cached = position
         chunk = Chunk(state.slot, state.conditioning, request.tokens, position, None)
-        if self.reuses_prefixes(state):
-            self._prefixes.note_growth(state)
+        prefixes = self._prefixes
+        if state.slot in prefixes.contents:
+            prefixes.contents[state.slot] = (state.ids, state.conditioning.digests, state.prefix_group)
+            prefixes.grown.add(state.slot)
+        elif self.reuses_prefixes(state):
+            prefixes.note_growth(state)
         self._run(Pass([chunk], self.max_length))
         state.slot.cached = position + 1
         state.passes += 1

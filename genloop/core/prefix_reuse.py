@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from typing import NamedTuple
 
 from genloop.arrays import Tokens, shared_length
 from genloop.core.state import SequenceState
@@ -12,13 +11,9 @@ from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixIndex, PrefixKeys
 from genloop.kv.recurrent import rewind_to_snapshot
 
-
-class _Content(NamedTuple):
-    """What a slot's cached positions are of. It stays right while `cached` falls, and outlives the sequence."""
-
-    ids: Tokens
-    digests: PrefixDigests
-    group: int
+# What a slot's cached positions are of: its state's ids, digests and prefix group. That stays right while `cached`
+# falls, and outlives the state.
+_Content = tuple[Tokens, PrefixDigests, int]
 
 
 class PrefixReuse:
@@ -28,25 +23,25 @@ class PrefixReuse:
         self._executor = executor
         self._is_recurrent = is_recurrent
         self._slots: dict[weakref.ref[SequenceState], Slot] = {}
-        self._contents: dict[Slot, _Content] = {}
+        self.contents: dict[Slot, _Content] = {}
         self._index = PrefixIndex[Slot]()  # it is brought up to date only when it is asked
-        self._grown: set[Slot] = set()
+        self.grown: set[Slot] = set()  # since then. A decode step adds to this and to `contents` itself, for speed
         self.dropped: deque[weakref.ref[SequenceState]] = deque()  # states that have been garbage-collected
 
     def note_growth(self, state: SequenceState) -> None:
         """Comes before anything that raises `cached`, for a state whose prefixes others may reuse."""
         slot = state.slot
-        if slot not in self._contents:
+        if slot not in self.contents:
             self._slots.setdefault(weakref.ref(state, self.dropped.append), slot)
-        self._contents[slot] = _Content(state.ids, state.conditioning.digests, state.prefix_group)
-        self._grown.add(slot)
+        self.contents[slot] = (state.ids, state.conditioning.digests, state.prefix_group)
+        self.grown.add(slot)
 
     def release_dropped(self) -> None:
         """A sequence that was never closed leaves its prefix too."""
         while self.dropped:
             slot = self._slots.get(self.dropped[0])
             if slot is not None:
-                self._release(slot, self._cached_keys(slot) if slot in self._contents else None)
+                self._release(slot, self._cached_keys(slot) if slot in self.contents else None)
                 del self._slots[self.dropped[0]]
             self.dropped.popleft()
 
@@ -88,14 +83,14 @@ class PrefixReuse:
     def _release(self, slot: Slot, keys: PrefixKeys | None) -> None:
         is_reusable = slot.cached and not self._is_recurrent  # recurrent state goes with its sequence
         self._executor.release(slot, keys if is_reusable else None)
-        self._grown.discard(slot)
+        self.grown.discard(slot)
         self._index.discard(slot)
-        self._contents.pop(slot, None)
+        self.contents.pop(slot, None)
 
     def _longest(self, keys: PrefixKeys) -> tuple[int, Slot | None]:
-        for slot in self._grown:
+        for slot in self.grown:
             self._refresh(slot)
-        self._grown.clear()
+        self.grown.clear()
         while True:
             length, source = self._index.longest(keys)
             if source is None or not length:
@@ -109,7 +104,7 @@ class PrefixReuse:
 
     def _cached_keys(self, slot: Slot) -> PrefixKeys:
         # Another thread lowers `cached` before it changes a token or an image, so `cached` is read again afterwards.
-        ids, digests, group = self._contents[slot]
+        ids, digests, group = self.contents[slot]
         return digests.keys(ids[: slot.cached], slot.long_rope, group)[: slot.cached]
 
 

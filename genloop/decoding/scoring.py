@@ -23,6 +23,10 @@ class Score:
     logprobs: NDArray[np.float32]  # one for each token of the continuation
     is_greedy: bool  # whether each of them is the likeliest token
 
+    def __repr__(self) -> str:
+        status = "greedy" if self.is_greedy else "not greedy"
+        return f"<Score of {len(self.logprobs)} tokens: {self.logprobs.sum():.2f} in all, {status}>"
+
 
 class Continuation:
     """One that is being scored. It has a log-probability for each of its first `len(logprobs)` tokens."""

@@ -4,8 +4,7 @@ import numpy as np
 
 from genloop.executor.decoder_io import HostInputs
 from genloop.executor.passes import Chunk, Pass
-from genloop.executor.prebound import PreboundStep
-from genloop.executor.runner import Runner
+from genloop.executor.runner import Runner, StepBinding
 from genloop.kv.blocks import BLOCK, BlockCache
 from genloop.kv.cache import Slot
 from genloop.loading.decoder import Decoder
@@ -55,10 +54,10 @@ class PackedRunner(Runner):
     def _writable_blocks(self, chunk: Chunk) -> list[int]:
         return self.cache.writable_blocks(chunk.slot, chunk.slot.cached if chunk.is_branch else chunk.start, chunk.end)
 
-    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
+    def bind_steps(self, slot: Slot, position: int) -> StepBinding:
         table = self.cache.writable_blocks(slot, position, position + 1)
         first = position // BLOCK * BLOCK
-        return PreboundStep(self._decoder, self.bindings.new(_WHOLE_CACHE), range(first, first + BLOCK), table)
+        return self.bindings.new(_WHOLE_CACHE), range(first, first + BLOCK), table
 
 
 def _places(chunks: list[Chunk], row: int) -> list[tuple[int, int, int]]:

@@ -9,8 +9,7 @@ import numpy as np
 
 from genloop.executor.decoder_io import HostInputs
 from genloop.executor.passes import PASS_TOKENS, Pass
-from genloop.executor.prebound import PreboundStep
-from genloop.executor.runner import Runner
+from genloop.executor.runner import Runner, StepBinding
 from genloop.kv.cache import Slot
 from genloop.kv.rows import RowCache
 from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
@@ -30,9 +29,8 @@ class PaddedRunner(Runner):
             if chunks:
                 self._run_rectangle(dataclasses.replace(pass_, chunks=chunks))
 
-    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
-        binding = self.bindings.new(range(slot.row, slot.row + 1))
-        return PreboundStep(self._decoder, binding, range(self.cache.capacity))
+    def bind_steps(self, slot: Slot, position: int) -> StepBinding:
+        return self.bindings.new(range(slot.row, slot.row + 1)), range(self.cache.capacity), []
 
     def _fits_one_rectangle(self, pass_: Pass) -> bool:
         chunks = pass_.chunks

@@ -14,7 +14,6 @@ from genloop.executor.bindings import CacheBindings
 from genloop.executor.decoder_io import DecoderIO, HostInputs
 from genloop.executor.embedder import Embedder
 from genloop.executor.passes import Chunk, Pass
-from genloop.executor.prebound import PreboundStep
 from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.kv.recurrent import RecurrentState, add_snapshot
@@ -24,6 +23,9 @@ from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import Binding, Stage
 
 _KEPT_LOGIT_ROWS = 32  # buffers for more rows than this are freed after their pass
+
+# A binding with the cache attached, the positions at which steps may write through it, and any table of blocks.
+StepBinding = tuple[Binding, range, list[int]]
 
 
 class Runner(ABC):
@@ -49,7 +51,7 @@ class Runner(ABC):
     def run(self, pass_: Pass) -> None:
         """Writes the chunks' keys and values into the cache, and fills their logits."""
 
-    def prebound_step(self, slot: Slot, position: int) -> PreboundStep:
+    def bind_steps(self, slot: Slot, position: int) -> StepBinding:
         """Only if `allows_prebound_steps`. The cache has reserved that position."""
         raise NotImplementedError
 
