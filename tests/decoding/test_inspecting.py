@@ -110,7 +110,7 @@ def test_every_public_object_has_a_short_repr(model):
         *(genloop.DraftModel(model), genloop.Regex(long), genloop.Choice([long] * 9), genloop.Grammar('start: "a"')),
         genloop.JsonSchema({"properties": {f"{long}{index}": {"type": "string"} for index in range(9)}}),
         *(segment, genloop.Transcript(long, (segment,) * 99), request, engine.step()[0]),
-        *(engine, genloop.Chat(model, long), model.stats, *model.score([("a", "b")])),
+        *(engine, genloop.Chat(model, long), model.stats, *model.score([("a", long)])),
     ]
     for each in objects:
         assert len(repr(each)) < 170, repr(each)
