@@ -1,6 +1,7 @@
 """Each example runs as a script, and shows what it says it does."""
 
 import ast
+import json
 import os
 import re
 import runpy
@@ -12,7 +13,9 @@ import pytest
 
 import genloop
 from scripts.environments import reference
-from tests.support.helpers import ROOT
+from tests.support.helpers import ROOT, SMOL
+from tests.support.plain import PlainModel, log_softmax
+from tests.support.tiny import EOS, write_checkpoint
 
 
 @pytest.fixture
@@ -27,20 +30,8 @@ def example(capsys, monkeypatch):
     return run
 
 
-@pytest.mark.real
-def test_veto_early_end(example):
-    out, variables = example("veto_early_end.py")
-    model, seq, start = (variables[name] for name in ("model", "seq", "start"))
-    natural = model.sequence(seq.tokens[:start]).generate()
-    assert out.startswith(f"Vetoed an end after {len(natural.tokens) - 1} tokens.\n")
-    assert "Paris" in natural.text
-    assert natural.text in out
-    assert len(seq) - start >= 30
-    assert set(model.eos_ids).isdisjoint(seq.tokens[start:])
-
-
-def test_own_sampler(example, folder, model, plain):
-    out, variables = example("own_sampler.py", folder)
+def test_top_n_sigma(example, folder, model, plain):
+    out, variables = example("top_n_sigma.py", folder)
     tokens, start = variables["seq"].tokens, model.prepare("Describe the sea in one sentence.")["input_ids"].size
     assert out == model.decode(tokens[start:]) + "\n"
     rows = plain.logits(tokens)[start - 1 : -1]
@@ -58,14 +49,32 @@ def test_regenerate(example, folder, model):
     assert variables["seq"].tokens[variables["start"] :][: len(held)] == held
 
 
-def test_chat(example, folder, model):
-    out, variables = example("chat.py", folder)
-    chat = genloop.Chat(model, system="Answer in one sentence.")
-    for question in ("What is the capital of France?", "And of Italy?"):
-        assert f"> {question}\n{chat.send(question, max_tokens=40).text}\n" in out
-    assert variables["chat"].messages == chat.messages
-    first, *later = map(int, re.findall(r"computed (\d+) prompt", out))
-    assert max(later) < first / 2
+@pytest.mark.real
+def test_async_stream(example):
+    out, variables = example("async_stream.py")
+    _, story, _, capital = (message["content"] for message in variables["chat"].messages)
+    shown, rest = out.split(" [interrupted]\n")
+    assert shown
+    assert story.startswith(shown)
+    assert len(story) < 100
+    assert rest == capital + "\n"
+    assert "Paris" in capital
+
+
+@pytest.mark.real
+def test_characters(example, tmp_path):
+    out, first = example("characters.py", SMOL, tmp_path)
+    moves = [ast.literal_eval(move) for move in re.findall(r"^  \w+: (.*)", out, re.MULTILINE)]
+    assert [list(move) for move in moves] == [["action", "say"]] * 6
+    model, cast = first["model"], first["cast"]
+    assert json.loads(cast["Wren"].messages[-1]["content"]) == moves[-1]
+    if model.kernels == "native":  # elsewhere, prefixes are not shared by default
+        assert model.stats.tokens_reused >= 2 * 48
+
+    _, second = example("characters.py", SMOL, tmp_path)
+    for name, chat in second["cast"].items():
+        assert (chat.messages[:5], len(chat.messages)) == (cast[name].messages, 9)
+        assert chat.sequence.tokens[: len(cast[name].sequence)] == cast[name].sequence.tokens
 
 
 def test_speculate(example, folder, checkpoint, model):
@@ -85,11 +94,48 @@ def test_own_beams(example, folder, model):
 
 
 @pytest.mark.real
-def test_ban_phrases(example):
-    out, variables = example("ban_phrases.py")
-    assert not any(phrase in out.lower() for phrase in variables["PHRASES"])
-    assert variables["retreats"] >= 1
-    assert len(variables["seq"]) - variables["start"] > 3
+def test_anti_slop(example):
+    out, variables = example("anti_slop.py")
+    model, seq, start, slop = (variables[name] for name in ("model", "seq", "start", "SLOP"))
+    assert slop.search(model.sequence(seq.tokens[:start]).generate(60).text)
+    assert not slop.search(out)
+    assert out == model.decode(seq.tokens[start:]) + "\n"
+    assert len(seq) - start > 20
+
+
+def test_look_ahead(example, folder, plain):
+    out, variables = example("look_ahead.py", folder)
+    greedy, looking = (line[12:] for line in out.splitlines())
+    assert greedy != looking
+
+    def score(tokens):
+        """The mean log-probability of the last token and of up to three greedy ones after it."""
+        logprobs = [log_softmax(plain.logits(tokens))[-2, tokens[-1]]]
+        while len(logprobs) == 1 or (len(logprobs) < 4 and tokens[-1] != EOS):
+            row = log_softmax(plain.logits(tokens))[-1]
+            tokens = [*tokens, int(row.argmax())]
+            logprobs.append(row.max())
+        return np.mean(logprobs)
+
+    tokens = variables["seq"].tokens
+    for end in range(len(variables["model"].encode("The best thing about the sea is")), len(tokens)):
+        candidates = np.argsort(plain.logits(tokens[:end])[-1])[-3:]
+        assert tokens[end] == max(candidates, key=lambda token, end=end: score([*tokens[:end], token]))
+
+
+def test_contrastive(example, folder, model, plain, tmp_path):
+    weaker = genloop.convert(write_checkpoint(tmp_path / "weaker", seed=1), tmp_path / "onnx", precision="fp32")
+    out, variables = example("contrastive.py", folder, weaker)
+    tokens, start = variables["seq"].tokens, model.prepare("Why is the sea salty?")["input_ids"].size
+    expert, amateur = (log_softmax(each.logits(tokens))[start - 1 : -1] for each in (plain, PlainModel(weaker)))
+    is_plausible = expert >= expert.max(1, keepdims=True) + np.log(0.1)
+    wanted = np.where(is_plausible, 1.5 * expert - 0.5 * amateur, -np.inf).argmax(1)
+    assert list(tokens[start:]) == wanted.tolist() != expert.argmax(1).tolist()
+    assert out == model.decode(wanted) + "\n"
+
+
+def test_every_example_is_short():
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.read_bytes().count(b"\n") >= 50] == []
 
 
 @pytest.mark.reference

@@ -10,6 +10,7 @@ from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 
 _TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
+_PROMPT_BESIDE_TREE = 16  # tokens, each of which every branch has to store. A longer prompt gets a pass of its own
 
 
 class Planner:
@@ -58,8 +59,15 @@ class Planner:
             budget -= chunk.count
         return planned
 
+    def takes_branches(self, request: LogitsRequest) -> bool:
+        """Whether one pass can compute a tree for it, which takes a cache of blocks and a graph that batches."""
+        adapter = request.state.conditioning.adapter
+        return PLACES in (adapter.decoder if adapter else self._decoder).stage.inputs and not self._runs_alone(request)
+
     def _runs_alone(self, request: LogitsRequest) -> bool:
-        if request.outputs or self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
+        if self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
+            return True
+        if request.outputs and not self._io.has_token_rows(*request.outputs.names):
             return True
         if not self._io.inputs:
             return False
@@ -85,11 +93,15 @@ class Planner:
             count = remaining  # the other graph would take the rest one token at a time
         elif decoder.manifest.single_steps and not uses_first_pass_graph:
             count = 1
-        if request.outputs and count == remaining:  # extra outputs are read from a pass over one token
-            count = max(count - 1, 1)
+        if outputs := request.outputs and request.outputs.between(start, start + count):
+            lacks_them = uses_first_pass_graph and not self._io.first_pass_gives(outputs)
+            if lacks_them or not self._io.has_token_rows(*outputs.names):  # each such token needs a pass of its own
+                count = max(outputs.positions.start - start, 1)
         if decoder.embedding and len(conditioning.images) > 1:
             images = images_between(conditioning, start, start + count)
             if len(images) > 1:  # the chunk ends before its second image
                 second, rows = images[1]
                 count = int(second.positions[rows.start]) - start
+        if request.branches and count == remaining and request.first_wanted - start > _PROMPT_BESIDE_TREE:
+            count = request.first_wanted - start
         return self._long_rope.chunk_length(request, count)

@@ -230,12 +230,16 @@ def test_an_interrupt_never_parts_a_token_from_its_state(model, way):
         return seq, sampler, seq.stream(9, sampler=sampler).__next__ if way == "stream" else lambda: seq.sample(sampler)
 
     first, first_sampler, step = start()
-    longest = max(traced(step) for _ in range(6))
+    step()  # the first step costs more or less, by what it finds in the cache
+    longest = max(traced(step) for _ in range(5))
     rng = random.Random(0)
     for _ in range(25):
         seq, sampler, step = start()
         while len(seq) < 7:
-            traced(step, rng.randrange(longest * 5 // 4))
+            length = len(seq)
+            traced(step, rng.randrange(longest))
+            if len(seq) == length:
+                step()
         assert seq.tokens == first.tokens
         assert state_at_end(seq, sampler) == state_at_end(first, first_sampler)
 
@@ -258,6 +262,7 @@ def test_a_frozen_dataclass_is_a_sampler_too(model):
     @dataclasses.dataclass(frozen=True)
     class Ladder(genloop.StatefulSampler):
         first: int
+        seed: int = 4
 
         def start(self, tokens):
             return self.first
@@ -268,6 +273,8 @@ def test_a_frozen_dataclass_is_a_sampler_too(model):
     seq = model.sequence([5])
     assert model.generate([seq], max_tokens=3, sampler=Ladder(10))[0].tokens == (10, 11, 12)
     assert seq.sample(Ladder(10)) == 10  # an equal sampler is another sampler
+    assert Ladder(10).rng.random() == Counting(seed=4).rng.random()
+    assert Ladder(10).spawn(2).rng.random() == Counting(seed=4).spawn(2).rng.random()
 
 
 def test_copies_repeat_with_a_seed_and_differ_without():
