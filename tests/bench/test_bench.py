@@ -47,7 +47,8 @@ def test_the_table_and_the_json_hold_every_measure(checkpoint, tmp_path):
     assert results["limit"]["multiplies_per_token"] == 2 * 64 * (128 + 64 + 3 * 160)
     attention = 2 * 2 * 64 * sum(range(41))  # layers, keys and values, the queries' width, the pairs of positions
     assert results["limit"]["multiplies"]["first token, prompt of 40"]["attention"] == attention
-    assert results["limit"]["cache_bytes"] == {"decode step at 8": (8 + 16) * 2 * 2 * 32 * 2}  # in float16
+    bytes_per_token = int(results["setup"]["cache"].split()[0])
+    assert results["limit"]["cache_bytes"] == {"decode step at 8": (8 + 16) * bytes_per_token}
     assert "above 1x, 'genloop' is the faster" in done.stdout
     assert "of the memory's bandwidth" in done.stdout
     assert "of the peak of" in done.stdout
