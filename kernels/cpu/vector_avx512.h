@@ -3,9 +3,10 @@
 
 #define LANES 16
 #define REGISTERS 32
-#define TILE_ROWS 6
+#define TILE_ROWS 8
 #define TILE_QUERIES 12
 #define DOT_BITS 8
+#define DOT_IS_SIGNED 0
 DECLARE_VECTORS
 
 INLINE vfloat vfma(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
@@ -19,11 +20,15 @@ INLINE int32_t dot_offset(int32_t sum) { return -8 * sum; }
 INLINE vint dot_total(vint dot, int16_t factor) { return dot * (int32_t)factor; }
 
 INLINE vint dot_add(vint dot, vint codes, vint x) {
-    return (vint)_mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+    __m512i sum = _mm512_dpbusd_epi32((__m512i)dot, (__m512i)codes, (__m512i)x);
+    __asm__ volatile("" : "+v"(sum));  // or the compiler puts the dots off until their use, and spills their operands
+    return (vint)sum;
 }
 
+// Of the intrinsic, clang makes a multiplication and an addition, which halves the rate.
 INLINE vint pair_dot_add(vint dot, vint a, vint b) {
-    return (vint)_mm512_dpwssd_epi32((__m512i)dot, (__m512i)a, (__m512i)b);
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(dot) : "v"(a), "v"(b));
+    return dot;
 }
 
 INLINE vint byte_dot_add(vint dot, vint codes, vint x) { return dot_add(dot, codes, x); }

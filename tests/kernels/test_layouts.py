@@ -13,7 +13,7 @@ import pytest
 
 from genloop.graph.native import attention, chains, packing, steps, unmasked
 from genloop.graph.native.matrices import Matrix
-from genloop.kv.cache import BLOCK
+from genloop.kv.cache import STRIP
 from genloop.runtime import cuda_kernels
 from genloop.storage.files import kernel_sources
 
@@ -149,7 +149,8 @@ CASES = {
     "narrow linear": linear("narrow"),
     "bare linear": bare_linear(),
     "attention": causal_attention(),
-    "select": (steps.Select(), [11], Offsets(), {"x": 11}),
+    "select": (steps.Select(for_head=True), [11], Offsets(), {"x": 11, "for_head": 1}),
+    "tap": (steps.Tap(layer=21), [11], Offsets(), {"x": 11, "layer": 21}),
     "rowwise": rowwise(),
     "unmasked": unmasked_attention(),
 }
@@ -211,8 +212,8 @@ def test_the_rewrites_keep_within_the_limits_of_the_kernels():
     assert number(r"MAX_REGISTERS = (\d+)", source("operator.c")) > chains._MAX_OPERANDS
 
 
-def test_the_cache_grows_by_whole_blocks_of_keys():
-    assert define("STRIP", source("attention.h")) == BLOCK
+def test_the_cache_grows_by_whole_strips_of_keys():
+    assert define("STRIP", source("attention.h")) == STRIP
 
 
 def test_the_constants_of_the_cuda_kernels():

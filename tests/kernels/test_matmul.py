@@ -20,7 +20,7 @@ def test_every_format_equals_numpy_for_every_number_of_rows(bits, block, zero_po
     x = random(1, 101, 200)
     whole = run(x)
     assert_close(whole, weights.apply(x))
-    for rows in range(1, 15):
+    for rows in [*range(1, 20), 24, 25, 33]:
         np.testing.assert_array_equal(run(x[:, -rows:]), whole[:, -rows:])
 
 
@@ -28,6 +28,15 @@ def test_every_format_equals_numpy_for_every_number_of_rows(bits, block, zero_po
 def test_any_shape(inputs, columns, tmp_path, library):
     weights, x = Weights(inputs, columns, bias=True), random(2, 3, inputs)
     assert_close(product(weights, tmp_path, library)[0](x), weights.apply(x))
+
+
+@pytest.mark.parametrize("inputs", [21824, 21856])
+def test_a_long_row_alone_has_the_bits_that_it_has_among_others(inputs, tmp_path, library):
+    """The first is the longest that each worker quantizes for itself."""
+    weights, x = Weights(inputs, 20), random(1, 9, inputs)
+    run, _ = product(weights, tmp_path, library)
+    assert_close(run(x), weights.apply(x))
+    np.testing.assert_array_equal(run(x[:, :1]), run(x)[:, :1])
 
 
 @pytest.mark.parametrize(("inputs", "columns"), [(1, 1), (33, 17), (64, 32), (500, 2100)])
@@ -39,7 +48,7 @@ def test_float_weights(inputs, columns, tmp_path, library):
     whole = session.run(None, {"x": rows})[0]
     assert operators == ["Chain"]
     assert_close(whole, rows.astype(float) @ weight)
-    for count in range(1, 8):
+    for count in range(1, 19):
         np.testing.assert_array_equal(session.run(None, {"x": rows[:, :count]})[0], whole[:, :count])
 
 
