@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from genloop.chat import Chat
     from genloop.core.content import Inputs
     from genloop.core.context import ModelStats
+    from genloop.decoding.drafts import Draft, Verdict
     from genloop.decoding.results import Generation, Stats, Step
     from genloop.decoding.run import Stream
     from genloop.decoding.scoring import Score
@@ -46,6 +47,7 @@ _LAZY = {
     "chat": ["Chat"],
     "core.content": ["Inputs"],
     "core.context": ["ModelStats"],
+    "decoding.drafts": ["Draft", "Verdict"],
     "decoding.results": ["Generation", "Stats", "Step"],
     "decoding.run": ["Stream"],
     "decoding.scoring": ["Score"],
@@ -79,6 +81,7 @@ __all__ = [
     "Choice",
     "ContextLengthError",
     "DeviceError",
+    "Draft",
     "DraftModel",
     "Dry",
     "Engine",
@@ -116,6 +119,7 @@ __all__ = [
     "TopK",
     "TopP",
     "Transcript",
+    "Verdict",
     "beam_search",
     "convert",
     "load",

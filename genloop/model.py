@@ -30,7 +30,7 @@ from genloop.text.messages import Messages
 from genloop.text.template import template_options
 
 if TYPE_CHECKING:
-    from genloop.decoding.speculation import Drafter
+    from genloop.decoding.drafts import AnyDrafter
     from genloop.sampling.constraints import Constraint
     from genloop.speech.parakeet.recognizer import Recognizer
     from genloop.speech.transcript import OnProgress, Transcript
@@ -68,7 +68,7 @@ class TranscribeOptions(TypedDict, total=False):
     min_tokens: int
     stop: str | Iterable[str]
     constraint: "Constraint | None"
-    drafter: "Drafter | None"
+    drafter: "AnyDrafter | None"
     draft_tokens: int | None
 
 

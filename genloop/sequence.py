@@ -213,8 +213,9 @@ class Sequence:
             sampler: any callable `(tokens, logits) -> id`, or a `StatefulSampler`. Without one, decoding is greedy.
             stop: a string, a token id, a callable `(tokens) -> bool` that is asked after each token, or several.
             constraint: a `JsonSchema`, `Regex`, `Choice` or `Grammar`.
-            drafter: any object with `.propose(tokens, limit) -> ids`. It changes the speed, never the output.
-            draft_tokens: a fixed draft length. Without one, the length adapts.
+            drafter: a function `(tokens, limit)` that returns ids or a `Draft`, or an object with that as `.propose`.
+            draft_tokens: a fixed limit for each draft, up to 64. Without one, drafts are cut to what pays.
+            accept: "match" gives plain decoding's tokens, and "rejection" their distribution. Or a rule of your own.
             top_logprobs: how many of the likeliest tokens each step lists, with the model's own log-probabilities.
         """
         return self.stream(max_tokens, **options).finish()

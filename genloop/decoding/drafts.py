@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,7 @@ class Drafter(Protocol):
     - `spawn()` returns a drafter for one prompt of a batch. Without it or `__copy__`, all share the one object.
     - `start(sampler)` is called before a generation.
     - `start_run(context, state)` is called before that, and may refuse the generation. It is for built-in drafters.
+    - `without_memory()` is too. It gives the drafter to use where a draft can change tokens that are meant to repeat.
     """
 
     def propose(self, tokens: Tokens, limit: int) -> Any:
@@ -57,6 +58,7 @@ AnyDrafter = Drafter | Callable[[Tokens, int], Any]
 
 # (draft, probs, rng) -> (nodes, token). probs(i) is the distribution [vocab] after node i, or before the draft for -1.
 AcceptanceRule = Callable[[Draft, Callable[[int], NDArray[np.float32]], np.random.Generator], tuple[Ids, Any]]
+Accept = Literal["match", "rejection"] | AcceptanceRule
 
 
 @dataclass(slots=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from genloop import arguments
-from genloop.decoding.speculation import MAX_DRAFT, Drafter
+from genloop.decoding.drafts import MAX_DRAFT, Accept, AnyDrafter
 from genloop.errors import InputError
 from genloop.sampling.processors import RepetitionPenalty
 from genloop.sampling.sampler import Sampler
@@ -23,8 +23,9 @@ class SharedOptions(TypedDict, total=False):
     min_tokens: int
     stop: Stop | Iterable[Stop]
     constraint: "Constraint | None"
-    drafter: Drafter | None
+    drafter: AnyDrafter | None
     draft_tokens: int | None
+    accept: Accept
     top_logprobs: int
 
 
@@ -56,8 +57,9 @@ class Options:
         sampler: AnySampler | None = None,
         stop: Stop | Iterable[Stop] = (),
         constraint: "Constraint | None" = None,
-        drafter: Drafter | None = None,
+        drafter: AnyDrafter | None = None,
         draft_tokens: int | None = None,
+        accept: Accept = "match",
         top_logprobs: int = 0,
     ) -> None:
         self.max_tokens = arguments.integer("max_tokens", max_tokens, least=0)
@@ -65,16 +67,10 @@ class Options:
         if self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens ({min_tokens}) is above max_tokens ({max_tokens}). Raise max_tokens.")
         self.sampler = checked_sampler(sampler)
-        _refuse_class("drafter", drafter)
         if constraint is not None and (isinstance(constraint, type) or not hasattr(constraint, "matcher")):
             raise InputError(
                 f"constraint must be a JsonSchema, Regex, Choice or Grammar, not {reprlib.repr(constraint)}. "
                 "Wrap it, as in genloop.JsonSchema(schema)."
-            )
-        if drafter is not None and not callable(getattr(drafter, "propose", None)):
-            raise InputError(
-                f"drafter must have .propose(tokens, limit), as PromptLookup() and DraftModel(model) have, "
-                f"not be {drafter!r}."
             )
         if draft_tokens is not None and (
             drafter is None or arguments.integer("draft_tokens", draft_tokens, least=0) > MAX_DRAFT
@@ -82,8 +78,9 @@ class Options:
             raise InputError(f"draft_tokens needs a drafter, and must be at most {MAX_DRAFT}.")
         self.top_logprobs = arguments.integer("top_logprobs", top_logprobs, least=0)
         self.constraint = constraint
-        self.drafter = drafter
-        self.draft_tokens = draft_tokens
+        self.drafter = None if drafter is None else _checked_drafter("drafter", drafter)
+        self.draft_tokens = None if draft_tokens is None else int(draft_tokens)
+        self.accept = _checked_accept(accept, drafter)
         self.stops = Stops(stop)
         self.max_length: int | None = None  # of the whole sequence, where a chat has a smaller budget than the model
 
@@ -94,7 +91,10 @@ class Options:
             own.sampler = checked_sampler(sampler)
         elif isinstance(self.sampler, Sampler | StatefulSampler):
             own.sampler = self.sampler.spawn(index)
-        if hasattr(self.drafter, "__copy__"):  # a drafter that follows a history serves one prompt best
+        spawn = getattr(self.drafter, "spawn", None)  # a drafter that follows a history serves one prompt best
+        if callable(spawn):
+            own.drafter = _checked_drafter(f"What {type(self.drafter).__name__}.spawn returns", spawn())
+        elif hasattr(self.drafter, "__copy__"):
             own.drafter = copy.copy(self.drafter)
         return own
 
@@ -113,6 +113,29 @@ def checked_sampler(sampler: Any) -> AnySampler | None:
         "sampler must be a callable (tokens, logits) -> id, such as Sampler(), or a StatefulSampler, "
         f"not {arguments.abridged(sampler)}.{advice}"
     )
+
+
+def _checked_drafter(name: str, drafter: Any) -> AnyDrafter:
+    _refuse_class(name, drafter)
+    if not callable(drafter) and not callable(getattr(drafter, "propose", None)):
+        raise InputError(
+            f"{name} must be a function (tokens, limit), or have .propose(tokens, limit) as SuffixDrafter() and "
+            f"DraftModel(model) have, not be {arguments.abridged(drafter)}."
+        )
+    checked: AnyDrafter = drafter
+    return checked
+
+
+def _checked_accept(accept: Accept, drafter: AnyDrafter | None) -> Accept:
+    _refuse_class("accept", accept)
+    if not callable(accept) and not (isinstance(accept, str) and accept in ("match", "rejection")):
+        raise InputError(
+            'accept must be "match", "rejection" or a function (draft, probs, rng) -> (nodes, token), '
+            f"not {arguments.abridged(accept)}."
+        )
+    if drafter is None and accept != "match":
+        raise InputError("accept judges drafts, so it needs a drafter. Pass drafter=, or leave accept out.")
+    return accept
 
 
 def _refuse_class(name: str, given: object) -> None:

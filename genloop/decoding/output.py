@@ -3,6 +3,8 @@
 import copy
 from typing import TYPE_CHECKING, Self
 
+import numpy as np
+
 from genloop.arrays import Tokens
 from genloop.core.context import Context
 from genloop.core.state import OpenConstraint, SequenceState
@@ -103,14 +105,27 @@ class Output:
 
     def allowed(self) -> Bitmask | None:
         """The tokens that may come next, or None for all."""
-        allowed = self.matcher.allowed() if self.matcher else None
-        if not self._may_end():
+        return self._allowed(self.matcher, len(self.steps))
+
+    def allowed_after(self, tokens: list[int]) -> Bitmask | None:
+        """What `allowed` would be after these tokens. If the constraint forbids them, that is no token."""
+        matcher = self.matcher
+        if matcher and tokens:
+            if len(matcher.valid_part(tokens)) < len(tokens):
+                return np.zeros_like(allow_all(self._vocab_size))
+            matcher = matcher.copy()
+            matcher.consume(tokens)
+        return self._allowed(matcher, len(self.steps) + len(tokens))
+
+    def _allowed(self, matcher: "Matcher | None", count: int) -> Bitmask | None:
+        allowed = matcher.allowed() if matcher else None
+        if not self._may_end(matcher, count):
             allowed = forbid(allow_all(self._vocab_size) if allowed is None else allowed, self._eos_ids)
         return allowed
 
-    def _may_end(self) -> bool:
+    def _may_end(self, matcher: "Matcher | None", count: int) -> bool:
         """A constraint that has nothing left to say overrides `min_tokens`."""
-        return len(self.steps) >= self._options.min_tokens or bool(self.matcher and self.matcher.exhausted)
+        return count >= self._options.min_tokens or bool(matcher and matcher.exhausted)
 
     def push(self, token: int, logprob: float, history: Tokens, top_logprobs: dict[int, float] | None = None) -> Step:
         """`history` ends with the token."""
@@ -118,7 +133,7 @@ class Output:
         stops = self._options.stops
         armed = count >= self._options.min_tokens  # whether stops count yet
         reason: FinishReason | None
-        if token in self._eos_ids and self._may_end():
+        if token in self._eos_ids and self._may_end(self.matcher, count - 1):
             text = ""
             reason = "eos"
         elif armed and token in stops.ids:

@@ -29,9 +29,12 @@ class Stats:
     new_tokens: int = 0
     passes: int = 0  # of the decoder, the prompt's too
     drafted: int = 0  # tokens that a drafter proposed and a pass checked
-    accepted: int = 0  # those of them that the sampler picked too
+    accepted: int = 0  # those of them that were kept
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0  # for the tokens after the first, less the time that a stream's reader took
+    draft_seconds: float = 0.0  # the part of those two times that the drafter took
+    drafted_by_depth: list[int] = field(default_factory=list)  # index 0 is for the first token of a chain
+    accepted_by_depth: list[int] = field(default_factory=list)  # as long as that
 
     def __repr__(self) -> str:
         drafts = f", {self.accepted} of {self.drafted} drafted accepted" if self.drafted else ""

@@ -1,35 +1,36 @@
 """One generation. Its loop has two moves: `compute` gets logits, and `Run.advance` chooses and appends one token.
 
 A `Stream` alternates them for one run, and the scheduler for many. A pass may look ahead over a draft, which holds a
-grammar's forced tokens and a drafter's guesses. Its rows serve for as long as the sampler picks the drafted tokens by
-itself, so the output is the same with any draft or none.
+grammar's forced tokens and then a drafter's chain or tree. Its rows serve for as long as the chosen tokens follow it.
+By default the sampler chooses each by itself, so the output is the same with any draft or none.
 """
 
-import dataclasses
+import copy
 import threading
 import time
-from collections import deque
-from collections.abc import Sequence
-from typing import Any, NoReturn, Self, cast
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn, Self
 
-import numpy as np
+from numpy.typing import NDArray
 
 from genloop import arguments
-from genloop.core.content import token_ids
 from genloop.core.context import Context
-from genloop.core.logits import Prefill, draft_logits, next_logits
+from genloop.core.logits import Prefill, draft_logits, last_outputs, next_logits
 from genloop.core.state import SequenceState
+from genloop.core.trees import Tree
 from genloop.decoding.choosing import note_failure, picker_for
+from genloop.decoding.drafts import DraftRequest
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats, Step
-from genloop.decoding.speculation import MAX_DRAFT, Pacer
+from genloop.decoding.speculation.speculator import Speculator
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.bitmask import is_allowed
 from genloop.sampling.sampler import Journal, current_step, top_logprobs
 from genloop.sampling.stateful import StatefulSampler, StatefulStep
 
+_LEAST_SPARE = 16  # positions that a run is given in the cache beyond its sequence
 _MAX_FORCED = 64  # of a grammar's tokens in one pass
 
 
@@ -39,20 +40,13 @@ class Run:
         self.state = state
         self.options = options
         self.output = Output(context, state, options)
-        if hasattr(options.drafter, "start_run"):
-            cast(Any, options.drafter).start_run(context, state)
         self.stats = Stats(prompt_tokens=state.uncached)
-        self.draft: deque[int] = deque()  # what follows the sequence in the next pass, or still follows it in the last
-        self._rows: deque[Rows] = deque()  # the logits after the sequence, and then after each token of `draft`
-        self._forced = 0  # how many of the draft's first tokens are the grammar's, not the drafter's
-        self._probe: int | None = None  # a guess that is compared with the next token, without being computed
-        self._pacer = None
-        if options.drafter is not None:
-            timed = not context.chunking_can_change_tokens(state)
-            length = options.draft_tokens
-            if length is None and not context.device.appends_chunks:  # each drafted token would cost a whole step
-                length = 0
-            self._pacer = Pacer(context.pass_cost, length, timed=timed)
+        self.draft: list[int] | Tree = []  # what follows the sequence in the next pass
+        self.request: DraftRequest | None = None  # for a drafter that `compute` asks along with other runs'
+        self.speculator = None if options.drafter is None else Speculator(context, state, options, self.output)
+        self._forced: list[int] = []  # the draft's first tokens, which are the grammar's
+        self._rows: Sequence[Rows] | None = None  # the logits after the sequence, and after each node of the draft
+        self._row = 0  # which of them follows the sequence as it is now
         self._pick = picker_for(context.device)
         # Asked once, since `isinstance` is slow for an abstract class.
         self._is_stateful = isinstance(options.sampler, StatefulSampler)
@@ -66,7 +60,7 @@ class Run:
 
     @property
     def has_logits(self) -> bool:
-        return bool(self._rows)
+        return self._rows is not None
 
     @property
     def result(self) -> Generation | None:
@@ -77,7 +71,13 @@ class Run:
     @property
     def max_draft(self) -> int:
         """How many tokens a pass may hold beyond the sequence."""
-        return MAX_DRAFT + (_MAX_FORCED if self.output.matcher else 0)
+        nodes = self.speculator.max_nodes if self.speculator else 0
+        return max(nodes, _LEAST_SPARE) + (_MAX_FORCED if self.output.matcher else 0)
+
+    @property
+    def reads_whole_prompt(self) -> bool:
+        """Whether its next pass computes every token, cached or not, since the drafter wants their hidden states."""
+        return self.speculator is not None and self.speculator.needs_prompt
 
     def require_unchanged(self) -> None:
         self.context.require_open(self.state)
@@ -93,56 +93,49 @@ class Run:
             self.stats.prompt_tokens = self.state.uncached
 
     def plan(self) -> None:
-        """Chooses the draft for the next pass."""
+        """Chooses the draft for the next pass, or leaves a `request` for it."""
+        matcher = self.output.matcher
+        speculator = self.speculator
+        if matcher is None and speculator is None:
+            return
         try:
-            self._plan()
+            room = self.output.room - 1  # the last token needs no logits after it
+            forced = matcher.forced() if matcher and not self.reads_whole_prompt else []
+            self.draft = self._forced = forced[: min(room, _MAX_FORCED)]
+            if speculator:
+                self.request = speculator.request(self._forced, room - len(self._forced))
+                if self.request and speculator.batch_key is None:
+                    started = time.perf_counter()
+                    self.take_proposal(speculator.propose(self.request), time.perf_counter() - started)
         except BaseException:
-            if self.output.matcher and self.state.version == self._version:
-                self._roll_back(len(self.output.steps))  # a matcher that was interrupted is of no more use
+            self.restore_matcher()
             raise
 
-    def _plan(self) -> None:
-        matcher = self.output.matcher
-        room = self.output.room - 1  # the last token needs no logits after it
-        draft = matcher.forced()[: min(room, _MAX_FORCED)] if matcher else []
-        self._forced = len(draft)
-        self._probe = None
-        if self._pacer and room > len(draft):
-            length = min(self._pacer.length(), room - len(draft))
-            if length:
-                draft += self._propose(self._pacer, draft, length)
-                if matcher and len(draft) > self._forced:
-                    draft = matcher.valid_part(draft)
-            elif not draft and self._pacer.may_probe():
-                guesses = self._propose(self._pacer, [], 1, probe=True)
-                self._probe = guesses[0] if guesses else None
-        self.draft = deque(draft)
-
-    def _propose(self, pacer: Pacer, forced: list[int], limit: int, *, probe: bool = False) -> list[int]:
-        assert self.options.drafter is not None
-        history = self.state.history()
-        if forced:
-            history = np.concatenate([history, forced])
-            history.flags.writeable = False
-        started = time.perf_counter()
-        proposal = self.options.drafter.propose(history, limit)
-        try:
-            ids: list[int] = token_ids(() if proposal is None else proposal, self.context.vocab_size).tolist()
-        except InputError as error:
-            raise InputError(f"The drafter's proposal is wrong. {error}") from error
-        pacer.record_proposal(len(ids[:limit]), time.perf_counter() - started, probe=probe)
+    def take_proposal(self, answer: Any, seconds: float) -> None:
+        """The drafter's answer to `request`."""
+        assert self.speculator
+        assert self.request
         self.require_unchanged()
-        return ids[:limit]
+        self.speculator.take(self.request, answer, seconds, self._forced, self.stats)
+        self.draft = self.speculator.draft.after(self._forced)
+        self.request = None
+
+    def restore_matcher(self) -> None:
+        """For when planning has failed, since a matcher that was interrupted is of no more use."""
+        if self.output.matcher and self.state.version == self._version:
+            self._roll_back(len(self.output.steps))
 
     # After a pass.
 
-    def take_logits(self, rows: Sequence[Rows], seconds: float | None) -> None:
-        """`rows` is [1 + draft, vocab]. `seconds` is this run's share of the pass, or None if that read a prompt."""
-        if self._pacer and seconds is not None:
-            self._pacer.record_pass(len(self.draft), seconds)
-        self._rows = deque(rows)
+    def take_logits(self, rows: Sequence[Rows], hidden: dict[str, NDArray[Any]], sequences: int) -> None:
+        """`rows` is [1 + draft, vocab], and `hidden` has the drafter's outputs. The pass had that many `sequences`."""
+        if self.speculator:
+            first = len(self._forced)
+            hidden = {name: array[first:] for name, array in hidden.items()}
+            self.speculator.begin(rows[first:], hidden, sequences, self.stats)
+        self._row = 0
+        self._rows = rows
         self.stats.passes = self.state.passes - self._passes_before
-        self.stats.drafted += max(len(self.draft) - self._forced, 0)
 
     def advance(self, started: float) -> Step:
         """Chooses one token from logits that are there, and appends it. `started` is when the wait for it began.
@@ -158,9 +151,10 @@ class Run:
         is_chosen = False
         try:
             rows = self._rows
-            self._rows = deque()
+            assert rows is not None
+            self._rows = None
             current_step.journal = journal
-            logits = rows.popleft()
+            logits = rows[self._row]
             top = self._top_logprobs(logits) if self.options.top_logprobs else None
             token, logprob, stateful_step = self._choose(logits)
             current_step.journal = outer_journal
@@ -173,13 +167,13 @@ class Run:
             step = output.push(token, logprob, state.history(), top)
             if self.options.stops.callables:
                 self.require_unchanged()
-            if self._follows_draft(token):
+            if (self._forced or self.speculator) and self._follows_draft(token):
                 self._rows = rows
             self._count_step(time.perf_counter() - started)
             return step
         except BaseException:
             current_step.journal = outer_journal
-            self._rows = deque()
+            self._rows = None
             for source, position in journal.items():
                 source.rewind(position)
             # With more changes than this step's own, a callback has taken the sequence over, and the run is void.
@@ -194,11 +188,13 @@ class Run:
     def _choose(self, logits: Rows) -> tuple[int, float, StatefulStep | None]:
         allowed = self.output.allowed()
         sampler: Any = self.options.sampler
+        chooser = self.speculator.chooser() if self.speculator and self._row >= len(self._forced) else None
         stateful_step = StatefulStep(sampler, self.state, allowed) if self._is_stateful else None
         try:
-            token, logprob = self._pick(stateful_step or sampler, self.state.history(), logits, allowed)
+            token, logprob = self._pick(chooser or stateful_step or sampler, self.state.history(), logits, allowed)
         except Exception as error:
-            note_failure(error, sampler, self.state)
+            if chooser is None or not callable(self.options.accept):
+                note_failure(error, sampler, self.state)
             raise
         self.require_unchanged()
         if self.output.matcher and allowed is not None and not is_allowed(allowed, token):
@@ -206,15 +202,20 @@ class Run:
         return token, logprob, stateful_step
 
     def _follows_draft(self, token: int) -> bool:
-        """Whether the draft's next token is this one, so that the next row of logits is valid."""
-        drafted = self.draft.popleft() if self.draft else None
-        guess = self._probe if drafted is None else drafted
-        if self._forced:
-            self._forced -= 1
-        elif self._pacer and guess is not None:
-            self._pacer.record_verdict(token == guess)
-            self.stats.accepted += token == drafted
-        return token == drafted
+        """Moves to the row after this token. False if the draft has none, which ends the pass for the drafter too."""
+        forced = self._forced
+        if self._row < len(forced):
+            self._row += 1
+            return token == forced[self._row - 1]
+        if self.speculator is None:
+            return False
+        node = self.speculator.follow(token, self.stats)
+        if node is None or self.finished:
+            self.speculator.observe(self.stats)
+            self.require_unchanged()
+            return False
+        self._row = len(forced) + 1 + node
+        return True
 
     def _count_step(self, seconds: float) -> None:
         stats = self.stats
@@ -236,7 +237,7 @@ class Run:
                 "To go back further, rewind the sequence and start a new stream."
             )
         if steps:
-            self.stats = dataclasses.replace(self.stats)  # a result that was handed out keeps its own
+            self.stats = copy.deepcopy(self.stats)  # a result that was handed out keeps its own
             try:
                 self._roll_back(generated - steps)
             except BaseException:
@@ -246,7 +247,7 @@ class Run:
     def _roll_back(self, count: int) -> None:
         """Keeps `count` steps. A second interrupt in here leaves the versions apart, and the run refuses to go on."""
         state = self.state
-        self._rows = deque()
+        self._rows = None
         state.truncate(self.output.start + count)
         self.output.roll_back(count, state.history())
         opened = self.output.open_constraint
@@ -259,18 +260,57 @@ class Run:
 
 def compute(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill] = ()) -> None:
     """Gets logits for runs that have made their plans, while the `prefills` cache some more of their prompts."""
-    started = time.perf_counter()
-    if len(runs) == 1 and not prefills and not runs[0].draft:
-        run = runs[0]
-        is_decoding = run.state.uncached == 1
-        row = next_logits(context, run.state)
-        run.take_logits([row], time.perf_counter() - started if is_decoding else None)
+    if len(runs) == 1 and not prefills and not runs[0].speculator and not runs[0].draft:
+        runs[0].take_logits([next_logits(context, runs[0].state)], {}, 1)
         return
-    is_decoding = not prefills and max((run.state.uncached for run in runs), default=0) == 1
-    blocks = draft_logits(context, [run.state for run in runs], [list(run.draft) for run in runs], prefills)
-    seconds_per_row = (time.perf_counter() - started) / max(sum(map(len, blocks)), 1)
-    for run, rows in zip(runs, blocks, strict=True):
-        run.take_logits(rows, seconds_per_row * len(rows) if is_decoding else None)
+    _propose_together(runs)
+    sharing = []
+    for run in runs:
+        if run.speculator and run.reads_whole_prompt:
+            hidden = last_outputs(context, run.state, run.speculator.outputs, run.state.length)
+            run.take_logits([next_logits(context, run.state)], hidden, 1)
+        else:
+            sharing.append(run)
+    _compute_drafts(context, sharing, prefills)
+
+
+def _propose_together(runs: Sequence[Run]) -> None:
+    """Answers the runs' requests, with one call for all whose drafters have the same model."""
+    groups: dict[Hashable, list[tuple[Run, DraftRequest]]] = {}
+    for run in runs:
+        if run.speculator and run.request:
+            groups.setdefault(run.speculator.batch_key, []).append((run, run.request))
+    for group in groups.values():
+        requests = [request for _, request in group]
+        started = time.perf_counter()
+        answers = requests[0].drafter.propose_batch(requests)
+        seconds = (time.perf_counter() - started) / len(group)
+        for (run, _), answer in zip(group, answers, strict=True):
+            try:
+                run.take_proposal(answer, seconds)
+            except BaseException:
+                run.restore_matcher()
+                raise
+
+
+def _compute_drafts(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill]) -> None:
+    """One pass, whose time goes into the model's table if it serves a drafter and reads no prompt."""
+    states = [run.state for run in runs]
+    drafts = [run.draft for run in runs]
+    outputs = [run.speculator.outputs if run.speculator else () for run in runs]
+    is_decoding = not prefills and all(state.uncached == 1 for state in states)
+    started = time.perf_counter()
+    blocks: Sequence[Sequence[Rows]]
+    if len(runs) == 1 and not (prefills or drafts[0] or outputs[0]):
+        blocks = [[next_logits(context, states[0])]]
+    else:
+        blocks = draft_logits(context, states, drafts, prefills, outputs)
+    if is_decoding and any(run.speculator for run in runs):
+        seconds = time.perf_counter() - started
+        context.pass_cost.add(len(runs), sum(map(len, blocks)), sum(state.length for state in states), seconds)
+    for run, rows, names in zip(runs, blocks, outputs, strict=True):
+        kept = run.state.kept_outputs
+        run.take_logits(rows, {name: kept.arrays[name] for name in names} if kept else {}, len(runs))
 
 
 class Stream:

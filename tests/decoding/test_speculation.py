@@ -4,8 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import genloop
-from genloop.core.pass_cost import PassCost
-from genloop.decoding.speculation import MAX_DRAFT, Pacer
 from genloop.model import parts_of
 from tests.support.helpers import FRANCE, PARIS, assert_fresh, copy_of, edit_json, greedy_tokens, some_tokens
 from tests.support.tiny import sentencepiece_tokenizer, write_checkpoint
@@ -135,35 +133,3 @@ def test_prompt_lookup_after_any_rewinds_equals_a_new_one(edits):
     for dropped, added in edits:
         tokens = tokens[: max(len(tokens) - dropped // 3, 0)] + added
         assert lookup.propose(tokens, 6) == genloop.PromptLookup().propose(tokens, 6)
-
-
-def simulated(accuracy, slope, drafting, steps=400, jump=0):
-    """Speed against plain decoding on a simulated clock, and the last draft length. `accuracy` takes the position."""
-    rng, pacer, done, clock = np.random.default_rng(0), Pacer(PassCost()), 0, 0.0
-    while done < steps:
-        length = pacer.length()
-        guesses = length or int(pacer.may_probe())
-        if guesses:
-            pacer.record_proposal(guesses, guesses * drafting, probe=not length)
-        pacer.record_pass(length, cost := 1 + slope * length + jump * bool(length))
-        clock, done = clock + cost + guesses * drafting, done + 1
-        for _ in range(guesses):
-            pacer.record_verdict(right := rng.random() < accuracy(done))
-            if not right:
-                break
-            done += bool(length)
-    return done / clock, length
-
-
-@pytest.mark.parametrize("drafting", [0.002, 0.1, 0.4])
-def test_a_poor_drafter_costs_next_to_nothing(drafting):
-    speed, length = simulated(lambda position: 0.0, 0.2, drafting)
-    assert (speed > 0.96, length) == (True, 0)
-
-
-def test_the_length_follows_acceptance_and_cost():
-    assert simulated(lambda position: 1.0, 0.1, 0.002)[1] == MAX_DRAFT
-    assert simulated(lambda position: 0.8, 0.1, 0.05)[0] > 1.7
-    assert simulated(lambda position: 0.8, 1.0, 0.05)[0] > 0.95  # checking a token costs as much as decoding it
-    assert simulated(lambda position: 0.4, 0.03, 0.07, jump=1)[0] > 0.95  # any draft doubles the cost of a pass
-    assert simulated(lambda position: position > 100, 0.1, 0.002)[0] > 2
