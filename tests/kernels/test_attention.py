@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -6,10 +6,12 @@ import pytest
 
 from genloop.graph.native.steps import Attention, Norm, put_step
 from genloop.graph.surgery import add_input
-from genloop.manifest import CACHE, PLACES
+from genloop.manifest import CACHE, PLACES, TABLES
 from tests.support.native import add_node, constant, new_graph, normalized, open_session, random
 
 CAPACITY = 400
+BLOCK = 32
+WIDTH = 13  # of the tables
 
 
 @dataclass
@@ -21,7 +23,7 @@ class Case:
     interleaved: bool = False
     window: int = 0
     joined: bool = True
-    dtype: type = np.float32
+    bits: int = 32  # of the cache
     norms: bool = False
 
     def gains(self):
@@ -56,9 +58,7 @@ class Case:
         q, k, v = (part.reshape(len(qkv), -1, self.dim) for part in self.split(qkv))
         if self.norms:
             q, k = map(normalized, (q, k), self.gains())
-        k, v = (
-            np.repeat(x.astype(self.dtype).astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v)
-        )
+        k, v = (np.repeat(x.astype(float), self.heads // self.kv_heads, 1) for x in (self.rotate(k), v))
         scores = np.einsum("qhd,khd->hqk", self.rotate(q), k, optimize=True) * 0.3
         distance = np.subtract.outer(np.arange(len(qkv)), np.arange(len(qkv)))
         scores[:, (distance < 0) | (distance >= (self.window or CAPACITY))] = -np.inf
@@ -68,43 +68,54 @@ class Case:
         )
 
     def open(self, folder, library, threads=2):
-        """A function (tokens, places) -> outputs, over a cache of three rows that starts as NaN."""
+        """A function (tokens, places) -> outputs, over three tables of shuffled blocks that start as NaN."""
         names = ["qkv"] if self.joined else ["q", "k", "v"]
         graph, *inputs = new_graph(*names)
         tables = [constant(graph, table) if self.pairs else None for table in self.tables()]
         norms = [Norm(gain, None, 1e-5) for gain in self.gains()]
-        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, 1, 1 + self.kv_heads, 0.3, *norms)
+        step = Attention(self.heads, self.kv_heads, self.window, self.interleaved, self.dim, 1, 0.3, *norms)
         node = put_step(graph, step, [*inputs, None, None][:3] + tables, add_node(graph, "Identity", inputs[:1]))
         add_input(graph, PLACES, ir.DataType.INT64, "tokens", "two")
-        add_input(graph, CACHE, ir.DataType.from_numpy(np.dtype(self.dtype)), "rows", "heads", "capacity", "dim")
+        add_input(graph, TABLES, ir.DataType.INT64, "rows", "width")
+        add_input(graph, CACHE, ir.DataType.UINT8, "blocks", "heads", "block", "bytes")
         session, _ = open_session(graph, node.outputs, folder, library, threads)
-        own = np.full((3, 1 + 2 * self.kv_heads, CAPACITY, self.dim), np.nan, self.dtype)
+        position_bytes = {32: 8 * self.dim, 16: 4 * self.dim + 8, 8: 2 * self.dim + 8 + self.dim // 8}[self.bits]
+        own = np.full((3 * WIDTH, 1 + self.kv_heads, BLOCK, position_bytes), 255, np.uint8)
+        shuffled = np.random.default_rng(threads).permutation(3 * WIDTH).reshape(3, WIDTH)
 
-        def run(qkv, places, cache=own):
+        def run(qkv, places, cache=own, tables=shuffled):
             parts = [qkv] if self.joined else self.split(qkv)
             feeds = {name: np.ascontiguousarray(part[None]) for name, part in zip(names, parts, strict=True)}
-            return session.run(None, feeds | {PLACES: np.array(places, np.int64), CACHE: cache})[0][0]
+            feeds |= {PLACES: np.array(places, np.int64), TABLES: np.array(tables, np.int64), CACHE: cache}
+            return session.run(None, feeds)[0][0]
 
         return run
 
 
 CASES = [
     Case(),
-    Case(dtype=np.float16),
     Case(heads=2, dim=16, pairs=8, joined=False),
     Case(heads=14, kv_heads=1, dim=16, pairs=3, interleaved=True),
-    Case(heads=2, dim=96, pairs=36, dtype=np.float16, window=150),
+    Case(heads=2, dim=96, pairs=36, window=150),
     Case(heads=2, kv_heads=1, dim=256, pairs=0, window=1),
     Case(heads=4, window=8),
     Case(heads=2, kv_heads=1, dim=128, pairs=48, norms=True),
 ]
 
 
+# Against exact arithmetic, for inputs of unit variance.
+TOLERANCES = {32: 2e-5, 16: 2e-3, 8: 0.2}
+each_format = pytest.mark.parametrize("bits", TOLERANCES)
+
+
+@each_format
 @pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
-def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, tmp_path_factory, library):
+def test_equals_numpy_with_the_same_bits_however_it_is_fed(case, bits, tmp_path_factory, library):
+    case = replace(case, bits=bits)
     qkv = case.tokens(300)
     whole = case.open(tmp_path_factory.mktemp("m"), library, threads=1)(qkv, [(0, p) for p in range(300)])
-    np.testing.assert_allclose(whole, case.expected(qkv), rtol=0, atol=2e-5, equal_nan=False)
+    np.testing.assert_allclose(whole, case.expected(qkv), rtol=0, atol=TOLERANCES[bits], equal_nan=False)
+    assert (whole - case.expected(qkv)).std() < TOLERANCES[bits] / 10
 
     # Two rows at once, at different paces: single tokens and chunks, on either side of segment boundaries.
     run, done = case.open(tmp_path_factory.mktemp("m"), library, threads=3), [0, 0]
@@ -123,13 +134,33 @@ def test_large_scores_do_not_overflow(tmp_path, library):
     np.testing.assert_allclose(got, case.expected(qkv), rtol=0, atol=2e-3, equal_nan=False)
 
 
-def test_a_nan_key_reaches_the_output(tmp_path, library):
-    case = Case(heads=2)
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("size", [0, 1e-25, 1, 1e6])
+def test_no_dot_overflows_when_all_features_are_alike(bits, size, tmp_path, library):
+    case = Case(heads=2, kv_heads=1, dim=512, pairs=0, bits=bits)
+    y = case.open(tmp_path, library)(np.full_like(case.tokens(200), size), [(0, p) for p in range(200)])
+    np.testing.assert_allclose(y, size, rtol=3e-3, atol=1e-24)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_large_bias_in_the_keys_costs_little_precision(bits, tmp_path, library):
+    case = Case(heads=2, kv_heads=1, dim=64, pairs=24, bits=bits)
+    qkv = case.tokens(300)
+    qkv[:, [60, 63, 2 * 64 + 60, 2 * 64 + 63]] += [8, -8, 150, -60]
+    y = case.open(tmp_path, library)(qkv, [(0, p) for p in range(300)])
+    assert (y - case.expected(qkv)).std() < {16: 3e-3, 8: 0.04}[bits]
+
+
+@each_format
+@pytest.mark.parametrize("fault", [np.nan, np.inf])
+@pytest.mark.parametrize("part", ["key", "value"])
+def test_a_nan_reaches_the_output(bits, fault, part, tmp_path, library):
+    case = Case(heads=2, bits=bits, pairs=0)
     qkv = case.tokens(200)
-    qkv[150, 2 * case.dim] = np.nan
+    qkv[150, (2 if part == "key" else 4) * case.dim + np.arange(case.dim)] = fault
     y = case.open(tmp_path, library)(qkv, [(0, p) for p in range(200)])
-    assert np.isnan(y[150:, : case.dim]).all()
-    assert not np.isnan(y[:150]).any()
+    assert not np.isfinite(y[150:, : case.dim]).any()
+    assert np.isfinite(y[: 144 if bits == 32 else 150]).all()  # in floats, a tile's zero weights meet the value
 
 
 @pytest.mark.parametrize(
@@ -142,9 +173,16 @@ def test_a_bad_place_is_an_error(places, tmp_path, library):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 4, 16, 32), (1, 5, 17, 32), (1, 5, 16, 16), (1, 5, 16, 24), (0, 5, 16, 32), (1, 5, 0, 32)]
+    "shape", [(1, 2, 16, 256), (1, 3, 48, 256), (1, 3, 8, 256), (1, 3, 16, 255), (0, 3, 16, 256), (1, 3, 0, 256)]
 )
 def test_a_cache_of_the_wrong_shape_is_an_error(shape, tmp_path, library):
     case = Case()
     with pytest.raises(Exception, match="step 0 of a genloop chain"):
-        case.open(tmp_path, library)(case.tokens(1), [(0, 0)], np.zeros(shape, np.float32))
+        case.open(tmp_path, library)(case.tokens(1), [(0, 0)], np.zeros(shape, np.uint8), [[0]])
+
+
+@pytest.mark.parametrize("tables", [[[-1]], [[3 * WIDTH]], [[0, 2**40]], np.zeros((1, 0)), [[0]]])
+def test_a_bad_table_is_an_error(tables, tmp_path, library):
+    case = Case()
+    with pytest.raises(Exception, match="step 0 of a genloop chain: .*table"):
+        case.open(tmp_path, library)(case.tokens(1), [(0, BLOCK)], tables=tables)
