@@ -6,7 +6,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from genloop.loading.decoder import Decoder
-from genloop.manifest import LAST_POSITIONS, LOGIT_ROWS, PLACES, TABLES, TOKEN_COUNTS, TOTAL_LENGTH
+from genloop.manifest import (
+    LAST_POSITIONS,
+    LOGIT_ROWS,
+    PLACES,
+    TABLES,
+    TAIL_ROWS,
+    TOKEN_COUNTS,
+    TOTAL_LENGTH,
+    WANTED_LAYERS,
+)
 from genloop.runtime.stage import Binding
 
 
@@ -27,12 +36,14 @@ class PreboundStep:
         at_position_zero: dict[str, ArrayLike] = {
             names.ids: [[0]],
             names.positions: [[0]],
-            PLACES: [[0, 0]],
+            PLACES: [[0, 0, 1]],
             TABLES: [table],
             LAST_POSITIONS: [0],
             TOTAL_LENGTH: [1],
             TOKEN_COUNTS: [1],
+            TAIL_ROWS: [[0]],
             LOGIT_ROWS: [[0]],
+            WANTED_LAYERS: [0] * len(names.layers),
         }
         # Views of the elements that grow with the position, each with its value at position 0.
         self._position_cells: list[tuple[memoryview, int]] = []
@@ -41,11 +52,11 @@ class PreboundStep:
                 continue
             array = stage.conform(name, value)
             binding.attach_input(name, array)
-            last_cell = array.reshape(-1)[-1:].data  # a memoryview, which is quicker to write than an array
+            cell = array.reshape(-1)[1 if name == PLACES else 0 :].data  # a memoryview is quicker to write
             if name == names.ids:
-                self._token_cell = last_cell
+                self._token_cell = cell
             elif name in (names.positions, PLACES, LAST_POSITIONS, TOTAL_LENGTH):
-                self._position_cells.append((last_cell, last_cell[0]))
+                self._position_cells.append((cell, cell[0]))
 
         output = np.empty((1, 1, decoder.manifest.vocab_size), np.float32)
         binding.attach_output(names.logits, output)
