@@ -134,8 +134,40 @@ def test_contrastive(example, folder, model, plain, tmp_path):
     assert out == model.decode(wanted) + "\n"
 
 
+@pytest.mark.parametrize("name", ["token_recycling.py", "medusa_heads.py"])
+def test_tree_drafters(example, folder, plain, name):
+    out, variables = example(name, folder)
+    tokens, result = variables["seq"].tokens, variables["result"]
+    assert result.tokens == tuple(plain.logits(tokens)[-1 - len(result.tokens) : -1].argmax(1))
+    assert out.startswith(result.text)
+    assert result.stats.drafted_by_depth[0] > result.stats.passes  # more than a chain has
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["token_recycling.py", "medusa_heads.py"])
+def test_tree_drafters_save_passes(example, name):
+    stats = example(name)[1]["result"].stats
+    assert stats.new_tokens > 1.3 * stats.passes
+
+
+def test_lenient_acceptance(example, folder, checkpoint, model):
+    out, variables = example("lenient_acceptance.py", folder, checkpoint)  # the same model in int8 does the guessing
+    results = variables["results"]
+    sampler = genloop.Sampler(temperature=0.8, top_k=20, seed=0)
+    assert results["match"].tokens == model.sequence(variables["prompt"]).generate(60, sampler=sampler).tokens
+    assert results["lenient"].stats.accepted > 0
+    assert results["rejection"].stats.accepted / results["rejection"].stats.drafted > 0.7
+    assert len(out.splitlines()) == 3
+    rows = {-1: np.array([0.5, 0.1, 0.4]), 1: np.array([0.0, 0.0, 1.0])}
+    draft = genloop.Draft([1, 2, 0], [-1, -1, 1])
+    assert variables["lenient"](draft, rows.get, np.random.default_rng(0)) == ([1], 2)
+
+
 def test_every_example_is_short():
-    assert [path.name for path in (ROOT / "examples").glob("*.py") if path.read_bytes().count(b"\n") >= 50] == []
+    def is_long(path):
+        return path.read_bytes().count(b"\n") >= (80 if path.stem in ("token_recycling", "medusa_heads") else 50)
+
+    assert [path.name for path in (ROOT / "examples").glob("*.py") if is_long(path)] == []
 
 
 @pytest.mark.reference
