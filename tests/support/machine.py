@@ -25,6 +25,7 @@ from hypothesis.stateful import (
 import genloop
 from genloop.model import parts_of
 from genloop.sequence import state_of
+from tests.support.drafters import forks_around
 from tests.support.interrupts import traced
 from tests.support.plain import PlainModel, log_softmax
 from tests.support.samplers import Counting
@@ -234,7 +235,68 @@ class Sequences(RuleBasedStateMachine):
             want = np.stack([self.fresh(tokens)[-last:] for _, tokens in members])
             self.check(self.model.logits([sequence for sequence, _ in members], last=last), want)
 
-    @rule(index=picks, seed=picks, count=st.integers(1, 6), drafts=st.booleans())
+    def random_tree(self, seed, count, held):
+        """Its tokens, its parents, and the tokens of each node's path."""
+        nodes = self.random_tokens(seed, count, held)
+        rng = random.Random(seed)
+        parents = [rng.randrange(max(node - 3, -1), node) for node in range(len(nodes))]
+        paths = []
+        for token, parent in zip(nodes, parents, strict=True):
+            paths.append([*(paths[parent] if parent >= 0 else []), token])
+        return nodes, parents, paths
+
+    @rule(index=picks, seed=picks, count=st.sampled_from([1, 2, 5, 9]), node=picks, between=st.integers(0, 6))
+    def tree(self, index, seed, count, node, between):
+        """A tree's logits. Then, perhaps after something else, the sequence or a fork takes one of its paths."""
+        sequence, tokens = self.pick(index)
+        nodes, parents, paths = self.random_tree(seed, count, tokens)
+        if not nodes:
+            return
+        self.check(sequence.tree_logits(nodes, parents), np.stack([self.fresh(tokens + path)[-1] for path in paths]))
+        index %= len(self.live)
+        if between == 1:
+            self.rewind(index, 1, seed)
+        elif between == 2:
+            self.live[index] = (sequence.fork(), tokens)
+        elif between == 3:
+            self.save_and_restore(index)
+        elif between == 4:
+            self.interrupt(index, seed, 2, [3 + seed % 8])
+        sequence, tokens = self.live[index]
+        path = paths[node % len(paths)][: self.model.context_length - len(tokens)]
+        sequence.append(path)
+        tokens += path
+        if node % 2:
+            self.logits(index)
+
+    @rule(
+        indices=st.lists(picks, min_size=1, max_size=3),
+        seed=picks,
+        constrained=st.booleans(),
+        limit=st.sampled_from([None, 4, 8]),
+    )
+    def batch_with_trees(self, indices, seed, constrained, limit):
+        """Each request's trees hold the tokens that it will choose, after any that a grammar forces."""
+        engine = genloop.Engine(self.model)
+        jobs = []
+        for index in sorted({index % len(self.live) for index in indices}):
+            sequence, tokens = self.live[index]
+            options = {"max_tokens": 6, "constraint": genloop.Regex("[a-z], [a-z]{9}") if constrained else None}
+            answer = sequence.fork().generate(sampler=genloop.Sampler(seed=seed), **options).tokens
+            seen = []
+            options |= {"drafter": forks_around([*map(int, tokens), *answer]), "draft_tokens": limit}
+            watch = functools.partial(_watch, genloop.Sampler(seed=seed), seen)
+            jobs.append((engine.submit(sequence, sampler=watch, **options), tokens, seen))
+        list(engine.run())
+        for request, tokens, seen in jobs:
+            assert request.error is None
+            start = len(tokens)
+            tokens += request.result.tokens
+            if seen:
+                wanted = self.fresh(tokens)[start - 1 : -1]
+                self.check(np.stack(seen), np.where(np.isneginf(seen), np.float32(-np.inf), wanted))
+
+    @rule(index=picks, seed=picks, count=st.integers(1, 6), drafts=st.sampled_from([None, "chains", "trees"]))
     def generate(self, index, seed, count, drafts):
         sequence, tokens = self.pick(index)
         seen = []
@@ -243,7 +305,9 @@ class Sequences(RuleBasedStateMachine):
         if drafts:  # right for a while, and left in the middle of a draft
             answer = tokens + list(sequence.fork().generate(max_tokens=3, sampler=genloop.Sampler(seed=seed)).tokens)
             drafter = SimpleNamespace(propose=lambda history, limit: [*answer[len(history) :], 5, 5])
-            stream = sequence.stream(sampler=watch, drafter=drafter, draft_tokens=4)
+            if drafts == "trees":
+                drafter = forks_around([*map(int, answer), 5])
+            stream = sequence.stream(sampler=watch, drafter=drafter, draft_tokens=4 if drafts == "chains" else 8)
             tokens += [step.token for step in itertools.islice(stream, count)]
         else:
             tokens += sequence.generate(max_tokens=count, sampler=watch).tokens
@@ -264,7 +328,7 @@ class Sequences(RuleBasedStateMachine):
         """Steps and rewinds of one stream, which is then cancelled."""
         sequence, tokens = self.pick(index)
         start = len(tokens)
-        drafting = {"drafter": SimpleNamespace(propose=lambda history, limit: [5, 6]), "draft_tokens": 2}
+        drafting = {"drafter": self.likeliest_three(tokens), "draft_tokens": 4}
         with sequence.stream(5, sampler=self.counting, top_logprobs=1, **(drafting if drafts else {})) as stream:
             for move in moves:
                 for step in itertools.islice(stream, max(move, 0)):
@@ -279,6 +343,15 @@ class Sequences(RuleBasedStateMachine):
                 stream.rewind(back)
                 del tokens[len(tokens) - back :]
         assert stream.result.tokens == tuple(tokens[start:])
+
+    def likeliest_three(self, tokens):
+        """A drafter whose tree has whatever the stateful sampler can choose next."""
+
+        def propose(history, limit):
+            best = np.argsort(-self.fresh(tokens)[-1])[:3].tolist()
+            return genloop.Draft([*best, 5][:limit], [-1, -1, -1, 1][:limit])
+
+        return propose
 
     @rule(indices=st.lists(picks, min_size=1, max_size=3))
     def batch_with_states(self, indices):
@@ -316,7 +389,7 @@ class Sequences(RuleBasedStateMachine):
             if seen:
                 self.check(np.stack(seen), self.fresh(tokens)[start - 1 : -1])
 
-    @rule(index=picks, seed=picks, count=counts, kinds=st.lists(st.integers(0, 8), min_size=1, max_size=3))
+    @rule(index=picks, seed=picks, count=counts, kinds=st.lists(st.integers(0, 10), min_size=1, max_size=3))
     def interrupt(self, index, seed, count, kinds):
         """Ctrl-C at a random bytecode. An operation has then been done in whole or not at all."""
         rng = random.Random(seed)
@@ -336,6 +409,9 @@ class Sequences(RuleBasedStateMachine):
             content, shown = more, more
         drafter = SimpleNamespace(propose=lambda history, limit: more[:limit])
         stream = sequence.stream(sampler=lambda history, logits: 5, drafter=drafter, draft_tokens=3)
+        nodes, parents, _ = self.random_tree(seed, 5, tokens)
+        forks = forks_around([*map(int, tokens), 5, 6])
+        branching = sequence.stream(sampler=lambda history, logits: 5, drafter=forks, draft_tokens=5)
         return [
             (lambda: sequence.append(content), tokens + shown),
             (lambda: sequence.rewind(to=kept), tokens[:kept]),
@@ -346,6 +422,8 @@ class Sequences(RuleBasedStateMachine):
             (lambda: sequence.fork().close(), tokens),
             (sequence.logits, tokens),
             (lambda: parts_of(self.model).context.evict(state_of(sequence)), tokens),
+            (lambda: sequence.tree_logits(nodes, parents), tokens),
+            (lambda: next(branching, None), tokens + [5]),  # noqa: RUF005
         ]
 
     @rule(index=picks, other=picks, seed=picks, count=counts)
