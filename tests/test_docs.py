@@ -25,6 +25,7 @@ EXPECTED = {
     "README.md": ("Paris", []),
     "docs/guide.md": ("Paris", []),
     "docs/samplers.md": ("Paris", []),
+    "docs/speculation.md": (r"kept by depth: \[[1-9]", []),
     "docs/chat.md": ("Paris", []),
     "docs/constraints.md": (r"\d", []),
     "docs/switching.md": ("Paris", []),
