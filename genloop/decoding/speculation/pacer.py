@@ -48,6 +48,7 @@ class Pacer:
         self._is_confident = False  # whether the last draft could be cut by its own confidence
         self._token_cost: float | None = None  # of drafting one node
         self._drafts = 0
+        self._next_plain = 1  # the number of drafts after which it may go without one, to measure a plain step
         self._has_rested = False  # whether the last pass went without asking
         self._gain = 0.0  # the steps that a recent draft was expected to save, less the drafting
         self._allowance = 0.0  # the steps that may still be lost on a drafter that does not pay
@@ -62,7 +63,8 @@ class Pacer:
             self._has_rested = True
             return 0
         if cost is not None and cost.is_measured:
-            if cost.needs_plain_step and self._drafts:
+            if cost.needs_plain_step and self._drafts >= self._next_plain:
+                self._next_plain = 2 * self._drafts  # ever more rarely, since not every pass can be measured
                 return 0
             self._step_seconds, self._costs = cost.table(self._sequences, LONGEST)
         if self._stops_early:
