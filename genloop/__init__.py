@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from genloop.decoding.results import Generation, Stats, Step
     from genloop.decoding.run import Stream
     from genloop.decoding.scoring import Score
-    from genloop.drafters import DraftModel, PromptLookup
+    from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
     from genloop.engine import Engine, Progress, Request
     from genloop.loader import load
     from genloop.loading.sources import convert
@@ -51,7 +51,7 @@ _LAZY = {
     "decoding.results": ["Generation", "Stats", "Step"],
     "decoding.run": ["Stream"],
     "decoding.scoring": ["Score"],
-    "drafters": ["DraftModel", "PromptLookup"],
+    "drafters": ["DraftModel", "PromptLookup", "SuffixDrafter"],
     "engine": ["Engine", "Progress", "Request"],
     "loading.sources": ["convert"],
     "model": ["Model"],
@@ -115,6 +115,7 @@ __all__ = [
     "Stats",
     "Step",
     "Stream",
+    "SuffixDrafter",
     "Temperature",
     "TopK",
     "TopP",

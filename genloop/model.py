@@ -364,7 +364,8 @@ def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple
     sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
     if context_of(sequence) is not context:
         raise InputError("This sequence belongs to another model. Submit its tokens instead.")
-    return Job(Run(context, state_of(sequence), options), owns_state=sequence is not prompt), sequence
+    run = Run(context, state_of(sequence), options.for_request())
+    return Job(run, owns_state=sequence is not prompt), sequence
 
 
 def _questions(model: Model, pairs: list[Any], continuations: dict[int, Continuation]) -> Iterator[Question]:

@@ -1,12 +1,13 @@
 """What passes between a drafter and a generation: the `Draft` that it proposes, and the `Verdict` on that."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop import arguments
 from genloop.arrays import Logits, Tokens
 from genloop.sampling.sampler import Sampler
 
@@ -19,13 +20,27 @@ Ids = Sequence[int] | NDArray[np.integer[Any]]
 class Draft:
     """A chain or a tree of n tokens that may follow a sequence. The generation that is given it checks it.
 
-    In a draft that genloop hands out, `tokens` and `parents` are lists, also for a chain.
+    Its length and its items are those of `tokens`. In a draft that a rule or a verdict has, `tokens` and `parents` are
+    lists, also for a chain.
     """
 
     tokens: Ids
     parents: Ids | None = None  # [n]: an earlier node's index, or -1 for the sequence's end. None makes a chain
-    probs: Any = field(default=None, repr=False)  # [n, vocab]: the distribution that each token was drawn from
+    probs: Any = None  # [n, vocab]: the distribution that each token was drawn from
     confidence: Any = None  # [n]: the chance that each is kept, given that its parent is
+
+    def __repr__(self) -> str:
+        parents = "" if self.parents is None else f", parents={arguments.abridged(self.parents)}"
+        return f"Draft({arguments.abridged(self.tokens)}{parents})"
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tokens)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return self.tokens[index]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,8 +50,11 @@ class Verdict:
     draft: Draft  # the n nodes that the pass checked, which may be fewer than were proposed, or none
     accepted: list[int]  # the nodes that were kept: a path from the root
     token: int | None  # the model's own token after them, or None if the generation ended first
-    logits: Logits = field(repr=False)  # [1 + n, vocab]
-    hidden: dict[int, NDArray[Any]] = field(repr=False)  # for each of the drafter's `layers`, [1 + n, hidden]
+    logits: Logits  # [1 + n, vocab]
+    hidden: dict[int, NDArray[Any]]  # for each of the drafter's `layers`, [1 + n, hidden]
+
+    def __repr__(self) -> str:
+        return f"<Verdict: {len(self.accepted)} of {len(self.draft)} nodes accepted, then token {self.token}>"
 
 
 class Drafter(Protocol):
@@ -44,7 +62,7 @@ class Drafter(Protocol):
 
     - `observe(verdict)` is called after each pass, once its last token is chosen.
     - `layers` names the layers for `Verdict.hidden`. The first verdict then has a row for each token of the prompt.
-    - `spawn()` returns a drafter for one prompt of a batch. Without it or `__copy__`, all share the one object.
+    - `spawn()` returns a drafter for one request of a batch or an engine. Without it, all share the one object.
     - `start(sampler)` is called before a generation.
     - `start_run(context, state)` is called before that, and may refuse the generation. It is for built-in drafters.
     - `without_memory()` is too. It gives the drafter to use where a draft can change tokens that are meant to repeat.

@@ -85,17 +85,23 @@ class Options:
         self.max_length: int | None = None  # of the whole sequence, where a chat has a smaller budget than the model
 
     def for_prompt(self, index: int, sampler: AnySampler | None = None) -> "Options":
-        """For one prompt of a batch, which gets a drafter of its own, and `sampler` or else its own random numbers."""
+        """For one prompt of a batch, which gets `sampler` or else its own random numbers."""
         own = copy.copy(self)
         if sampler is not None:
             own.sampler = checked_sampler(sampler)
         elif isinstance(self.sampler, Sampler | StatefulSampler):
             own.sampler = self.sampler.spawn(index)
-        spawn = getattr(self.drafter, "spawn", None)  # a drafter that follows a history serves one prompt best
-        if callable(spawn):
-            own.drafter = _checked_drafter(f"What {type(self.drafter).__name__}.spawn returns", spawn())
-        elif hasattr(self.drafter, "__copy__"):
-            own.drafter = copy.copy(self.drafter)
+        if hasattr(self.drafter, "__copy__") and not callable(getattr(self.drafter, "spawn", None)):
+            own.drafter = copy.copy(self.drafter)  # a drafter that follows a history serves one prompt best
+        return own
+
+    def for_request(self) -> "Options":
+        """For a generation that runs beside others. If its drafter can spawn, it gets one of its own."""
+        spawn = getattr(self.drafter, "spawn", None)
+        if not callable(spawn):
+            return self
+        own = copy.copy(self)
+        own.drafter = _checked_drafter(f"What {type(self.drafter).__name__}.spawn returns", spawn())
         return own
 
 

@@ -303,3 +303,34 @@ def test_bad_layers_are_refused_at_the_call(model, tree, layers, message):
 def test_spawn_must_give_a_drafter(model, tree):
     with pytest.raises(genloop.InputError, match="spawn returns"):
         model.generate([PROMPT], drafter=SimpleNamespace(propose=tree, spawn=lambda: None))
+
+
+def test_an_engine_spawns_a_drafter_for_each_request(model, answer, tree):
+    spawned = []
+    drafter = SimpleNamespace(propose=tree, spawn=lambda: spawned.append(Watching(tree)) or spawned[-1])
+    engine = genloop.Engine(model)
+    requests = [engine.submit(PROMPT, max_tokens=count, drafter=drafter, draft_tokens=9) for count in (4, 8)]
+    list(engine.run())
+    assert [list(request.result.tokens) for request in requests] == [answer[:4], answer[:8]]
+    assert [len(each.verdicts) for each in spawned] == [1, 2]
+
+
+def test_a_drafter_can_use_anothers_draft_as_ids(model, answer):
+    inner = genloop.DraftModel(model)
+    draft = inner.propose(PROMPT, 3)
+    assert (len(draft), list(draft), draft[0]) == (3, answer[:3], answer[0])
+    result = model.sequence(PROMPT).generate(6, drafter=lambda *given: inner.propose(*given)[:2], draft_tokens=4)
+    assert (list(result.tokens), result.stats.accepted) == (answer[:6], 4)
+
+
+def test_a_reader_of_logits_does_not_end_drafting(folder, plain):
+    """Its passes cannot be measured, so the pacer never gets the plain step that it asks for."""
+    model = genloop.load(folder, device="cpu", threads=1)
+    for _ in range(2):
+        parts_of(model).context.pass_cost.add(1, 3, 9, 1.0)
+    text = PROMPT + greedy_tokens(plain, PROMPT, 60)
+    sequence = model.sequence(PROMPT)
+    stream = sequence.stream(60, drafter=lambda tokens, limit: text[len(tokens) :])
+    for _ in stream:
+        sequence.logits()
+    assert stream.result.stats.accepted > 40

@@ -109,6 +109,9 @@ def test_every_public_object_has_a_short_repr(model):
         *(genloop.Sampler(processors=processors), genloop.Mirostat(seed=1), genloop.PromptLookup()),
         *(genloop.DraftModel(model), genloop.Regex(long), genloop.Choice([long] * 9), genloop.Grammar('start: "a"')),
         genloop.JsonSchema({"properties": {f"{long}{index}": {"type": "string"} for index in range(9)}}),
+        genloop.SuffixDrafter([long] * 9),
+        draft := genloop.Draft([50000] * 64, range(-1, 63), np.ones((64, 9)), [0.5] * 64),
+        genloop.Verdict(draft, list(range(64)), 5, np.ones((65, 9)), {}),
         *(segment, genloop.Transcript(long, (segment,) * 99), request, engine.step()[0]),
         *(engine, genloop.Chat(model, long), model.stats, *model.score([("a", long)])),
     ]
