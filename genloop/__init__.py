@@ -15,10 +15,11 @@ if TYPE_CHECKING:
     from genloop.chat import Chat
     from genloop.core.content import Inputs
     from genloop.core.context import ModelStats
+    from genloop.decoding.drafts import Draft, Verdict
     from genloop.decoding.results import Generation, Stats, Step
     from genloop.decoding.run import Stream
     from genloop.decoding.scoring import Score
-    from genloop.drafters import DraftModel, PromptLookup
+    from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
     from genloop.engine import Engine, Progress, Request
     from genloop.loader import load
     from genloop.loading.sources import convert
@@ -46,10 +47,11 @@ _LAZY = {
     "chat": ["Chat"],
     "core.content": ["Inputs"],
     "core.context": ["ModelStats"],
+    "decoding.drafts": ["Draft", "Verdict"],
     "decoding.results": ["Generation", "Stats", "Step"],
     "decoding.run": ["Stream"],
     "decoding.scoring": ["Score"],
-    "drafters": ["DraftModel", "PromptLookup"],
+    "drafters": ["DraftModel", "PromptLookup", "SuffixDrafter"],
     "engine": ["Engine", "Progress", "Request"],
     "loading.sources": ["convert"],
     "model": ["Model"],
@@ -79,6 +81,7 @@ __all__ = [
     "Choice",
     "ContextLengthError",
     "DeviceError",
+    "Draft",
     "DraftModel",
     "Dry",
     "Engine",
@@ -112,10 +115,12 @@ __all__ = [
     "Stats",
     "Step",
     "Stream",
+    "SuffixDrafter",
     "Temperature",
     "TopK",
     "TopP",
     "Transcript",
+    "Verdict",
     "beam_search",
     "convert",
     "load",

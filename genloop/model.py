@@ -30,7 +30,7 @@ from genloop.text.messages import Messages
 from genloop.text.template import template_options
 
 if TYPE_CHECKING:
-    from genloop.decoding.speculation import Drafter
+    from genloop.decoding.drafts import AnyDrafter
     from genloop.sampling.constraints import Constraint
     from genloop.speech.parakeet.recognizer import Recognizer
     from genloop.speech.transcript import OnProgress, Transcript
@@ -68,7 +68,7 @@ class TranscribeOptions(TypedDict, total=False):
     min_tokens: int
     stop: str | Iterable[str]
     constraint: "Constraint | None"
-    drafter: "Drafter | None"
+    drafter: "AnyDrafter | None"
     draft_tokens: int | None
 
 
@@ -364,7 +364,8 @@ def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple
     sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
     if context_of(sequence) is not context:
         raise InputError("This sequence belongs to another model. Submit its tokens instead.")
-    return Job(Run(context, state_of(sequence), options), owns_state=sequence is not prompt), sequence
+    run = Run(context, state_of(sequence), options.for_request())
+    return Job(run, owns_state=sequence is not prompt), sequence
 
 
 def _questions(model: Model, pairs: list[Any], continuations: dict[int, Continuation]) -> Iterator[Question]:
