@@ -94,7 +94,7 @@ def _features(voters: list[Match], share: float) -> tuple[float, ...]:
 
 def _advanced(matches: list[Match]) -> list[Match]:
     """One token on. A match near the history's end runs on into the draft, as a cycle does."""
-    advanced = []
+    advanced: list[Match] = []
     for text, place, length, is_own in matches:
         longer = min(length + 1, LONGEST_MATCH)
         if is_own and len(text) - place <= _LONGEST_CYCLE:
