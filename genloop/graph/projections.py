@@ -5,14 +5,14 @@ import re
 _LAYER = re.compile(r"(?:layers|h)[._/](\d+)[._/]")
 _SPELLINGS = {
     r"qkv_proj|c_attn": "q k v",
-    r"gate_up_proj": "gate up",
+    r"gate_up_proj|shared_mlp[./]input_linear": "gate up",
     r"q_proj": "q",
     r"k_proj": "k",
     r"v_proj": "v",
     r"o_proj|out_proj|attn[./]c_proj": "o",
     r"gate_proj": "gate",
     r"up_proj|c_fc|fc1": "up",
-    r"down_proj|mlp[./]c_proj|fc2": "down",
+    r"down_proj|shared_mlp[./]output_linear|mlp[./]c_proj|fc2": "down",
 }
 _PROJECTION = re.compile("|".join(f"(?<![a-z])({pattern})" for pattern in _SPELLINGS))
 _NOT_THE_DECODER = re.compile(r"encoder|vision|cross_attn|connector")

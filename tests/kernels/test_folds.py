@@ -56,6 +56,25 @@ def run(tmp_path, library):
     return run
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_factor_goes_into_the_weights(bits, run):
+    weights = Weights(45, 77, bits, zero_points="packed", bias=True)
+    graph, x = new_graph("x")
+    biased = add_node(graph, "Add", [dense(graph, x, A), constant(graph, BIAS)])
+    scaled = add_node(graph, "Mul", [constant(graph, np.float32(-0.263)), biased])
+    divided = add_node(graph, "Div", [weights.node(graph, x), constant(graph, np.float32([4]))])
+    got = run(graph, [scaled, divided], {"x": X})
+    assert_close(got[0], (X.astype(float) @ A + BIAS) * -0.263)
+    assert_close(got[1], weights.apply(X) / 4)
+
+
+@pytest.mark.parametrize("factor", [np.full((1, 1, 1, 1), 2, np.float32), BIAS, np.float32(0)])
+def test_a_factor_that_stays_a_node(factor, run):
+    graph, x = new_graph("x")
+    scaled = add_node(graph, "Mul", [dense(graph, x, A), constant(graph, factor)])
+    assert_close(run(graph, [scaled], {"x": X}, ["Chain", "Mul"])[0], X.astype(float) @ A * factor)
+
+
 @pytest.mark.parametrize(("kind", "domain", "attributes", "biased", "function"), ACTIVATIONS)
 def test_activations_plain_and_gated(kind, domain, attributes, biased, function, run):
     def activated(x, weight, bias):

@@ -12,7 +12,7 @@ from genloop.graph.native.patterns import is_last_axis, is_private, plain_linear
 from genloop.graph.native.rowwise import fold_norm, fold_residual, native_adds, native_norm
 from genloop.graph.native.steps import Activation, Linear, put_step, step_behind, step_of
 from genloop.graph.native.unmasked import join_projections, native_unmasked
-from genloop.graph.nodes import attribute, both_orders, input_at, integers, made_by
+from genloop.graph.nodes import attribute, both_orders, constant, input_at, integers, made_by, scalar
 from genloop.graph.surgery import remove_dead_nodes
 
 _ACTIVATIONS = {
@@ -23,6 +23,7 @@ _ACTIVATIONS = {
     "Swish": Activation.SWISH,
     "Relu": Activation.RELU,
 }
+_MAX_FACTOR = 2.0**20  # a more extreme one might take weights out of float32's range
 
 
 class Activated(NamedTuple):
@@ -44,7 +45,8 @@ def native_matmuls(graph: ir.Graph) -> bool:
             found = True
     if not found:
         return False
-    _each_node(graph, native_norm, _fold_bias, _fold_cuts, _fold_bias, _fold_activation, _fold_gate, native_unmasked)
+    _each_node(graph, native_norm, _fold_bias, _fold_cuts, _fold_bias, _fold_scale)
+    _each_node(graph, _fold_activation, _fold_gate, native_unmasked)
     native_adds(graph)
     _each_node(graph, fold_residual, fold_norm, join_projections)
     return True
@@ -73,6 +75,21 @@ def _fold_bias(graph: ir.Graph, node: ir.Node) -> None:
         bias = vector(addend, found.matrix.columns) if found else None
         if found and bias is not None:
             put_step(graph, Linear((found.matrix.plus(bias),)), [found.x], node.outputs[0])
+            return
+
+
+def _fold_scale(graph: ir.Graph, node: ir.Node) -> None:
+    """A product that is multiplied or divided by one number takes that into its weights."""
+    divides = node.op_type == "Div"
+    for product, operand in [tuple(node.inputs)] if divides else both_orders(node, "Mul"):
+        found = plain_linear(product)
+        tensor = constant(operand)
+        if not found or tensor is None or len(tensor.shape) > 1:  # more axes might add some to the result
+            continue
+        number = scalar(operand)
+        if number is not None and 1 / _MAX_FACTOR <= abs(number) <= _MAX_FACTOR:
+            matrix = found.matrix.times(1 / number if divides else number)
+            put_step(graph, Linear((matrix,)), [found.x], node.outputs[0])
             return
 
 

@@ -24,11 +24,14 @@ class Part:
     codes: ir.TensorProtocol
     scales: ir.TensorProtocol | None = None
     zero_points: ir.TensorProtocol | None = None
+    factor: float = 1  # on every weight
 
     def read(self, tensor: ir.TensorProtocol) -> NDArray[Any]:
         """One row for each wanted column."""
         rows = _mapped(tensor).T if self.scales is None else _mapped(tensor).reshape(self.columns, -1)
-        return rows[self.wanted.start : self.wanted.stop]
+        rows = rows[self.wanted.start : self.wanted.stop]
+        bears_factor = tensor is (self.codes if self.scales is None else self.scales)
+        return rows * np.float32(self.factor) if bears_factor and self.factor != 1 else rows
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,11 @@ class Matrix:
 
     def plus(self, bias: Floats | None) -> "Matrix":
         return self if bias is None else dataclasses.replace(self, bias=self.biases() + bias)
+
+    def times(self, factor: float) -> "Matrix":
+        parts = tuple(dataclasses.replace(part, factor=part.factor * factor) for part in self.parts)
+        bias = None if self.bias is None else self.bias * np.float32(factor)
+        return dataclasses.replace(self, parts=parts, bias=bias)
 
     def cut(self, columns: slice) -> "Matrix":
         (part,) = self.parts
