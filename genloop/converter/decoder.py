@@ -89,11 +89,11 @@ class DecoderBuilder:
         self._presents |= {PRESENT % index + "key": key, PRESENT % index + "value": value}
         return y
 
-    def finish(self, x: ir.Value, head: str, tied_to: str | None) -> None:
+    def finish(self, x: ir.Value, head: str, tied_to: str | None, scale: float = 1) -> None:
         """Adds the head on `x`, `[batch, tokens, hidden]`, and declares the logits and presents as outputs."""
         layers = self._layers
         dims = self._dims
-        logits = layers.head(head, x, dims.vocab, dims.hidden, tied_to)
+        logits = layers.scaled("logits", layers.head(head, x, dims.vocab, dims.hidden, tied_to), scale)
         layers.output("logits", logits, *TOKENS, dims.vocab, dtype=ir.DataType.FLOAT)
         for name, value in self._presents.items():
             layers.output(name, value, "batch_size", dims.kv_heads, "total_sequence_length", dims.head_dim)

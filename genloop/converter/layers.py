@@ -86,6 +86,9 @@ class Layers(Graph):
         bias = np.concatenate([biases.get(part, np.zeros(rows, np.float32)) for part, rows in parts.items()])
         return self.affine(f"{prefix}.{'+'.join(parts)}", x, weight, bias if biases else None)
 
+    def scaled(self, name: str, x: ir.Value, factor: float) -> ir.Value:
+        return x if factor == 1 else self.op("Mul", x, self.floats(f"{name}.multiplier", factor))
+
     def activate(self, kind: str, x: ir.Value) -> ir.Value:
         if kind == "silu":
             return self.op("Mul", x, self.op("Sigmoid", x))

@@ -7,6 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.converter.config import Config
+from genloop.converter.yarn import yarn_amplitude, yarn_frequencies
+
+_MAX_STRETCH = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Rope:
     long: tuple[float, ...] = ()  # replace `frequencies` at every position, once past `threshold` tokens
     threshold: int = 0
     amplitude: float = 1
+    reach: int = 0  # the context that it was stretched to, which a config may leave unsaid
 
     def tables(self, positions: int, long: bool = False) -> dict[str, NDArray[np.float32]]:
         """Cosines and sines, `[positions, pairs]`."""
@@ -51,11 +55,13 @@ def read_rope(settings: Config, head_dim: int, context: int, partial: bool = Fal
     kind = rope_type(settings)
     if kind == "default":
         return Rope(tuple(base))
-    if kind not in ("linear", "llama3", "longrope"):
+    if kind not in ("linear", "llama3", "longrope", "yarn"):
         raise settings.unsupported(f"the rope type {kind!r}")
     original = settings.size("original_max_position_embeddings", context)
     if kind == "longrope":
         return _long_rope(settings, periods, original, context)
+    if kind == "yarn":
+        return _yarn(settings, periods, original, context)
     factor = settings.number("factor")
     if kind == "linear":
         return Rope(tuple(base / np.float32(factor)))
@@ -67,6 +73,16 @@ def read_rope(settings: Config, head_dim: int, context: int, partial: bool = Fal
     wavelengths = 2 * math.pi / base
     kept = np.clip((original / wavelengths - low) / (high - low), 0, 1)
     return Rope(tuple((1 - kept) * base / factor + kept * base))
+
+
+def _yarn(settings: Config, periods: NDArray[np.float32], original: int, context: int) -> Rope:
+    factor = settings.number("factor", context / original if "factor" in settings.values else None)
+    if factor > _MAX_STRETCH:
+        raise settings.damaged(f"the rope's factor is {factor}, and the limit is {_MAX_STRETCH}")
+    frequencies = yarn_frequencies(settings, periods, original, factor)
+    # Without an original length, the stated context may be either the old or the stretched one. The shorter is safe.
+    reach = int(original * factor) if settings.get("original_max_position_embeddings") else 0
+    return Rope(tuple(frequencies), amplitude=yarn_amplitude(settings, factor), reach=reach)
 
 
 def _long_rope(settings: Config, periods: NDArray[np.float32], original: int, context: int) -> Rope:

@@ -19,7 +19,7 @@ from genloop.converter.forms import ConversionTarget
 from genloop.graph import quantize
 from genloop.graph.weights import WeightFile
 from genloop.loading.sources import find_manifest
-from tests.support.architectures import PIPELINES, TEXT, long_rope, write_architecture
+from tests.support.architectures import PIPELINES, TEXT, long_rope, write_architecture, yarn
 from tests.support.conversion_cases import FULL, NEW_LLAVA_NAMES, SLIDING, renamed
 from tests.support.helpers import assert_close, some_tokens
 from tests.support.llama import llama_logits
@@ -75,6 +75,23 @@ def test_long_rope_switches_past_its_threshold(tmp_path):
     for count, factor in ((16, 2), (17, 5)):
         want = llama_logits(CONFIG | {"rope_scaling": {"factor": factor}}, random_weights(CONFIG), TOKENS[:count])
         assert_close(unbound_logits(folder, TOKENS[:count]), want)
+
+
+@pytest.mark.parametrize(
+    ("stated", "rope", "context"), [(175, yarn(), 700), (900, yarn(), 900), (175, {"type": "yarn", "factor": 4}, 175)]
+)
+def test_yarn_lengthens_the_context(tmp_path, stated, rope, context):
+    model = genloop.load(converted(tmp_path, "qwen2", max_position_embeddings=stated, rope_scaling=rope), device="cpu")
+    assert model.context_length == context
+    assert np.isfinite(model.sequence(some_tokens(context)).logits()).all()
+
+
+def test_a_large_gemma_3_is_its_text_model(tmp_path):
+    large = converted(tmp_path / "large", "gemma3", eos_token_id=[5, 9])
+    text = converted(tmp_path / "text", "gemma3_text", **TEXT["gemma3"]["text_config"] | {"eos_token_id": [5, 9]})
+    assert {p.name: p.read_bytes() for p in large.iterdir()} == {p.name: p.read_bytes() for p in text.iterdir()}
+    with pytest.raises(genloop.InputError, match="image"):
+        genloop.load(large, device="cpu").prepare("What is this?", images=[np.zeros((8, 8, 3), np.uint8)])
 
 
 def test_a_window_of_8_holds_the_token_and_7_before_it(tmp_path):
@@ -148,12 +165,21 @@ def test_a_tensor_under_two_names_is_refused(tmp_path):
         ("phi3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
         ("mistral", {"layer_types": ["full_attention", "linear_attention"]}, "'linear_attention'"),
         ("mistral", {"rope_parameters": {"full_attention": {"rope_theta": 5}}}, "rope of its own"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4}}, "'yarn'"),
+        ("qwen2", {"rope_scaling": {"type": "proportional"}}, "'proportional'"),
         ("qwen3", {"head_dim": 24}, "heads of size 24"),
         ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"rope_parameters": {FULL: long_rope(16), SLIDING: long_rope(16, factor=2)}}, "two different"),
+        ("gemma3", {"quantization_config": {"bits": 4}}, "quantized"),
+        ("gemma3", {"text_config": TEXT["gemma3_text"] | {"final_logit_softcapping": 30}}, "text_config.final_logit"),
+        ("granite", {"model_type": "granitemoe"}, "architecture 'granitemoe'"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "'mamba'"),
+        ("granitemoehybrid", {"layer_types": [SLIDING, FULL]}, "'sliding_attention'"),
+        ("granitemoehybrid", {"layer_types": None}, "Mamba layers"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "mixture of experts"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "'alibi'"),
+        ("granitemoehybrid", {"normalization_function": "layernorm"}, "'layernorm'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("idefics3", {"vision_config": {"image_size": 50, "patch_size": 2}, "scale_factor": 5}, "25 patches"),
         ("llava", {"vision_config": {"model_type": "pixtral"}}, "vision tower 'pixtral'"),
@@ -183,6 +209,15 @@ def test_the_config_alone_refuses_and_names_an_exporter(tmp_path, name, settings
         (TEXT["qwen2"] | {"layer_types": ["sliding_attention"] * 2}, "use_sliding_window"),
         (TEXT["gemma3_text"] | {"layer_types": ["full_attention"]}, "list of 3"),
         (TEXT["gemma3_text"] | {"num_hidden_layers": 10**9}, "limit"),
+        (TEXT["smollm3"] | {"no_rope_layers": [1]}, "each of the 2 layers"),
+        (TEXT["smollm3"] | {"no_rope_layers": ["1", "0"]}, "each of the 2 layers"),
+        (TEXT["smollm3"] | {"layer_types": [SLIDING] * 2, "sliding_window": 8}, "use_sliding_window"),
+        (TEXT["granite"] | {"logits_scaling": 0}, "logits_scaling"),
+        (CONFIG | {"rope_scaling": {"type": "yarn"}}, "factor"),
+        (CONFIG | {"rope_scaling": yarn(factor=1e6)}, "limit"),
+        (CONFIG | {"rope_scaling": yarn(factor=1e308)}, "limit"),
+        (CONFIG | {"rope_scaling": yarn(beta_fast="many")}, "beta_fast"),
+        (CONFIG | {"rope_scaling": yarn(), "rope_theta": 1}, "above 1"),
         (TEXT["gpt2"] | {"n_head": 5}, "n_head"),
         ({"model_type": "llava", "vision_feature_layer": 30}, "vision_feature_layer"),
         ({"model_type": "llava", "text_config": []}, "text_config"),

@@ -105,7 +105,7 @@ def test_the_folder_is_format_1_and_repeats_exactly(checkpoint, tmp_path):
     [
         ({"model_type": "mamba"}, "architecture 'mamba'"),
         ({"hidden_act": "mish"}, "mish"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "missing or malformed"),
         ({"rope_theta": 0}, "rope"),
         ({"rope_scaling": {"rope_type": "linear", "factor": 0}}, "rope"),

@@ -143,6 +143,10 @@ def test_a_checkpoint_in_a_subfolder(hub, checkpoint, other_checkpoint, other_pl
     assert_close(PlainModel(output).logits(TOKENS), other_plain.logits(TOKENS))
 
 
+def _setting(**settings):
+    return lambda path: edit_json(path / "config.json", lambda config: config.update(settings))
+
+
 def _renaming(old, new):
     return lambda path: (path / old).rename(path / new)
 
@@ -155,7 +159,9 @@ def _renaming(old, new):
         ("checkpoint", _renaming("model.safetensors", "pytorch_model.bin"), "pickled.*save_pretrained"),
         ("checkpoint", _renaming("model.safetensors", "model.gguf"), "GGUF"),
         ("checkpoint", lambda path: (path / "adapter_config.json").write_text("{}"), "both a model and a PEFT"),
-        ("checkpoint", lambda path: edit_json(path / "config.json", lambda c: c.update(model_type="mamba")), "'mamba'"),
+        ("checkpoint", _setting(model_type="mamba"), "'mamba'"),
+        ("checkpoint", _setting(model_type="granitemoehybrid", layer_types=["attention", "mamba"]), "type 'mamba'"),
+        ("checkpoint", _setting(model_type="smollm3", rope_scaling={"type": "dynamic"}), "rope type 'dynamic'"),
     ],
 )
 def test_refused_before_any_weights_are_downloaded(hub, request, tmp_path, source, spoil, message):

@@ -11,6 +11,25 @@ import numpy as np
 import torch
 import transformers
 
+LARGE = 4 << 30  # bytes of weights, beyond which a float32 copy of them all is avoided
+
+
+def widen_while_running(model):
+    """Each module has float32 weights only while it runs, so the results are those of a float32 model."""
+    stored = {parameter: parameter.data for parameter in model.parameters()}
+
+    def widen(module, _):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = stored[parameter].float()
+
+    def restore(module, *_):
+        for parameter in module.parameters(recurse=False):
+            parameter.data = stored[parameter]
+
+    for module in model.modules():
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(restore)
+
 
 def logits(folder, inputs):
     inputs = {name: torch.from_numpy(array) for name, array in inputs.items()}
@@ -20,7 +39,10 @@ def logits(folder, inputs):
         auto, inputs["decoder_input_ids"] = transformers.AutoModelForSpeechSeq2Seq, inputs.pop("input_ids")
     elif "pixel_values" in inputs:
         auto = transformers.AutoModelForImageTextToText
-    model, report = auto.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    is_large = sum(path.stat().st_size for path in Path(folder).glob("*.safetensors")) > LARGE
+    model, report = auto.from_pretrained(folder, dtype="auto" if is_large else torch.float32, output_loading_info=True)
+    if is_large:
+        widen_while_running(model)
     assert not report["missing_keys"], (folder, report)
     if model.config.model_type in ("idefics3", "smolvlm"):
         inputs["pixel_values"] = inputs["pixel_values"][None]

@@ -33,7 +33,7 @@ def ask_transformers(jobs, scratch):
         listed.append([str(source), str(scratch / f"{name}.npz"), name])
         for part in (name.encode(), (source / "config.json").read_bytes(), *inputs.values()):
             digest.update(part)
-        with (source / "model.safetensors").open("rb") as file:
+        with min(source.glob("model*.safetensors")).open("rb") as file:
             digest.update(file.read(1 << 24))
     (scratch / "jobs.json").write_text(json.dumps(listed))
 

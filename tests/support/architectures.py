@@ -15,6 +15,11 @@ def long_rope(pairs, **more):
     return {"type": "longrope", "short_factor": short, "long_factor": long, **more}
 
 
+def yarn(**more):
+    return {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175, **more}
+
+
+_GRANITE = {"embedding_multiplier": 3, "attention_multiplier": 0.17, "residual_multiplier": 0.6, "logits_scaling": 1.5}
 TEXT = {
     "llama": CONFIG,
     "phi3": CONFIG | {"model_type": "phi3", "original_max_position_embeddings": 16, "rope_scaling": long_rope(8)},
@@ -33,6 +38,18 @@ TEXT = {
         "rope_local_base_freq": 100.0,
         "tie_word_embeddings": True,
     },
+    "smollm3": CONFIG | {"model_type": "smollm3", "no_rope_layers": [1, 0], "pad_token_id": 0},
+    "granite": CONFIG | _GRANITE | {"model_type": "granite"},
+    "granitemoehybrid": CONFIG
+    | _GRANITE
+    | {
+        "model_type": "granitemoehybrid",
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "shared_intermediate_size": 96,
+        "position_embedding_type": "rope",
+        "tie_word_embeddings": True,
+    },
     "gpt2": {
         "model_type": "gpt2",
         "vocab_size": 300,
@@ -43,6 +60,22 @@ TEXT = {
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     },
+}
+TEXT["gemma3"] = {
+    "model_type": "gemma3",
+    "text_config": TEXT["gemma3_text"] | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "vision_config": {
+        "model_type": "siglip_vision_model",
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 8,
+        "patch_size": 2,
+        "vision_use_head": False,
+    },
+    "mm_tokens_per_image": 4,
+    "eos_token_id": EOS,
 }
 PIPELINES = {
     "idefics3": pipelines.idefics3,
@@ -57,7 +90,7 @@ def write_architecture(folder, name, *, seed=0, rename=None, **settings):
     """A transformers folder. `settings` replace entries of config.json, and `rename` maps each tensor's name.
 
     Phi-3's long rope starts past 16 tokens, and Mistral's and Gemma's windows are 8 wide. A vision model's
-    `text_config` may be any config of TEXT, and entries of its `vision_config` replace those of the tiny one.
+    `text_config` may be any flat config of TEXT, and entries of its `vision_config` replace those of the tiny one.
     """
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)

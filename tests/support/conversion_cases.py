@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support.architectures import ABSENT, TEXT, long_rope
+from tests.support.architectures import ABSENT, TEXT, long_rope, yarn
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -31,6 +31,8 @@ _GEMMA_ROPES = {
     FULL: {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
     SLIDING: {"rope_type": "default", "rope_theta": 50.0},
 }
+_MULTIPLIERS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling")
+_OLD_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 175}
 _OLD_GEMMA = ("rope_theta", "rope_local_base_freq", "sliding_window_pattern")
 
 TEXT_CASES = {name: (name, {}) for name in TEXT} | {
@@ -57,12 +59,36 @@ TEXT_CASES = {name: (name, {}) for name in TEXT} | {
         "gemma3_text",
         {"num_hidden_layers": 6, **without(*_OLD_GEMMA, "head_dim", "query_pre_attn_scalar", "tie_word_embeddings")},
     ),
+    "gemma3 large with new names": ("gemma3", NEW_LLAVA_NAMES),
+    "gemma3 large untied": ("gemma3", {"tie_word_embeddings": False}),
+    "gemma3 yarn": ("gemma3_text", {"rope_scaling": yarn(truncate=False)}),
+    "smollm3 defaults": (
+        "smollm3",
+        {"num_hidden_layers": 5, "num_key_value_heads": 4}
+        | without("no_rope_layers", "rope_theta", "tie_word_embeddings", "rms_norm_eps"),
+    ),
+    "smollm3 with an interval": ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2}),
+    "smollm3 with a window": ("smollm3", _LATE_WINDOW),
+    "smollm3 with layer types": ("smollm3", {**_LATE_WINDOW, "layer_types": [SLIDING, FULL]}),
+    "smollm3 yarn": ("smollm3", {"rope_scaling": yarn(), "attention_bias": True, "mlp_bias": True}),
+    "granite defaults": ("granite", without(*_MULTIPLIERS)),
+    "granite with biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "granite 4 without a rope": ("granitemoehybrid", {"position_embedding_type": "nope", "attention_bias": True}),
+    "granite 4 new spelling": ("granitemoehybrid", {"layer_types": [FULL] * 2, **without("position_embedding_type")}),
+    "yarn as qwen spells it": ("qwen2", {"max_position_embeddings": 175, "rope_scaling": _OLD_YARN}),
+    "yarn with its own bounds": ("qwen3", {"rope_scaling": yarn(beta_fast=8, beta_slow=2, truncate=False)}),
+    "yarn with an attention factor": ("llama", {"rope_scaling": yarn(attention_factor=0.8, mscale=3)}),
+    "yarn with two mscales": ("llama", {"rope_scaling": yarn(mscale=2.0, mscale_all_dim=0.5)}),
+    "yarn with an implied factor": ("llama", {"rope_scaling": yarn(factor=None)}),
+    "yarn without an original length": ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 3.0}}),
+    "yarn new spelling": ("mistral", {"rope_parameters": yarn(rope_theta=300.0), **without("rope_theta")}),
     "gpt2 without its prefix": ("gpt2", {"n_inner": 100, **renamed((r"transformer\.", ""))}),
     "gpt2 scaled by layer": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
     "gpt2 unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False}),
 }
 
 _SIGLIP = {"model_type": "siglip_vision_model", "image_size": 30, "patch_size": 7}
+_LLAVA_DECODERS = ("phi3", "mistral", "gemma3_text", "granite")
 VISION_CASES = {
     "idefics3": ("idefics3", {}),
     "idefics3 with 26 patches": ("idefics3", {"vision_config": {"image_size": 52, "patch_size": 2}}),
@@ -79,7 +105,7 @@ VISION_CASES = {
         "llava",
         {"vision_feature_layer": [0, -2], "vision_feature_select_strategy": "full", "multimodal_projector_bias": False},
     ),
-} | {f"llava with {name}": ("llava", {"text_config": TEXT[name]}) for name in ("phi3", "mistral", "gemma3_text")}
+} | {f"llava with {name}": ("llava", {"text_config": TEXT[name]}) for name in _LLAVA_DECODERS}
 
 SPEECH_CASES = {
     "whisper": ("whisper", {}),

@@ -11,6 +11,8 @@ import numpy as np
 
 ROOT = Path(__file__).parents[2]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 FRANCE = [504, 3575, 282, 4649, 314]  # "The capital of France is", for SmolLM2
 PARIS = [7042, 30, 7042, 314, 260, 3995]  # its greedy continuation
 

@@ -43,7 +43,7 @@ def random_inputs(folder, count=40, tiles=2):
     """For `unbound_logits`: `count` tokens, and as many more as the tiles of a picture need."""
     rng, config = np.random.default_rng(1), json.loads((folder / "config.json").read_text())
     inputs = {"input_ids": rng.integers(3, 256, count)}
-    if "vision_config" in config:
+    if "vision_config" in config and config["model_type"] != "gemma3":  # whose text model alone is converted
         size, patch = config["vision_config"]["image_size"], config["vision_config"]["patch_size"]
         rows = (size // patch // config.get("scale_factor", 1)) ** 2
         rows += config["vision_config"]["model_type"] == "clip_vision_model"

@@ -25,11 +25,24 @@ def mlp(rng, name, width, inner):
 
 
 def text_weights(rng, config):
+    if config["model_type"] == "gemma3":
+        return _gemma3_with_tower(rng, config)
     gpt2 = config["model_type"] == "gpt2"
     weights = _gpt2(rng, config) if gpt2 else _llama_like(rng, config)
-    if not config.get("tie_word_embeddings", config["model_type"] in ("gpt2", "gemma3_text")):
+    if not config.get("tie_word_embeddings", config["model_type"] in ("gpt2", "gemma3_text", "smollm3")):
         weights["lm_head.weight"] = rng.normal(0, 0.3, (config["vocab_size"], width_of(config)))
     return weights
+
+
+def _gemma3_with_tower(rng, config):
+    tied = {"model_type": "gemma3_text", "tie_word_embeddings": config.get("tie_word_embeddings", True)}
+    weights = text_weights(rng, config["text_config"] | tied)
+    weights = {f"language_model.{name}": weight for name, weight in weights.items()}
+    vision = config["vision_config"]
+    weights |= tower_weights(rng, "vision_tower.vision_model", vision)
+    weights |= norm(rng, "multi_modal_projector.mm_soft_emb_norm", vision["hidden_size"], False)
+    shape = (vision["hidden_size"], config["text_config"]["hidden_size"])
+    return weights | {"multi_modal_projector.mm_input_projection_weight": rng.normal(0, 0.3, shape)}
 
 
 def width_of(config):
@@ -45,6 +58,10 @@ def _llama_like(rng, config):
     rows |= {"mlp.gate_proj": inner, "mlp.up_proj": inner}
     if kind == "phi3":
         rows = {"self_attn.qkv_proj": queries + 2 * keys, "mlp.gate_up_proj": 2 * inner}
+    down = "mlp.down_proj"
+    if kind == "granitemoehybrid":
+        inner, down = config["shared_intermediate_size"], "shared_mlp.output_linear"
+        rows = {name: count for name, count in rows.items() if "attn" in name} | {"shared_mlp.input_linear": 2 * inner}
     norms = dict.fromkeys(["input_layernorm", "post_attention_layernorm"], hidden)
     if gemma:
         norms |= dict.fromkeys(["pre_feedforward_layernorm", "post_feedforward_layernorm"], hidden)
@@ -55,10 +72,10 @@ def _llama_like(rng, config):
     for index in range(config["num_hidden_layers"]):
         layer, attention_bias = f"model.layers.{index}", config.get("attention_bias")
         for name, count in rows.items():
-            bias = config.get("mlp_bias") if name.startswith("mlp") else attention_bias or kind == "qwen2"
+            bias = config.get("mlp_bias") if "mlp" in name else attention_bias or kind == "qwen2"
             weights |= linear(rng, f"{layer}.{name}", count, hidden, bias)
         weights |= linear(rng, f"{layer}.self_attn.o_proj", hidden, queries, attention_bias)
-        weights |= linear(rng, f"{layer}.mlp.down_proj", hidden, inner, config.get("mlp_bias"))
+        weights |= linear(rng, f"{layer}.{down}", hidden, inner, config.get("mlp_bias"))
         for name, width in norms.items():
             weights |= norm(rng, f"{layer}.{name}", width, False, not gemma)
     return weights

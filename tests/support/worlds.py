@@ -115,6 +115,7 @@ WORLDS = {
     "late long rope": functools.partial(_edited, [functools.partial(kinds.long_rope, threshold=280)], 280),
     "hidden long rope": _hidden_long_rope,
     "window": functools.partial(_architecture, "mistral", 0),
+    "layers without rope": functools.partial(_architecture, "smollm3", 0),
     "adapters": _adapted,
     "further inputs": _steered,
     "images": functools.partial(_seeing, "idefics3"),

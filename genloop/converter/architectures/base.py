@@ -53,21 +53,23 @@ class TextModel(Architecture):
     BODY: ClassVar[str] = "model"  # the module that holds all but the head
     EMBEDDING: ClassVar[str] = "model.embed_tokens"
 
+    logit_scale: float = 1  # of its own head. In transformers, a pipeline has another, which is never scaled
+
     def write(self, conversion: Conversion) -> None:
         if self.config.get("tie_word_embeddings"):
             conversion.checkpoint.tie(self.EMBEDDING, "lm_head")
         with conversion.stage("decoder") as layers:
-            self.decode(layers, self.embed(layers))
+            self.decode(layers, self.embed(layers), scale=self.logit_scale)
 
     def embed(self, layers: Layers) -> ir.Value:
         ids = layers.input("input_ids", ir.DataType.INT64, *TOKENS)
         return layers.embed(self.EMBEDDING, ids, self.dims.vocab, self.dims.hidden)
 
-    def decode(self, layers: Layers, x: ir.Value, tied: bool = False) -> None:
-        """From embedded tokens to logits. `tied` ties the head even if this config does not."""
+    def decode(self, layers: Layers, x: ir.Value, tied: bool = False, scale: float = 1) -> None:
+        """From embedded tokens to logits. `tied` ties the head even if this config does not, and `scale` multiplies."""
         decoder = DecoderBuilder(layers, self.dims)
         tied = tied or self.config.get("tie_word_embeddings")
-        decoder.finish(self.body(layers, decoder, x), "lm_head", self.EMBEDDING if tied else None)
+        decoder.finish(self.body(layers, decoder, x), "lm_head", self.EMBEDDING if tied else None, scale)
 
     @abstractmethod
     def body(self, layers: Layers, decoder: DecoderBuilder, x: ir.Value) -> ir.Value:

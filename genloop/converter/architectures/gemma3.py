@@ -54,6 +54,7 @@ class Gemma3(Llama):
         key = "rope_theta" if kind == FULL else "rope_local_base_freq"
         theta = config.number(key, self.DEFAULTS[key])
         beside = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
+        settings = settings.with_values({"truncate": True})  # transformers does not read yarn's from these sections
         return read_rope(settings.with_defaults(beside), self.dims.head_dim, self.dims.context)
 
     def embed(self, layers: Layers) -> ir.Value:

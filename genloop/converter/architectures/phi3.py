@@ -38,8 +38,4 @@ class Phi3(Llama):
         ]
 
     def gate_and_up(self, layers: Layers, name: str, x: ir.Value) -> list[ir.Value]:
-        both = layers.read(f"{name}.gate_up_proj.weight", 2 * self.inner, self.dims.hidden)
-        return [
-            layers.affine(f"{name}.gate_proj", x, both[: self.inner]),
-            layers.affine(f"{name}.up_proj", x, both[self.inner :]),
-        ]
+        return self.fused_gate_and_up(layers, name, "gate_up_proj", x)
