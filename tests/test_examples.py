@@ -13,7 +13,7 @@ import pytest
 
 import genloop
 from scripts.environments import reference
-from tests.support.helpers import ROOT, SMOL
+from tests.support.helpers import ROOT, SMOL, SMOLLM3
 from tests.support.plain import PlainModel, log_softmax
 from tests.support.tiny import EOS, write_checkpoint
 
@@ -161,6 +161,38 @@ def test_lenient_acceptance(example, folder, checkpoint, model):
     rows = {-1: np.array([0.5, 0.1, 0.4]), 1: np.array([0.0, 0.0, 1.0])}
     draft = genloop.Draft([1, 2, 0], [-1, -1, 1])
     assert variables["lenient"](draft, rows.get, np.random.default_rng(0)) == ([1], 2)
+
+
+@pytest.mark.real
+def test_tool_call(example):
+    out, variables = example("tool_call.py")
+    messages = variables["chat"].messages
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"] * 2
+    assert [ast.literal_eval(call) for call in re.findall("call: (.*)", out)] == [
+        {"name": "temperature", "arguments": {"city": "Lima"}},
+        {"name": "multiply", "arguments": {"a": 1234, "b": 567}},
+    ]
+    warmth, product = re.findall("answer: (.*)", out)
+    assert "23" in warmth
+    assert "699678" in product.replace(",", "")
+
+    # A city that the tool does not know cannot be asked for.
+    asking = genloop.Chat(variables["model"], tools=variables["tools"])
+    written = asking.send("How warm is it in Paris?", constraint=variables["one_call"]).text
+    assert re.search("Oslo|Lima|Cairo", written)
+
+
+@pytest.mark.large
+@pytest.mark.real
+def test_thinking(example):
+    out, variables = example("thinking.py", SMOLLM3, 48)
+    direct, thoughts, answer = re.fullmatch("(?s)Without thinking: (.*)Thoughts: (.*)With thinking: (.*)", out).groups()
+    assert "84" in direct
+    assert "think>" not in direct + thoughts + answer
+    assert len(thoughts.split()) > 20
+    assert "84" in answer
+    assert "/no_think" in variables["model"].decode(variables["direct"].sequence.tokens)
+    assert re.fullmatch(r"(?s)<think>\n.+\n</think>\n.*84.*", variables["careful"].messages[-1]["content"])
 
 
 def test_every_example_is_short():
