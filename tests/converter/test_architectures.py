@@ -22,6 +22,7 @@ from genloop.loading.sources import find_manifest
 from tests.support.architectures import PIPELINES, TEXT, long_rope, write_architecture, yarn
 from tests.support.conversion_cases import FULL, NEW_LLAVA_NAMES, SLIDING, renamed
 from tests.support.helpers import assert_close, some_tokens
+from tests.support.kinds import write_adapter
 from tests.support.llama import llama_logits
 from tests.support.tiny import CONFIG, random_weights, write_checkpoint
 from tests.support.unbound import random_inputs, unbound_logits
@@ -92,6 +93,16 @@ def test_a_large_gemma_3_is_its_text_model(tmp_path):
     assert {p.name: p.read_bytes() for p in large.iterdir()} == {p.name: p.read_bytes() for p in text.iterdir()}
     with pytest.raises(genloop.InputError, match="image"):
         genloop.load(large, device="cpu").prepare("What is this?", images=[np.zeros((8, 8, 3), np.uint8)])
+
+
+@pytest.mark.parametrize("name", ["granite", "granitemoehybrid"])
+def test_the_multipliers_of_granite_apply_to_an_adapter(tmp_path, name):
+    source = write(tmp_path / "source", name)
+    adapter = write_adapter(tmp_path / "adapter", source, ["_proj", "_linear"])
+    want = unbound_logits(genloop.convert(adapter / "merged", tmp_path / "merged", precision="fp32"), TOKENS)[-1]
+    model = genloop.load(source, precision="fp32", device="cpu")
+    assert np.abs(model.sequence(TOKENS).logits() - want).max() > 0.1
+    assert_close(model.sequence(TOKENS, adapter=adapter).logits(), want)
 
 
 def test_a_window_of_8_holds_the_token_and_7_before_it(tmp_path):

@@ -4,6 +4,7 @@ import pytest
 
 import genloop
 from scripts.exports import genai_export
+from tests.support.architectures import write_architecture
 from tests.support.helpers import SMOL, assert_close, greedy_tokens
 from tests.support.plain import PlainModel
 
@@ -20,6 +21,13 @@ def test_genai_runs_our_fp32(outside, smol, smol_folder):
 def test_genai_runs_our_quantized_folders(outside, smol, smol_quantized):
     tokens = outside("genai_greedy", smol_quantized, {"prompt": PROMPT, "count": 4})
     assert tokens.tolist() == greedy_tokens(PlainModel(smol_quantized), smol.encode(PROMPT), 4)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "granite", "granitemoehybrid", "gemma3"])
+def test_genai_knows_our_model_types(outside, name, tmp_path):
+    folder = genloop.convert(write_architecture(tmp_path / "source", name), tmp_path / "out", precision="fp32")
+    want = genloop.load(folder, device="cpu").sequence(PROMPT).generate(max_tokens=8).tokens
+    assert tuple(outside("genai_greedy", folder, {"prompt": PROMPT, "count": 8})) == want
 
 
 def test_its_fp32_export_equals_our_conversion(smol):

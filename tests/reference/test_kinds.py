@@ -21,8 +21,7 @@ EXPORTERS = {
     "optimum": exports.build_optimum,
     "mobius": exports.build_mobius,
 }
-CASES = ["llama", "phi3", "qwen3", "gemma3", "gpt2", "granitemoehybrid"]
-CASES += ["llama-genai", "llama-optimum", "llama-mobius", "phi3-genai"]
+CASES = ["llama", "phi3", "qwen3", "gemma3", "gpt2", "llama-genai", "llama-optimum", "llama-mobius", "phi3-genai"]
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +30,7 @@ def made():
         np.save(folder / "tokens.npy", TOKENS)
         write_checkpoint(folder / "llama", architectures=["LlamaForCausalLM"])
         write_architecture(folder / "phi3", "phi3", architectures=["Phi3ForCausalLM"])
-        for name in ("qwen3", "gemma3", "gpt2", "granitemoehybrid"):
+        for name in ("qwen3", "gemma3", "gpt2"):
             write_architecture(folder / name, "gemma3_text" if name == "gemma3" else name)
         subprocess.run([environments.reference(), SCRIPT, folder], check=True)
         for name, tool in (case.split("-") for case in [*CASES, "lfm2-genai"] if "-" in case):

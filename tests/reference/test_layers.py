@@ -8,6 +8,7 @@ from genloop.model import parts_of
 from scripts import environments
 from tests.reference.test_kinds import CASES, made  # noqa: F401
 from tests.reference.test_layouts import ENCODER_DECODERS, T5, TINY, WHISPER
+from tests.support.architectures import write_architecture
 from tests.support.exports import made_outside
 from tests.support.helpers import assert_close, some_tokens
 
@@ -35,6 +36,11 @@ def check(outside, folder, checkpoints, python):
 
 def test_conversions_and_each_exporter(made, outside):  # noqa: F811
     check(outside, made[0], {case: case.split("-")[0] for case in [*CASES, "lfm2-genai"]}, environments.reference)
+
+
+def test_granite_whose_states_and_logits_are_scaled(outside, tmp_path):
+    write_architecture(tmp_path / "granite", "granitemoehybrid")
+    check(outside, tmp_path, {"granite": "granite"}, environments.reference)
 
 
 def test_optimum_architectures(outside):
