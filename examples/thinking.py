@@ -19,6 +19,6 @@ careful = genloop.Chat(model, chat_template_kwargs={"enable_thinking": True})
 thoughts = careful.send(QUESTION, max_tokens=budget, stop="</think>").text
 print("Thoughts:", thoughts.removeprefix("<think>").strip())
 
-# Whether the model or the budget ended the thoughts, the reply starts again from them, closed. They are still cached.
+# Whether the model or the budget ended the thoughts, the reply starts again from them, closed.
 answer = careful.regenerate(prefill=thoughts.rstrip() + "\n</think>\n", max_tokens=40)
 print("With thinking:", answer.text.strip())
