@@ -14,7 +14,7 @@ from typing import Any
 
 from bench.racing import Peer, interleaved
 from genloop.bench.contender import start_all
-from genloop.bench.drafting import PLAIN, ratio, shown
+from genloop.bench.drafting_report import PLAIN, ratio, shown
 from genloop.bench.report import table
 from genloop.cli.main import guarded
 from genloop.errors import InputError

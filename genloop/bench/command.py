@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import genloop
 from genloop import arguments
-from genloop.bench import strategies
+from genloop.bench import drafting, drafting_report, strategies
 from genloop.bench.contender import GENLOOP_BACKEND, Contender
 from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite, decode_name, prefill_name
@@ -61,6 +61,7 @@ def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ())
     """Runs the benchmark, and prints its tables."""
     arguments.integer("--rounds", args.rounds, least=1)
     arguments.integer("A length", min(args.contexts + args.prompts), least=1)
+    drafters = drafting.Benchmark(args) if drafting.is_asked_for(args) else None
     if args.json:
         args.json.open("a").close()  # an unwritable path fails now, not after minutes of measuring
     options: dict[str, Any] = load_options(args)
@@ -70,6 +71,9 @@ def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ())
     model = genloop.load(args.model, **options)
     if "encoder" in model.stages or _decoder_facts(model).has_extra_inputs:
         raise ModelError(f"{args.model} needs more than tokens, and the benchmark has only those. Pass a text model.")
+    if drafters:
+        _time_drafters(args, drafters, model, options)
+        return
     longest = max(model.context_length - STEPS, 1)
     contexts = sorted({min(length, longest) for length in args.contexts})
     prompts = sorted({min(length, longest) for length in args.prompts})
@@ -96,6 +100,16 @@ def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ())
     print(render(results))
     if args.json:
         write_json(args.json, results)
+
+
+def _time_drafters(
+    args: argparse.Namespace, benchmark: drafting.Benchmark, model: genloop.Model, options: dict[str, Any]
+) -> None:
+    results = {"setup": _setup(model, args.model, options["threads"]), **benchmark.run(model, options)}
+    print(drafting_report.render(results))
+    if args.json:
+        write_json(args.json, results)
+    drafting_report.require_matches(results)
 
 
 def _contenders(args: argparse.Namespace, model: genloop.Model, options: dict[str, Any]) -> list[Contender]:
@@ -163,12 +177,10 @@ def _suits_a_plain_loop(manifest: Manifest) -> bool:
     return set(required_inputs(GraphFile(manifest.decoder).model.graph)) <= usual
 
 
-def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
-    """What --json writes."""
+def _setup(model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
     import onnxruntime as ort
 
-    names = [contender.name for contender in suite.contenders]
-    setup = {
+    return {
         "model": Path(source).name,
         "precision": model.precision,
         "device": model.device,
@@ -179,13 +191,18 @@ def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> d
         "onnxruntime": ort.__version__,
         "genloop": genloop.__version__,
     }
+
+
+def _results(suite: Suite, model: genloop.Model, source: str, threads: int) -> dict[str, Any]:
+    """What --json writes."""
+    names = [contender.name for contender in suite.contenders]
     measures = [
         {"name": measure.name, "unit": measure.unit, "values": measure.medians(), "samples": measure.samples}
         for measure in suite.measures.values()
     ]
     return {
         "format": 1,
-        "setup": setup,
+        "setup": _setup(model, source, threads),
         "contenders": names,
         "baseline": names[0],
         "measures": measures,

@@ -12,27 +12,26 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import genloop
 from genloop import arguments
+from genloop.bench.drafting_report import PLAIN, summary
 from genloop.bench.questions import Question, read_questions
-from genloop.bench.report import table
 from genloop.bench.suite import TEXT
 from genloop.cli.generating import BUILT_IN_DRAFTERS
 from genloop.decoding.options import Options
 from genloop.decoding.run import Run, Stream
-from genloop.errors import GenloopError, InputError
+from genloop.errors import InputError
 from genloop.progress import track
 from genloop.sequence import context_of, state_of
 
-PLAIN = "plain"
+_MAX_TOKENS = 128
 _ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _TREE_NODES = 16
 _PASS_SAMPLES = 7
-_DEPTHS_SHOWN = 6
 _WARM_UP_TOKENS = 48
 
 
@@ -45,13 +44,20 @@ class Variant:
     accept: Any = "match"
 
 
+def is_asked_for(args: argparse.Namespace) -> bool:
+    """Any flag of this benchmark asks for it, so that none is silently ignored."""
+    flags = ("drafter", "questions", "per_task", "accept", "temperature", "draft_tokens", "max_tokens")
+    return any(getattr(args, flag) is not None for flag in flags)
+
+
 class Benchmark:
     """Its flags and files are checked when it is made, before any model is loaded."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         if not args.drafter or args.questions is None:
             raise InputError(
-                "--drafter and --questions go together. Pass both, as in --drafter suffix --questions FILE."
+                "--drafter and --questions go together, and the other flags for timing drafters need them. "
+                "Pass both, as in --drafter suffix --questions FILE."
             )
         if args.explain or args.strategies or args.batches or args.profile:
             raise InputError(
@@ -59,7 +65,9 @@ class Benchmark:
             )
         per_task = None if args.per_task is None else arguments.integer("--per-task", args.per_task, least=1)
         self._args = args
-        self._max_tokens = arguments.integer("--max-tokens", args.max_tokens, least=2)
+        max_tokens = _MAX_TOKENS if args.max_tokens is None else args.max_tokens
+        self._max_tokens = arguments.integer("--max-tokens", max_tokens, least=2)
+        self._temperature = args.temperature or 0.0
         self._questions = read_questions(args.questions, per_task)
         self._factories = {name: _imported(name) for name in args.drafter if _is_import(name)}
         self._rules = {name: _imported(name) if _is_import(name) else name for name in args.accept or ["match"]}
@@ -84,10 +92,10 @@ class Benchmark:
                 "questions": len(prompts),
                 "rounds": self._args.rounds,
                 "max_tokens": self._max_tokens,
-                "temperature": self._args.temperature,
+                "temperature": self._temperature,
                 "draft_tokens": self._args.draft_tokens,
             },
-            "drafters": [_summary(variant, runs) for variant in variants[1:]],
+            "drafters": [summary(each.name, runs, must_match=each.accept == "match") for each in variants[1:]],
             "pass_cost": pass_cost(model),
             "is_invariant": is_invariant,
             "questions": asked,
@@ -116,8 +124,8 @@ class Benchmark:
 
     def _options(self, variant: Variant, drafter: Any, seed: int) -> dict[str, Any]:
         options: dict[str, Any] = {"max_tokens": self._max_tokens}
-        if self._args.temperature or variant.accept != "match":
-            options["sampler"] = genloop.Sampler(self._args.temperature, seed=seed)
+        if self._temperature or variant.accept != "match":
+            options["sampler"] = genloop.Sampler(self._temperature, seed=seed)
         if drafter is not None:
             options |= {"drafter": drafter, "accept": variant.accept, "draft_tokens": self._args.draft_tokens}
         return options
@@ -191,60 +199,6 @@ def _timed(prompt: genloop.Sequence, options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _summary(variant: Variant, runs: list[dict[str, Any]]) -> dict[str, Any]:
-    pairs = list(
-        zip(
-            [run for run in runs if run["drafter"] == variant.name],
-            [run for run in runs if run["drafter"] == PLAIN],
-            strict=True,
-        )
-    )
-    tasks = dict.fromkeys(run["task"] for run in runs)
-    differing = sorted({run["question"] for run, plain in pairs if run["ids"] != plain["ids"]})
-    return {
-        "name": variant.name,
-        "tasks": {task: _totals([pair for pair in pairs if pair[0]["task"] == task]) for task in tasks},
-        "all": _totals(pairs),
-        "matches_plain": not differing if variant.accept == "match" else None,
-        "differing_questions": differing if variant.accept == "match" else None,
-    }
-
-
-def _totals(pairs: list[tuple[dict[str, Any], dict[str, Any]]]) -> dict[str, Any]:
-    """Rates are of sums, so a long answer counts for more. One is None where no answer outlasted its first pass."""
-    runs, plain = zip(*pairs, strict=True)
-    tokens, passes, seconds, drafting = (_sum(runs, key) for key in ("tokens", "passes", "seconds", "draft_seconds"))
-    rate = ratio(tokens, seconds)
-    plain_rate = ratio(_sum(plain, "tokens"), _sum(plain, "seconds"))
-    drafted, accepted = (
-        [sum(counts) for counts in itertools.zip_longest(*(run[key] for run in runs), fillvalue=0)]
-        for key in ("drafted_by_depth", "accepted_by_depth")
-    )
-    return {
-        "speed_up": ratio(rate, plain_rate),
-        "speed_up_with_first_pass": ratio(_whole_rate(runs), _whole_rate(plain)),
-        "tokens_per_second": rate,
-        "plain_tokens_per_second": plain_rate,
-        "tokens_per_pass": ratio(tokens, passes),
-        "draft_seconds": drafting,
-        "verify_seconds": seconds - drafting,
-        "drafted_by_depth": drafted,
-        "accepted_by_depth": accepted + [0] * (len(drafted) - len(accepted)),
-    }
-
-
-def _sum(runs: Sequence[dict[str, Any]], key: str) -> float:
-    return float(sum(run[key] for run in runs))
-
-
-def _whole_rate(runs: Sequence[dict[str, Any]]) -> float | None:
-    return ratio(sum(len(run["ids"]) for run in runs), _sum(runs, "seconds") + _sum(runs, "first_pass_seconds"))
-
-
-def ratio(above: float | None, below: float | None) -> float | None:
-    return above / below if above and below else None
-
-
 def pass_cost(model: genloop.Model) -> dict[str, Any]:
     """Median milliseconds of a pass after 256 tokens, for chains by their rows and for a binary tree."""
     room = model.context_length // 2
@@ -264,59 +218,3 @@ def pass_cost(model: genloop.Model) -> dict[str, Any]:
                 samples[name].append(time.perf_counter() - started)
     medians = {name: 1e3 * statistics.median(times) for name, times in samples.items()}
     return {"tree_of_16_ms": medians.pop("tree", None), "ms_by_rows": medians}
-
-
-def render(results: dict[str, Any]) -> str:
-    """The text for what --json writes."""
-    settings = results["setup"] | results["settings"]
-    parts = [", ".join(f"{name}: {value}" for name, value in settings.items() if value is not None)]
-    for drafter in results["drafters"]:
-        header = ["speed-up", "with first pass", "tokens/s", "tokens a pass", "drafting, s", "verifying, s"]
-        rows = [[drafter["name"], *header, "kept of drafted, by depth"]]
-        rows += [[task, *_cells(totals)] for task, totals in [*drafter["tasks"].items(), ("all", drafter["all"])]]
-        parts.append(table(rows))
-        if drafter["matches_plain"] is not None:
-            parts.append(_verdict(drafter))
-    parts.append(
-        "Above 1x is faster than plain decoding. The figures leave out each answer's first pass, in which a drafter "
-        "reads the prompt."
-    )
-    cost = results["pass_cost"]
-    times = cost["ms_by_rows"]
-    in_ms = ["ms", *(f"{time:.2f}" for time in times.values())]
-    in_steps = ["against one row", *(f"{time / times['1']:.2f}x" for time in times.values())]
-    parts.append(table([["rows in a pass", *times], in_ms, in_steps]))
-    if cost["tree_of_16_ms"]:
-        parts.append(f"A tree of 16 nodes takes {cost['tree_of_16_ms'] / times['16']:.2f}x the time of a chain of 16.")
-    return "\n\n".join(parts)
-
-
-def _cells(totals: dict[str, Any]) -> list[str]:
-    depths = zip(totals["accepted_by_depth"][:_DEPTHS_SHOWN], totals["drafted_by_depth"], strict=False)
-    return [
-        shown(totals["speed_up"], "{:.2f}x"),
-        shown(totals["speed_up_with_first_pass"], "{:.2f}x"),
-        shown(totals["tokens_per_second"], "{:.1f}"),
-        shown(totals["tokens_per_pass"], "{:.2f}"),
-        f"{totals['draft_seconds']:.2f}",
-        f"{totals['verify_seconds']:.2f}",
-        " ".join(f"{accepted}/{drafted}" for accepted, drafted in depths),
-    ]
-
-
-def shown(value: float | None, form: str) -> str:
-    return "" if value is None else form.format(value)
-
-
-def _verdict(drafter: dict[str, Any]) -> str:
-    if drafter["matches_plain"]:
-        return f"{drafter['name']} gave the tokens of plain decoding for every question."
-    numbers = ", ".join(str(index + 1) for index in drafter["differing_questions"])
-    return f"{drafter['name']} gave OTHER TOKENS than plain decoding for the questions {numbers}."
-
-
-def require_matches(results: dict[str, Any]) -> None:
-    """Other tokens are a fault, unless these operators round by the size of a pass."""
-    for drafter in results["drafters"]:
-        if drafter["matches_plain"] is False and results["is_invariant"]:
-            raise GenloopError(f"{_verdict(drafter)} On these kernels that is a fault, so its figures do not count.")

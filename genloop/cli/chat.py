@@ -10,7 +10,7 @@ import sys
 from typing import Any
 
 from genloop.chat import Chat
-from genloop.cli.generating import generation_options, load_text_model, print_stream
+from genloop.cli.generating import chosen_drafter, generation_options, load_text_model, print_stream
 from genloop.cli.inputs import Part, image_part, read_images, require_vision, user_content
 from genloop.cli.streams import report
 from genloop.errors import InputError
@@ -30,6 +30,7 @@ def execute(args: argparse.Namespace) -> None:
     chat = Chat(load_text_model(args), system=args.system)
     if images:
         require_vision(chat.model)
+    options["drafter"] = chosen_drafter(args, chat.model, chat.sequence)
     rejected: list[tuple[int, ...]] = []
     interactive = sys.stdin.isatty()
     if interactive:

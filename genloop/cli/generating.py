@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from genloop.cli.main import load_options
@@ -9,11 +10,15 @@ from genloop.decoding.options import Options, named_options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Stream
 from genloop.decoding.speculation import Drafter
-from genloop.drafters import DraftModel, PromptLookup
+from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
 from genloop.errors import ModelError
 from genloop.loader import load
 from genloop.model import Model
 from genloop.parts import takes_audio
+from genloop.sequence import Sequence, context_of, state_of
+
+BUILT_IN_DRAFTERS: dict[str, Callable[[], Drafter]] = {"suffix": SuffixDrafter, "lookup": PromptLookup}
+NO_DRAFTER = "none"
 
 
 def load_model(args: argparse.Namespace) -> Model:
@@ -29,8 +34,17 @@ def load_text_model(args: argparse.Namespace) -> Model:
 
 
 def drafter_named(name: str, **load_options: Any) -> Drafter:
-    """`name` is "lookup", or a model to load."""
-    return PromptLookup() if name == "lookup" else DraftModel(load(name, **load_options))
+    """`name` is one of `BUILT_IN_DRAFTERS`, or a model to load."""
+    return BUILT_IN_DRAFTERS[name]() if name in BUILT_IN_DRAFTERS else DraftModel(load(name, **load_options))
+
+
+def chosen_drafter(args: argparse.Namespace, model: Model, sequence: Sequence) -> Drafter | None:
+    """What --draft names. Without that flag, a `SuffixDrafter` wherever a draft changes no bit of the logits."""
+    if not args.draft:
+        return SuffixDrafter() if context_of(sequence).is_invariant(state_of(sequence)) else None
+    if args.draft == NO_DRAFTER:
+        return None
+    return drafter_named(args.draft, device=model.device, threads=args.threads)
 
 
 def generation_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -46,13 +46,37 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
     parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
     parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
-    parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: lookup, or a model")
+    parser.add_argument(
+        "--draft", default="lookup", metavar="DRAFTER", help="for --strategies: as in run"
+    )
     parser.add_argument("--kv-cache", default="auto", help="auto (the default) or int8, for the native kernels")
     parser.add_argument("--profile", action="store_true", help="add the time of each operator")
     parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")
     parser.add_argument("--contexts", type=int, nargs="+", default=[32, 512, 2000], metavar="N", help="for decoding")
     parser.add_argument("--prompts", type=int, nargs="+", default=[512, 2048], metavar="N", help="for prefill")
+    _add_drafting_options(parser)
     add_load_options(parser)
+
+
+def _add_drafting_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("timing drafters against plain decoding")
+    group.add_argument(
+        "--drafter",
+        action="append",
+        metavar="MODULE:NAME",
+        help="NAME(model) makes the drafter; or suffix, lookup or a smaller model; may be repeated",
+    )
+    group.add_argument("--questions", type=Path, metavar="FILE", help="a prompt on each line, or Spec-Bench's JSONL")
+    group.add_argument("--per-task", type=int, metavar="N", help="only the first N questions of each task")
+    group.add_argument(
+        "--accept",
+        action="append",
+        metavar="RULE",
+        help="match (default), rejection or MODULE:NAME; may be repeated",
+    )
+    group.add_argument("--temperature", type=float, help="default: 0 (greedy)")
+    group.add_argument("--draft-tokens", type=int, metavar="N", help="a fixed limit; default: cut to what pays")
+    group.add_argument("--max-tokens", type=int, metavar="N", help="of each answer; default: 128")
 
 
 def _codec(name: str) -> str:
@@ -91,6 +115,14 @@ def _add_generation_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--min-p", type=float)
     group.add_argument("--seed", type=int)
     group.add_argument("--repetition-penalty", type=float)
+
+
+def _add_draft_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft",
+        metavar="DRAFTER",
+        help="speculate with a smaller model, suffix, lookup or none; default: suffix, where that changes no bit",
+    )
 
 
 def _add_image_options(parser: argparse.ArgumentParser, *, attaches: bool) -> None:
@@ -137,7 +169,7 @@ def _define_run(run: argparse.ArgumentParser) -> None:
     run.add_argument(
         "--alternatives", type=int, default=0, metavar="N", help="list the N likeliest tokens at each step"
     )
-    run.add_argument("--draft", metavar="DRAFTER", help="speculate with `lookup` (from the prompt) or a smaller model")
+    _add_draft_option(run)
     run.add_argument("--beams", type=int, metavar="N", help="search with N beams, and print the best")
     shapes = run.add_mutually_exclusive_group()
     shapes.add_argument("--json-schema", metavar="SCHEMA", help="answer in JSON that fits this schema: a file, or JSON")
@@ -151,6 +183,7 @@ def _define_run(run: argparse.ArgumentParser) -> None:
 
 def _define_chat(chat: argparse.ArgumentParser) -> None:
     chat.add_argument("model", help=_MODEL_HELP)
+    _add_draft_option(chat)
     _add_generation_options(chat)
     _add_image_options(chat, attaches=True)
     add_load_options(chat)

@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 
 from genloop import arguments
-from genloop.cli.generating import drafter_named, generation_options, load_text_model, print_figures, print_stream
+from genloop.cli.generating import (
+    NO_DRAFTER,
+    chosen_drafter,
+    generation_options,
+    load_text_model,
+    print_figures,
+    print_stream,
+)
 from genloop.cli.inputs import read_images, read_json_flag, read_prompt, require_vision, template_options, user_content
 from genloop.decoding.run import Stream
 from genloop.errors import InputError
@@ -24,7 +31,8 @@ def execute(args: argparse.Namespace) -> None:
     templating = template_options(args)
     arguments.integer("--alternatives", args.alternatives, least=0)
     options["constraint"] = _constraint(args)
-    excludes_beams = args.draft or args.alternatives or args.min_tokens or options["sampler"].temperature
+    names_drafter = args.draft and args.draft != NO_DRAFTER
+    excludes_beams = names_drafter or args.alternatives or args.min_tokens or options["sampler"].temperature
     if args.beams is not None and excludes_beams:
         raise InputError("--beams does not go with --draft, --alternatives, --min-tokens or sampling. Leave those out.")
     if args.image and args.raw:
@@ -33,8 +41,6 @@ def execute(args: argparse.Namespace) -> None:
     model = load_text_model(args)
     if images:
         require_vision(model)
-    if args.draft:
-        options["drafter"] = drafter_named(args.draft, device=model.device, threads=args.threads)
     if args.raw or not (images or model.has_chat_template):
         _refuse_template_flags(args)
         sequence = sequence_for_prompt(model, prompt)
@@ -54,6 +60,8 @@ def execute(args: argparse.Namespace) -> None:
         print(best.text)
         print_figures(best)
         return
+    if names_drafter or not args.alternatives:  # those are read before each step, so a draft would save no pass
+        options["drafter"] = chosen_drafter(args, model, sequence)
     stream = sequence.stream(**options)
     if args.alternatives:
         _print_alternatives(model, sequence, stream, args.alternatives)
