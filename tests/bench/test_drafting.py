@@ -111,6 +111,8 @@ def test_other_tokens_than_plain_decodings_fail_it(bench, monkeypatch):
         (["--drafter=suffix", "--draft-tokens=65"], "draft_tokens"),
         (["--drafter=suffix", "--per-task=0"], "--per-task"),
         (["--drafter=suffix", "--strategies"], "Leave out"),
+        (["--drafter=suffix", "--temperature=-1"], "temperature"),
+        (["--drafter=suffix", "--max-tokens=1"], "--max-tokens"),
         (["--drafter=suffix", "--questions=none.txt"], "cannot be read"),
     ],
 )
