@@ -23,7 +23,9 @@ from genloop.vision.messages import IMAGE_OPTIONS
 RECORD = Path(__file__).with_name("public_api.txt")
 CHANGELOG = Path(__file__).parent.parent / "CHANGELOG.md"
 # Shared between genloop's own modules, and not in the manual.
-INTERNAL = re.compile(r"\w+\.(edit|matcher|parse|start_run)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)")
+INTERNAL = re.compile(
+    r"\w+\.(edit|matcher|parse|start_run|batch_key|propose_batch|states_for|without_memory|target_vocab_size)\b|Stage\.(?!(session|inputs|outputs|precision|run)\b)"
+)
 
 
 def parameters(name, function):

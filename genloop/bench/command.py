@@ -57,11 +57,13 @@ def thread_count(args: argparse.Namespace) -> int:
     return min(arguments.integer("--threads", args.threads, least=1), cores.most_threads())
 
 
-def execute(args: argparse.Namespace, more_contenders: Iterable[Contender] = ()) -> None:
+def execute(
+    args: argparse.Namespace, more_contenders: Iterable[Contender] = (), more_variants: Iterable[drafting.Variant] = ()
+) -> None:
     """Runs the benchmark, and prints its tables."""
     arguments.integer("--rounds", args.rounds, least=1)
     arguments.integer("A length", min(args.contexts + args.prompts), least=1)
-    drafters = drafting.Benchmark(args) if drafting.is_asked_for(args) else None
+    drafters = drafting.Benchmark(args, more_variants) if drafting.is_asked_for(args) else None
     if args.json:
         args.json.open("a").close()  # an unwritable path fails now, not after minutes of measuring
     options: dict[str, Any] = load_options(args)

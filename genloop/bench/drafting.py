@@ -12,7 +12,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +34,18 @@ _TREE_NODES = 16
 _PASS_SAMPLES = 7
 _WARM_UP_TOKENS = 48
 
+Makers = dict[str | None, Callable[[], Any]]  # by the name of a drafter, what makes a new one
+
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
     """One way to decode."""
 
     name: str
-    make_drafter: Callable[[], Any]
+    drafter: str | None = None  # as --drafter names it
     accept: Any = "match"
+    temperature: float = 0.0
+    draft_tokens: int | None = None
 
 
 def is_asked_for(args: argparse.Namespace) -> bool:
@@ -53,7 +57,7 @@ def is_asked_for(args: argparse.Namespace) -> bool:
 class Benchmark:
     """Its flags and files are checked when it is made, before any model is loaded."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, more_variants: Iterable[Variant] = ()) -> None:
         if not args.drafter or args.questions is None:
             raise InputError(
                 "--drafter and --questions go together, and the other flags for timing drafters need them. "
@@ -64,43 +68,45 @@ class Benchmark:
                 "--drafter is a benchmark of its own. Leave out --explain, --strategies, --batches, --profile."
             )
         per_task = None if args.per_task is None else arguments.integer("--per-task", args.per_task, least=1)
-        self._args = args
         max_tokens = _MAX_TOKENS if args.max_tokens is None else args.max_tokens
         self._max_tokens = arguments.integer("--max-tokens", max_tokens, least=2)
-        self._temperature = args.temperature or 0.0
+        self._rounds = args.rounds
+        self._draft_tokens = args.draft_tokens
         self._questions = read_questions(args.questions, per_task)
-        self._factories = {name: _imported(name) for name in args.drafter if _is_import(name)}
-        self._rules = {name: _imported(name) if _is_import(name) else name for name in args.accept or ["match"]}
-        for rule in self._rules.values():
-            Options(**self._options(Variant("", genloop.PromptLookup, rule), genloop.PromptLookup(), seed=0))
+        self._plain = Variant(PLAIN, temperature=args.temperature or 0.0)
+        self._variants = [*_variants_of(args), *more_variants]
+        names = dict.fromkeys(variant.drafter for variant in self._variants if variant.drafter)
+        self._factories = {name: _imported(name) if _is_import(name) else None for name in names}
+        for variant in self._variants:
+            Options(**self._options(variant, genloop.PromptLookup(), seed=0))
 
     def run(self, model: genloop.Model, load_options: dict[str, Any]) -> dict[str, Any]:
         """What --json writes, but for the setup."""
-        variants = [Variant(PLAIN, lambda: None)]
-        for name in dict.fromkeys(self._args.drafter):
-            make = self._maker(name, model, load_options)
-            for rule_name, rule in self._rules.items():
-                variants.append(Variant(name if rule == "match" else f"{name}, {rule_name}", make, rule))
+        makers: Makers = {name: self._maker(name, model, load_options) for name in self._factories}
+        makers[None] = lambda: None
         prompts = [self._prompt(model, question) for question in self._questions]
-        self._warm_up(model, variants)
+        self._warm_up(model, makers)
         asked = [each._asdict() | {"ids": prompt.tokens} for each, prompt in zip(self._questions, prompts, strict=True)]
         is_invariant = context_of(prompts[0]).is_invariant(state_of(prompts[0]))
-        runs = self._interleaved(prompts, variants)
+        runs = self._interleaved(prompts, makers)
         return {
             "format": 1,
             "settings": {
                 "questions": len(prompts),
-                "rounds": self._args.rounds,
+                "rounds": self._rounds,
                 "max_tokens": self._max_tokens,
-                "temperature": self._temperature,
-                "draft_tokens": self._args.draft_tokens,
+                "temperature": self._plain.temperature,
+                "draft_tokens": self._draft_tokens,
             },
-            "drafters": [summary(each.name, runs, must_match=each.accept == "match") for each in variants[1:]],
+            "drafters": [summary(each.name, runs, must_match=self._must_match(each)) for each in self._variants],
             "pass_cost": pass_cost(model),
             "is_invariant": is_invariant,
             "questions": asked,
             "runs": runs,
         }
+
+    def _must_match(self, variant: Variant) -> bool:
+        return bool(variant.accept == "match" and variant.temperature == self._plain.temperature)
 
     def _maker(self, name: str, model: genloop.Model, load_options: dict[str, Any]) -> Callable[[], Any]:
         factory = self._factories.get(name) or BUILT_IN_DRAFTERS.get(name)
@@ -124,23 +130,25 @@ class Benchmark:
 
     def _options(self, variant: Variant, drafter: Any, seed: int) -> dict[str, Any]:
         options: dict[str, Any] = {"max_tokens": self._max_tokens}
-        if self._temperature or variant.accept != "match":
-            options["sampler"] = genloop.Sampler(self._temperature, seed=seed)
+        if variant.temperature or variant.accept != "match":
+            options["sampler"] = genloop.Sampler(variant.temperature, seed=seed)
         if drafter is not None:
-            options |= {"drafter": drafter, "accept": variant.accept, "draft_tokens": self._args.draft_tokens}
+            options |= {"drafter": drafter, "accept": variant.accept, "draft_tokens": variant.draft_tokens}
         return options
 
-    def _warm_up(self, model: genloop.Model, variants: list[Variant]) -> None:
+    def _warm_up(self, model: genloop.Model, makers: Makers) -> None:
         """Pages the weights in and lets genloop measure its passes, on another text and with other drafters."""
+        count = min(_WARM_UP_TOKENS, self._max_tokens)
         with model.sequence(model.encode(TEXT)[:32]) as prompt:
             prompt.logits()
-            for variant in variants:
-                options = self._options(variant, variant.make_drafter(), seed=0)
-                _timed(prompt, options | {"max_tokens": _WARM_UP_TOKENS, "min_tokens": _WARM_UP_TOKENS})
+            for variant in [self._plain, *self._variants]:
+                options = self._options(variant, makers[variant.drafter](), seed=0)
+                _timed(prompt, options | {"max_tokens": count, "min_tokens": count})
 
-    def _interleaved(self, prompts: list[genloop.Sequence], variants: list[Variant]) -> list[dict[str, Any]]:
-        rounds = range(self._args.rounds)
-        drafters = {(variant.name, round_): variant.make_drafter() for variant in variants for round_ in rounds}
+    def _interleaved(self, prompts: list[genloop.Sequence], makers: Makers) -> list[dict[str, Any]]:
+        variants = [self._plain, *self._variants]
+        rounds = range(self._rounds)
+        drafters = {(variant.name, round_): makers[variant.drafter]() for variant in variants for round_ in rounds}
         runs = []
         for index in track(range(len(prompts)), "questions"):
             with prompts[index] as prompt:
@@ -153,6 +161,15 @@ class Benchmark:
                         place = {"drafter": variant.name, "task": self._questions[index].task, "question": index}
                         runs.append(place | {"round": round_} | _timed(prompt, options))
         return runs
+
+
+def _variants_of(args: argparse.Namespace) -> Iterator[Variant]:
+    """Each --drafter with each --accept."""
+    rules = {name: _imported(name) if _is_import(name) else name for name in args.accept or ["match"]}
+    for drafter in dict.fromkeys(args.drafter):
+        for rule_name, rule in rules.items():
+            name = drafter if rule == "match" else f"{drafter}, {rule_name}"
+            yield Variant(name, drafter, rule, args.temperature or 0.0, args.draft_tokens)
 
 
 def _is_import(name: str) -> bool:

@@ -46,9 +46,7 @@ def add_bench_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--explain", action="store_true", help="from a plain loop to genloop, one change at a time")
     parser.add_argument("--strategies", action="store_true", help="speculation, beams, constraints and restoring")
     parser.add_argument("--batches", action="store_true", help="many prompts, together and one by one")
-    parser.add_argument(
-        "--draft", default="lookup", metavar="DRAFTER", help="for --strategies: as in run"
-    )
+    parser.add_argument("--draft", default="lookup", metavar="DRAFTER", help="for --strategies: as in run")
     parser.add_argument("--kv-cache", default="auto", help="auto (the default) or int8, for the native kernels")
     parser.add_argument("--profile", action="store_true", help="add the time of each operator")
     parser.add_argument("--rounds", type=int, default=3, help="samples of each prefill; steps get three times as many")

@@ -1,9 +1,11 @@
+import argparse
 import json
 import sys
 
 import pytest
 
 import genloop
+from bench import speculation
 from genloop.bench import drafting
 from genloop.bench.questions import read_questions
 from genloop.cli.main import main
@@ -136,3 +138,16 @@ def test_spec_benchs_six_tasks(shared_data):
     questions = read_questions(shared_data / "spec-bench" / "questions.jsonl", 2)
     tasks = ["conversation", "translation", "summarization", "qa", "math_reasoning", "rag"]
     assert [question.task for question in questions] == [task for task in tasks for _ in range(2)]
+
+
+def test_the_targets_are_measured_on_one_reading_of_each_prompt(checkpoint, tmp_path, capsys):
+    (tmp_path / "q.txt").write_text("the cat\nthe other\na dog\n")
+    settings = {"questions": tmp_path / "q.txt", "folder": tmp_path, "per_task": 2, "max_tokens": 12, "threads": 1}
+    speculation.measure(
+        argparse.Namespace(model=str(checkpoint), draft_model=str(checkpoint), parts=["large"], **settings)
+    )
+    results = json.loads((tmp_path / "large.json").read_text())
+    assert [each["matches_plain"] for each in results["drafters"]] == [True, True, True, None, None]
+    assert len(results["runs"]) == 2 * 6
+    match, rejection = (each["all"]["tokens_per_pass"] for each in results["drafters"][3:])
+    assert f"{rejection / match:.3f}x" in capsys.readouterr().out.strip().splitlines()[-1]
