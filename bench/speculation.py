@@ -38,7 +38,6 @@ WAYS: dict[str, tuple[bool, dict[str, str], dict[str, int]]] = {
 PARTS = ["large", "small", "genai"]
 _MATCH = "match at temperature 1"
 _REJECTION = "rejection at temperature 1"
-_SAMPLED_DRAFT = 4  # tokens. Fixed, so that both rules judge drafts of one size and no clock has a say
 
 
 def time_drafters(args: argparse.Namespace, part: str) -> None:
@@ -47,8 +46,9 @@ def time_drafters(args: argparse.Namespace, part: str) -> None:
     sampled = []
     if part == "large":
         flags += [args.model, "--rounds=1", *(f"--drafter={name}" for name in (args.draft_model, "suffix", "lookup"))]
+        # A fixed size, so that both rules judge drafts of one length and no clock has a say.
         rules = {_MATCH: "match", _REJECTION: "rejection"}
-        sampled = [Variant(name, args.draft_model, rule, 1.0, _SAMPLED_DRAFT) for name, rule in rules.items()]
+        sampled = [Variant(name, args.draft_model, rule, 1.0, args.sampled_draft) for name, rule in rules.items()]
     else:
         flags += [args.draft_model, "--rounds=3", "--drafter=suffix"]  # its steps are short, and so noisier
     execute(make_parser("", "").parse_args(flags), more_variants=sampled)
@@ -166,6 +166,7 @@ if __name__ == "__main__":
     parser.add_argument("--per-task", type=int, default=2, metavar="N", help="the first N questions of each task")
     parser.add_argument("--genai-per-task", type=int, default=1, metavar="N", help="how many of those genai gets")
     parser.add_argument("--max-tokens", type=int, default=128, metavar="N")
+    parser.add_argument("--sampled-draft", type=int, default=4, metavar="N", help="tokens, at temperature 1")
     parser.add_argument("--threads", type=int, default=THREADS)
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=["draft"], help="of genai's")
     sys.exit(guarded(lambda: measure(parser.parse_args())))

@@ -32,7 +32,7 @@ _READ_AHEAD = 3  # repeated tokens in a pass of the draft model, at most
 _READ_AHEAD_CHANCE = 0.4  # that such a token is right, at least
 
 # Fitted to SmolLM2-135M drafting for the 1.7B by bench/calibrate.py.
-WEIGHTS = (0.27, 0.94, 1.36, -0.48)  # of `likeliest`'s features, in the log-odds that the token is kept
+WEIGHTS = (0.24, 0.97, 1.55, -0.66)  # of `likeliest`'s features, in the log-odds that the token is kept
 DRAWN_CONFIDENCE = (0.16, 0.78)  # a drawn token is kept with the first, plus the second times the largest probability
 
 Repeat = tuple[int, float]  # a token that the history suggests, and the confidence in that

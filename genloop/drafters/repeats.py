@@ -23,7 +23,7 @@ _VOTERS = 6  # matches that one search gives at most
 
 _OTHER_TEXT = 0.5  # a vote weighs its match's length squared, and this share of that outside the history
 # Fitted to SmolLM2's greedy answers by bench/calibrate.py.
-WEIGHTS = (-1.73, 1.4, 0.57, 1.63, 1.38)  # of `_features`, in the log-odds that the winner is right
+WEIGHTS = (-1.53, 1.31, 0.67, 1.45, 1.08)  # of `_features`, in the log-odds that the winner is right
 
 
 def as_text(tokens: ArrayLike) -> str:

@@ -144,7 +144,9 @@ def test_the_targets_are_measured_on_one_reading_of_each_prompt(checkpoint, tmp_
     (tmp_path / "q.txt").write_text("the cat\nthe other\na dog\n")
     settings = {"questions": tmp_path / "q.txt", "folder": tmp_path, "per_task": 2, "max_tokens": 12, "threads": 1}
     speculation.measure(
-        argparse.Namespace(model=str(checkpoint), draft_model=str(checkpoint), parts=["large"], **settings)
+        argparse.Namespace(
+            model=str(checkpoint), draft_model=str(checkpoint), parts=["large"], sampled_draft=4, **settings
+        )
     )
     results = json.loads((tmp_path / "large.json").read_text())
     assert [each["matches_plain"] for each in results["drafters"]] == [True, True, True, None, None]

@@ -55,6 +55,24 @@ def test_a_drafter_that_does_not_pay_costs_little(machine, drafter, least):
     assert speed(drafter, machine, generations=8) > least
 
 
+def test_a_little_luck_does_not_move_a_true_confidence():
+    pacer = Pacer(None)
+    pacer.record_draft(1, [], 0, is_confident=True)
+    for _ in range(8):
+        pacer.record_guess(0.8, is_right=True)
+    assert pacer.chances([-1, 0], [0.8, 0.8]) == pytest.approx([0.8, 0.64])
+    for _ in range(8):
+        pacer.record_guess(0.8, is_right=False)
+    assert pacer.chances([-1], [0.8])[0] < 0.5
+
+
+def test_a_long_sure_draft_is_cut_where_the_next_pass_is_the_better_buy():
+    chances = 0.9 ** np.arange(1, LONGEST + 1)
+    speeds = (1 + np.cumsum(chances)) / (1 + 0.2 * np.arange(1, LONGEST + 1))  # at the assumed costs
+    kept = len(Pacer(None).best_nodes(range(LONGEST), chances.tolist()))
+    assert speeds[kept - 1] > 0.99 * speeds.max()
+
+
 def test_a_drafter_that_becomes_right_is_noticed():
     drafter = Simulated(lambda rng, count: (np.arange(count) > 100).astype(float), token_cost=0.1)
     assert speed(drafter, "avx512", generations=2, length=400) > 1.8

@@ -1,9 +1,10 @@
 """Decides whether to ask a drafter, for how many nodes, and which of them are worth a row in the pass.
 
 Time is counted in plain steps. A node pays if its chance of being kept is above what the generation would make, at its
-recent speed, of the time that the node takes.
+recent speed or at this draft's if that is higher, of the time that the node takes.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from genloop.core.pass_cost import PassCost
@@ -14,6 +15,7 @@ FIRST_CONFIDENCE = 0.6  # in a drafter that states none
 _SUREST = 0.98
 _FIRST_PROMISED = 2.0  # tokens. A drafter starts as if it had delivered these
 _MEMORY = 0.92  # how much of a running count is left after the next event
+_LUCK = 2.0  # standard deviations by which a drafter may miss its stated confidence before that is corrected
 _NODE_MARGIN = 0.015  # tokens that a node must promise beyond its cost
 _PROBE_SHARE = 0.01  # of the time, for asking a drafter that does not pay
 _SPARE_SHARE = 0.05  # of a step, for drafting nodes that may be cut
@@ -44,6 +46,7 @@ class Pacer:
         # The same, but fading with the confidence that is put to the test, since unsure guesses tell little.
         self._promised = _FIRST_PROMISED
         self._delivered = _FIRST_PROMISED
+        self._variance = 0.0  # of what is delivered, if the confidence is true
 
         self._is_confident = False  # whether the last draft could be cut by its own confidence
         self._token_cost: float | None = None  # of drafting one node
@@ -82,14 +85,14 @@ class Pacer:
         while chance > price and len(chances) < LONGEST:
             chances.append(chance - price)
             chance *= acceptance
-        return self._best_count(chances)
+        return self._best_count(chances, self._speed)
 
     def wants_more(self, confidence: Sequence[float], step_seconds: float) -> bool:
         """Whether a chain with this confidence should get another token, which takes `step_seconds` to draft."""
         length = len(confidence)
         if length >= LONGEST:
             return False
-        trust = self._delivered / self._promised
+        trust = self._trust()
         chance = _FURTHER_TOKENS * self._right / self._judged
         for each in confidence:
             chance *= min(trust * each, _SUREST)
@@ -105,16 +108,33 @@ class Pacer:
 
     def chances(self, parents: Sequence[int], confidence: Sequence[float]) -> list[float]:
         """Each node's chance of being kept. The confidence is corrected by how the drafter's promises have held."""
-        trust = self._delivered / self._promised
+        trust = self._trust()
         chances: list[float] = []
         for parent, each in zip(parents, confidence, strict=True):
             chances.append(min(trust * each, _SUREST) * (chances[parent] if parent >= 0 else 1))
         return chances
 
+    def _trust(self) -> float:
+        """A factor for the confidence. It compounds along a long draft, so luck must not move a true confidence.
+
+        A drafter that stops early is corrected at once, since each token of a false promise costs time to draft.
+        """
+        is_luck = (self._delivered - self._promised) ** 2 < _LUCK**2 * self._variance
+        if is_luck and self._is_confident and not self._stops_early:
+            return 1.0
+        return self._delivered / self._promised
+
     def best_nodes(self, nodes: Sequence[int], chances: Sequence[float]) -> list[int]:
         """Those of the nodes that pay, in order. No node is likelier than its parent, so they form a tree."""
         ranked = sorted(nodes, key=chances.__getitem__, reverse=True)
-        return sorted(ranked[: self._best_count([chances[node] - _NODE_MARGIN for node in ranked])])
+        worths = [chances[node] - _NODE_MARGIN for node in ranked]
+        return sorted(ranked[: self._best_count(worths, max(self._speed, self._speed_within(worths)))])
+
+    def _speed_within(self, worths: Sequence[float]) -> float:
+        """The best that this draft promises. In a sure stretch, a node that is cut comes at that speed in the next."""
+        drafting = (self._token_cost or 0.0) * len(worths)
+        totals = itertools.accumulate(worths, initial=1.0)
+        return max(tokens / (cost + drafting) for tokens, cost in zip(totals, self._costs, strict=False))
 
     def paying_start(self, nodes: Sequence[int], chances: Sequence[float]) -> list[int]:
         """A chain up to its first node that does not pay. Later nodes have no say, which rejection sampling needs."""
@@ -123,13 +143,13 @@ class Pacer:
                 return list(nodes[:node])
         return list(nodes)
 
-    def _best_count(self, worths: Sequence[float]) -> int:
+    def _best_count(self, worths: Sequence[float], speed: float) -> int:
         best_count = 0
         best_profit = 0.0
         tokens = 0.0
         for count, worth in enumerate(worths, 1):
             tokens += worth
-            profit = tokens - self._speed * (self._costs[count] - 1)
+            profit = tokens - speed * (self._costs[count] - 1)
             if profit > best_profit:
                 best_count = count
                 best_profit = profit
@@ -177,3 +197,4 @@ class Pacer:
         memory = 1 - (1 - _MEMORY) * promise
         self._promised = memory * self._promised + promise
         self._delivered = memory * self._delivered + is_right
+        self._variance = memory**2 * self._variance + promise * (1 - promise)
