@@ -67,6 +67,15 @@ def test_a_tree_gives_plain_decodings_tokens(model, plain, answer, tree):
     assert_fresh(sequence, plain)
 
 
+def test_max_tokens_cuts_a_trees_depth_and_only_the_context_its_limit(model, answer, tree):
+    limits = []
+    drafter = Watching(lambda tokens, limit: limits.append(limit) or tree(tokens, limit))
+    result = model.sequence(PROMPT).generate(max_tokens=3, drafter=drafter, draft_tokens=12)
+    assert (list(result.tokens), limits, result.stats.drafted_by_depth) == (answer[:3], [12], [3, 3])
+    model.sequence(some_tokens(model.context_length - 3)).generate(min_tokens=3, drafter=drafter, draft_tokens=12)
+    assert limits[1] == 2
+
+
 def test_stats_by_depth(model, tree):
     stream = model.sequence(PROMPT).stream(drafter=tree, draft_tokens=7)
     list(itertools.islice(stream, 6))

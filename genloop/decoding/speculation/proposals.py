@@ -46,6 +46,12 @@ class Proposal:
             None if self.confidence is None else [self.confidence[node] for node in nodes],
         )
 
+    def to_depth(self, depth: int) -> "Proposal":
+        """The nodes whose paths have at most that many tokens."""
+        if len(self.tokens) <= depth:
+            return self
+        return self.part([node for node in range(len(self.tokens)) if len(self.path_to(node)) <= depth])
+
     def after(self, forced: list[int]) -> list[int] | Tree:
         """What a pass computes: those tokens, and then these."""
         if self.is_chain:

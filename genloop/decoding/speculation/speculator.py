@@ -60,6 +60,7 @@ class Speculator:
             self._pacer = Pacer(None if must_repeat else context.pass_cost, stops_early=self.batch_key is not None)
 
         self._seconds = 0.0  # in `observe` since the last draft
+        self._room = 0  # how deep the next draft may be
         self._proposal = NOTHING
         self._guesses: Sequence[int] = ()  # its nodes that the grammar allows
         self._numbers: dict[int, int] = {}  # for each of its nodes that the pass checks, the index in `draft`
@@ -89,7 +90,11 @@ class Speculator:
         self._guesses = ()
         if room <= 0 or self.needs_prompt:
             return None
-        limit = min(self._pacer.limit() if self._pacer else self.max_nodes, room)
+        self._room = room
+        # A tree may have more nodes than there are tokens to come, since only its depth has to fit. But a drafter with
+        # a sequence of its own must not be led past the context's end.
+        fitting = self._context.max_length - self._state.length - len(forced) - 1 if self.batch_key is None else room
+        limit = min(self._pacer.limit() if self._pacer else self.max_nodes, fitting)
         if not limit:
             return None
         history = self._state.history()
@@ -107,7 +112,7 @@ class Speculator:
         """Checks the drafter's answer, and makes `draft` of the part that the grammar allows and that pays."""
         started = time.perf_counter()
         stats.draft_seconds += seconds
-        proposal = self._checked(answer, request.limit)
+        proposal = self._checked(answer, request.limit).to_depth(self._room)
         count = len(proposal.tokens)
         matcher = self._output.matcher
         guesses = proposal.allowed_nodes(matcher, forced) if matcher and count else range(count)
