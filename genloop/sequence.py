@@ -203,7 +203,7 @@ class Sequence:
 
     def stream(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Stream:
         """Generates a token for each step that is read. The options are those of `generate`, checked now."""
-        return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)), self)
+        return Stream(Run(self._context, self._state, Options(max_tokens=max_tokens, **options)))
 
     def generate(self, max_tokens: int = 256, **options: Unpack[SequenceOptions]) -> Generation:
         """Appends tokens until an end token, a stop, `max_tokens` or the end of the context.

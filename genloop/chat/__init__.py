@@ -188,7 +188,7 @@ class Chat:
         return self._conversation.start(messages, prefill, self._checked(others), replaces=replaces)
 
     def _streamed(self, reply: LastReply) -> Stream:
-        return ReplyStream(reply, self.sequence)
+        return ReplyStream(reply)
 
 
 def start_reply(chat: Chat, options: ReplyOptions) -> LastReply:

@@ -14,7 +14,6 @@ from genloop.decoding.results import Step
 from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.parts import ModelParts
-from genloop.sequence import Sequence
 from genloop.text.detokenizer import Detokenizer
 from genloop.text.messages import Message
 from genloop.text.reply import Reply
@@ -168,9 +167,9 @@ def text_of(parts: ModelParts, prompt: Prompt, tokens: Tokens) -> tuple[str, str
 class ReplyStream(Stream):
     """A reply's stream, which keeps the reply's message up to date."""
 
-    def __init__(self, reply: LastReply, sequence: Sequence) -> None:
+    def __init__(self, reply: LastReply) -> None:
         assert reply.run
-        super().__init__(reply.run, sequence)
+        super().__init__(reply.run)
         self._reply = reply
         reply.refuse_changes = functools.partial(_refuse_reentry, weakref.ref(self))
 

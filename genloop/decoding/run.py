@@ -319,9 +319,8 @@ class Stream:
     One thread reads a stream, and any may cancel it. So does the end of a `with` block.
     """
 
-    def __init__(self, run: Run, sequence: object = None) -> None:
+    def __init__(self, run: Run) -> None:
         self._run = run
-        self._sequence = sequence  # the public one, which must not count as dropped while its stream lives
         self._closed = False
         self._is_cancelled = False
         self._is_stepping = False

@@ -42,14 +42,17 @@ static int64_t shared_positions(const Attention *a, Place one, Place other, int6
     return min(blocks << c->block_shift, seen) / SEGMENT * SEGMENT;
 }
 
-static int follows(Place before, Place place) { return place.row == before.row && place.position == before.position + 1; }
+static int follows(Place before, Place place) {
+    return place.row == before.row && place.position == before.position + 1;
+}
 
 static Run new_run(const Attention *a, int64_t first, int64_t count) {
     const int64_t group = a->heads / a->kv_heads;
     Run run = {(int32_t)first, (int32_t)count, INT64_MAX};
     for (const Place *p = a->places + first / group; p < a->places + (first + count - 1) / group; p++)
         if (!follows(p[0], p[1])) run.shared = shared_positions(a, p[0], p[1], run.shared);
-    if (run.shared < INT64_MAX) run.shared = min(run.shared, (a->places[first / group].position + 1) / SEGMENT * SEGMENT);
+    if (run.shared < INT64_MAX)
+        run.shared = min(run.shared, (a->places[first / group].position + 1) / SEGMENT * SEGMENT);
     return run;
 }
 
@@ -59,7 +62,8 @@ static int64_t cut_runs(const Attention *a, int64_t size, Run *runs) {
     int64_t group = a->heads / a->kv_heads, count = 0;
     for (int64_t start = 0, end; start < a->tokens; start = end) {
         end = start + 1;
-        while (end < a->tokens && (follows(p[end - 1], p[end]) || shared_positions(a, p[end - 1], p[end], SEGMENT))) end++;
+        while (end < a->tokens && (follows(p[end - 1], p[end]) || shared_positions(a, p[end - 1], p[end], SEGMENT)))
+            end++;
         for (int64_t first = start * group; first < end * group; first += size, count++)
             if (runs) runs[count] = new_run(a, first, min(size, end * group - first));
     }
@@ -203,7 +207,8 @@ static void segment_task(const void *data, int64_t task) {
     }
     if (atomic_fetch_add(&job->attended[index], 1) + 1 < job->segments) return;
     for (int64_t segment = q.start / SEGMENT; segment * SEGMENT < q.end; segment++)
-        fold(&q, 0, (int)q.count, partial_at(job->partials, (index * job->segments + segment) * TILE_QUERIES, dim), dim);
+        fold(&q, 0, (int)q.count, partial_at(job->partials, (index * job->segments + segment) * TILE_QUERIES, dim),
+             dim);
     divide_by_totals(&q, dim);
 }
 

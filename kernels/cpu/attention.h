@@ -1,9 +1,9 @@
 // Causal grouped-query attention with q/k norms, rotary embedding and the cache write, for any mix of sequences.
 //
 // Tokens come packed, each with its place: a row of the block tables, and a position. That row lists the cache's blocks
-// which hold the sequence. The cache is bytes, [blocks, heads of all layers, positions in a block, bytes of a position].
-// Within a head, positions lie in strips of 16, with a strip's keys before its values. integer_cache.h draws a strip of
-// a quantized model, and one of floats is:
+// which hold the sequence. The cache is bytes, [blocks, heads of all layers, positions in a block, bytes of a
+// position]. Within a head, positions lie in strips of 16, with a strip's keys before its values. integer_cache.h draws
+// a strip of a quantized model, and one of floats is:
 //
 //   keys     [dim][position]     so that a vector holds one feature of neighbouring positions
 //   values   [position][dim]

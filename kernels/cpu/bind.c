@@ -162,7 +162,8 @@ static const char *bind_attention(const Call *call, const Step *step, Bound *b, 
     REQUIRE(call->places.rank == 2 && call->places.dims[0] == tokens && call->places.dims[1] == 3,
             "places must be [tokens, 3]");
     for (const Place *p = a->places; p < a->places + tokens; p++)
-        REQUIRE(p->row >= 0 && p->rows > 0 && p->rows <= call->tables.dims[0] - p->row && p->position >= 0 && p->position < positions,
+        REQUIRE(p->row >= 0 && p->rows > 0 && p->rows <= call->tables.dims[0] - p->row && p->position >= 0 &&
+                    p->position < positions,
                 "a token's place is outside the block tables or the rotary tables");
     *y = *q;
     y->dims[y->rank - 1] = queries;
@@ -252,12 +253,8 @@ static const char *bind_tap(const Call *call, const Step *step, Bound *b, Tensor
 
 const char *bind_step(const Call *call, const Step *step, Bound *bound, Tensor *y) {
     static const char *(*const binders[])(const Call *, const Step *, Bound *, Tensor *) = {
-        [STEP_LINEAR] = bind_linear,
-        [STEP_ATTENTION] = bind_attention,
-        [STEP_SELECT] = bind_select,
-        [STEP_ROWWISE] = bind_rowwise,
-        [STEP_UNMASKED] = bind_unmasked,
-        [STEP_TAP] = bind_tap};
+        [STEP_LINEAR] = bind_linear,   [STEP_ATTENTION] = bind_attention, [STEP_SELECT] = bind_select,
+        [STEP_ROWWISE] = bind_rowwise, [STEP_UNMASKED] = bind_unmasked,   [STEP_TAP] = bind_tap};
     REQUIRE(step->kind >= 0 && step->kind < STEP_KINDS, "the kind of step is unknown");
     bound->scratch = 0;
     const char *error = binders[step->kind](call, step, bound, y);

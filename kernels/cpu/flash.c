@@ -118,16 +118,6 @@ INLINE void product(vfloat dots[ROWS][2], const float *a, int64_t stride, const 
             dots[r][0] = to_float(wholes[r][0]), dots[r][1] = to_float(wholes[r][1]);
 }
 
-// 2^x for x up to 20, to within 1e-4 of itself or 2^-20: enough for a weight that is about to be rounded.
-INLINE vfloat rough_exp2(vfloat x) {
-    const float shift = 0x1.8p23f + 127;  // leaves the exponent of the nearest power of two in the low bits
-    x = vmax(splat(-20), x);
-    vfloat shifted = x + shift, f = x - (shifted - shift);
-    vfloat p =
-        vfma(f, vfma(f, vfma(f, splat(5.517191e-2f), splat(2.4261186e-1f)), splat(6.9326101e-1f)), splat(0.99992803f));
-    return p * (vfloat)((vword)shifted << 23);
-}
-
 // Turns a query's scores for a segment into the words of its weights.
 INLINE void soften(Query *query, float *scores, int64_t frames, int rounded) {
     for (int64_t f = frames; f < SEGMENT; f++) scores[f] = -__builtin_inff();
@@ -138,7 +128,7 @@ INLINE void soften(Query *query, float *scores, int64_t frames, int rounded) {
     const float base = own - WEIGHT_BITS * rounded;
     for (int f = 0; f < SEGMENT; f += WIDE) {
         vfloat low = load(scores + f) - base, high = load(scores + f + LANES) - base;
-        low = rounded ? rough_exp2(low) : vexp2(low), high = rounded ? rough_exp2(high) : vexp2(high);
+        low = rounded ? rough_exp2(low, -20) : vexp2(low), high = rounded ? rough_exp2(high, -20) : vexp2(high);
         totals += low + high;
         if (rounded) store(scores + f / 2, paired(low, high));
         if (!rounded) store(scores + f, low), store(scores + f + LANES, high);

@@ -6,7 +6,8 @@
 //   value scales   [position]
 //   values         [position / 2][dim][2]      so that a lane holds one feature of two positions
 //
-// Queries and 16-bit keys are scaled by their length, so that no dot can overflow and an outlier costs little precision.
+// Queries and 16-bit keys are scaled by their length, so that no dot can overflow and an outlier costs little
+// precision.
 //
 // Eight bits are too few for keys with large constant features, as a bias makes them. So the strip's first key is its
 // anchor, in 16 bits, and the others are stored as their differences from it. The first key's own codes are zeros, and
@@ -21,7 +22,9 @@ typedef int16_t vshort __attribute__((vector_size(2 * LANES)));
 
 // Offsets within a strip whose codes have `size` bytes.
 INLINE int64_t anchor_offset(int64_t dim) { return SCALES_BYTES + STRIP * dim; }
-INLINE int64_t values_offset(int64_t dim, int size) { return SCALES_BYTES + STRIP * dim * size + (size == 1) * 2 * dim; }
+INLINE int64_t values_offset(int64_t dim, int size) {
+    return SCALES_BYTES + STRIP * dim * size + (size == 1) * 2 * dim;
+}
 
 INLINE float query_scale(const float *query, int64_t dim) { return query[dim]; }
 

@@ -41,6 +41,4 @@ static void row_task(const void *data, int64_t row) {
     }
 }
 
-void rowwise_run(Worker *worker, const Rowwise *r) {
-    team_work(worker, r->rows, row_task, r);
-}
+void rowwise_run(Worker *worker, const Rowwise *r) { team_work(worker, r->rows, row_task, r); }

@@ -194,9 +194,9 @@ static OrtStatus *compute(void *data, OrtKernelContext *context) {
     return refuse(kernel->api, message);
 }
 
-static const int INPUT_TYPES[] = {
-    [WEIGHTS] = ORT_UINT8,    [PLACES] = ORT_INT64,        [TABLES] = ORT_INT64, [TAIL_ROWS] = ORT_INT64,
-    [LOGIT_ROWS] = ORT_INT64, [WANTED_LAYERS] = ORT_INT64, [CACHE] = ORT_UINT8,  [FLOATS] = ORT_FLOAT};
+static const int INPUT_TYPES[] = {[WEIGHTS] = ORT_UINT8,   [PLACES] = ORT_INT64,     [TABLES] = ORT_INT64,
+                                  [TAIL_ROWS] = ORT_INT64, [LOGIT_ROWS] = ORT_INT64, [WANTED_LAYERS] = ORT_INT64,
+                                  [CACHE] = ORT_UINT8,     [FLOATS] = ORT_FLOAT};
 
 static const char *name(const OrtOperator *op) { return "Chain"; }
 static const char *provider(const OrtOperator *op) { return "CPUExecutionProvider"; }

@@ -8,16 +8,6 @@ typedef vint Dots[TILE_QUERIES][STRIP_VECTORS];
 typedef int8_t vbyte_pairs __attribute__((vector_size(2 * LANES)));
 typedef int16_t vshort_pairs __attribute__((vector_size(4 * LANES)));
 
-// 2^x to within 1e-4 of itself or 2^-60: enough for a weight that is about to be rounded.
-INLINE vfloat rough_exp2(vfloat x) {
-    const float shift = 0x1.8p23f + 127;  // leaves the exponent of the nearest power of two in the low bits
-    x = vmax(splat(-60), x);
-    vfloat shifted = x + shift, f = x - (shifted - shift);
-    vfloat p =
-        vfma(f, vfma(f, vfma(f, splat(5.517191e-2f), splat(2.4261186e-1f)), splat(6.9326101e-1f)), splat(0.99992803f));
-    return p * (vfloat)((vword)shifted << 23);
-}
-
 // LANES pairs of codes with `size` bytes each, as pairs of int16.
 INLINE vint load_pairs(const uint8_t *p, int size) {
     if (size == 2) return load_int(p);
@@ -38,7 +28,8 @@ INLINE void accumulate(Dots dots, const int16_t *a, int64_t row_stride, const ui
     FOR_UNROLLED (int i = 0; i < 8; i++) {
         if (size == 2 || i % 2 == 0) __builtin_prefetch(ahead + i * 2 * STRIP * size, 0, 2);
         vint pairs[STRIP_VECTORS];
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) pairs[v] = load_pairs(b + i * stride + v * 2 * LANES * size, size);
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            pairs[v] = load_pairs(b + i * stride + v * 2 * LANES * size, size);
         FOR_UNROLLED (int r = 0; r < rows; r++) {
             const vint pair = splat_word(a + r * row_stride + 2 * i);
             FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) dots[r][v] = pair_dot_add(dots[r][v], pair, pairs[v]);
@@ -106,7 +97,7 @@ INLINE void soften(const QueryTile *tile, const Extent *e, int masked, float sco
     for (int r = 0; r < tile->count; r++) {
         vfloat totals = {0}, masses = {0};
         FOR_IN_PAIRS (int p = start; p < end; p += LANES) {
-            vfloat weight = rough_exp2(load(scores[r] + p) * scales[r] - peaks[r]);
+            vfloat weight = rough_exp2(load(scores[r] + p) * scales[r] - peaks[r], -60);
             vfloat scaled = weight * load(value_scales + p);
             if (masked) {
                 const vint seen = lanes_between(p, e->from[r], e->to[r]);
@@ -148,16 +139,16 @@ typedef struct {
     void (*values)(const Segment *, const Extent *, int16_t[][SEGMENT], const float *, void *, int64_t);
 } Products;
 
-#define DEFINE(rows, size)                                                                                          \
-    static void scores_##rows##_##size(const QueryTile *tile, const Segment *s, const Extent *e, int64_t dim,       \
-                                       float *scores) {                                                             \
-        for (int p = e->start; rows <= TILE_QUERIES && p < e->end; p += STRIP)                                      \
-            score_strip(tile, s->strips[p / STRIP], dim, scores + p, rows, size);                                   \
-    }                                                                                                               \
-    static void values_##rows##_##size(const Segment *s, const Extent *e, int16_t weights[][SEGMENT],               \
-                                       const float *units, void *partials, int64_t dim) {                           \
-        for (int64_t feature = 0; rows <= TILE_QUERIES && feature < dim; feature += STRIP)                          \
-            weigh_values(s, e, weights, units, partials, dim, feature, rows, size);                                 \
+#define DEFINE(rows, size)                                                                                    \
+    static void scores_##rows##_##size(const QueryTile *tile, const Segment *s, const Extent *e, int64_t dim, \
+                                       float *scores) {                                                       \
+        for (int p = e->start; rows <= TILE_QUERIES && p < e->end; p += STRIP)                                \
+            score_strip(tile, s->strips[p / STRIP], dim, scores + p, rows, size);                             \
+    }                                                                                                         \
+    static void values_##rows##_##size(const Segment *s, const Extent *e, int16_t weights[][SEGMENT],         \
+                                       const float *units, void *partials, int64_t dim) {                     \
+        for (int64_t feature = 0; rows <= TILE_QUERIES && feature < dim; feature += STRIP)                    \
+            weigh_values(s, e, weights, units, partials, dim, feature, rows, size);                           \
     }
 #define LIST(rows, size) {scores_##rows##_##size, values_##rows##_##size},
 #define EACH_ROWS(F, s) \

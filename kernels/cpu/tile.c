@@ -99,10 +99,10 @@ void spread_blocks(Cursor w, Format f, int64_t blocks, uint8_t *spread) {
             multiply(args, rows, f, way);                                                              \
     }
 #define LIST(...) NAME(__VA_ARGS__),
-#define EACH_ROWS(F, ...)                                                                                       \
-    F(1, __VA_ARGS__)                                                                                           \
-    F(2, __VA_ARGS__) F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__) F(7, __VA_ARGS__) \
-        F(8, __VA_ARGS__)
+#define EACH_ROWS(F, ...) \
+    F(1, __VA_ARGS__)     \
+    F(2, __VA_ARGS__)     \
+    F(3, __VA_ARGS__) F(4, __VA_ARGS__) F(5, __VA_ARGS__) F(6, __VA_ARGS__) F(7, __VA_ARGS__) F(8, __VA_ARGS__)
 #define EACH_BITS(F, ...) EACH_ROWS(F, 4, __VA_ARGS__) EACH_ROWS(F, 8, __VA_ARGS__)
 #define EACH_DEPTH(F, ...) EACH_BITS(F, 16, __VA_ARGS__) EACH_BITS(F, 32, __VA_ARGS__)
 #define EACH_SHIFTS(F, way) EACH_DEPTH(F, 0, way) EACH_DEPTH(F, 1, way)

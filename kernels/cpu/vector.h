@@ -168,3 +168,14 @@ INLINE vfloat vexp2(vfloat x) {
     p = vfma(f, p, splat(1));
     return (vfloat)(~vanishes & (vint)(p * (vfloat)(((whole + 127) & 255) << 23)));
 }
+
+// 2^x for x up to 20, to within 1e-4 of itself or 2^least: enough for a weight that is about to be rounded.
+INLINE vfloat rough_exp2(vfloat x, float least) {
+    const float shift = 0x1.8p23f + 127;  // leaves the exponent of the nearest power of two in the low bits
+    x = vmax(splat(least), x);
+    vfloat shifted = x + shift, f = x - (shifted - shift);
+    vfloat p = vfma(f, splat(5.517191e-2f), splat(2.4261186e-1f));
+    p = vfma(f, p, splat(6.9326101e-1f));
+    p = vfma(f, p, splat(0.99992803f));
+    return p * (vfloat)((vword)shifted << 23);
+}
