@@ -109,7 +109,7 @@ class Benchmark:
         return bool(variant.accept == "match" and variant.temperature == self._plain.temperature)
 
     def _maker(self, name: str, model: genloop.Model, load_options: dict[str, Any]) -> Callable[[], Any]:
-        factory = self._factories.get(name) or BUILT_IN_DRAFTERS.get(name)
+        factory: Callable[..., Any] | None = self._factories.get(name) or BUILT_IN_DRAFTERS.get(name)
         if factory is None:
             shared = {key: load_options[key] for key in ("precision", "threads", "kernels", "prefix_reuse")}
             small = genloop.load(name, device=model.device, **shared)
