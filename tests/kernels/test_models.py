@@ -51,7 +51,9 @@ def test_a_quantized_model_is_one_chain_and_as_close_to_fp32_as_on_stock(precisi
     native, stock = (genloop.load(source, precision=precision, kernels=kernels) for kernels in ("native", "stock"))
     operators = [node.op_type for node in ir.load(parts_of(native).decoder.prepared.graph).graph]
     assert operators.index("Chain") == len(operators) - 1  # after the embedding's lookup
-    assert parts_of(native).context.cache.bytes_per_token * 2 == parts_of(stock).context.cache.bytes_per_token
+    in_floats = parts_of(stock).context.cache.bytes_per_token
+    scales = in_floats // settings.get("head_dim", 16)  # a float for each key and each value
+    assert parts_of(native).context.cache.bytes_per_token == in_floats // 2 + scales
     assert divergence(exact, all_logits(native)) <= 1.05 * divergence(exact, all_logits(stock))
 
 
