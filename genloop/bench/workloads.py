@@ -32,10 +32,15 @@ def first_token(backend: Backend, tokens: list[int]) -> float:
 
 def steps(backend: Backend, length: int, tokens: list[int], width: int = 1) -> float:
     """The median seconds of a step of `width` tokens, on a sequence that is rewound to `length` afterwards."""
-    pieces = [tokens[start : start + width] for start in range(0, len(tokens), width)]
-    seconds = [timed(lambda piece: backend.extend(piece).argmax(), piece) for piece in pieces]
+    seconds = onward_steps(backend, tokens, width)
     backend.rewind(length)
-    return statistics.median(seconds)
+    return seconds
+
+
+def onward_steps(backend: Backend, tokens: list[int], width: int = 1) -> float:
+    """Like `steps`, but the tokens stay, since some runtimes cannot rewind a hybrid."""
+    pieces = [tokens[start : start + width] for start in range(0, len(tokens), width)]
+    return statistics.median(timed(lambda piece: backend.extend(piece).argmax(), piece) for piece in pieces)
 
 
 def rewind_and_append(backend: Backend, length: int, tokens: list[int]) -> float:

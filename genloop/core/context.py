@@ -3,6 +3,7 @@
 Whatever else touches the cache goes through the context too: forks, prefix reuse, and freeing memory.
 """
 
+import math
 import secrets
 import threading
 import weakref
@@ -26,7 +27,7 @@ from genloop.executor.executor import Executor
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Cache
 from genloop.kv.prefixes import PrefixIndex
-from genloop.kv.recurrent import rewind_to_snapshot
+from genloop.kv.recurrent import most_snapshot_bytes, rewind_to_snapshot, state_bytes
 from genloop.loading.decoder import Decoder
 from genloop.runtime.stage import Closed
 from genloop.text.tokenizer import Tokenizer
@@ -76,6 +77,7 @@ class Context:
         self._long_rope = LongRope(decoder, self.io)
         self._planner = Planner(decoder, self.io, self._long_rope, appends_chunks=self.device.appends_chunks)
         self._is_recurrent = bool(decoder.manifest.names.states)
+        self._state_bytes = state_bytes(decoder.stage, decoder.manifest.names.states)
         self._steps_need_planning = self._is_recurrent or bool(self._long_rope.threshold)
         self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
         self._prefix_reuse = prefix_reuse
@@ -93,6 +95,10 @@ class Context:
         with self._lock:
             self._prefixes.release_dropped()
             return ModelStats(self.passes, self.computed_tokens, self._reused_tokens, self._executor.bytes_in_use())
+
+    def cache_needed(self, length: int) -> int:
+        """The most memory that a sequence of this length holds, in tokens' worth of keys and values."""
+        return length + math.ceil(most_snapshot_bytes(self._state_bytes, length) / self.cache.bytes_per_token)
 
     def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
         return self._registered(SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs)))
@@ -215,7 +221,7 @@ class Context:
         for request, slot in zip(requests, slots, strict=True):
             slot.cached = min(slot.cached, request.first_wanted)
             if self._is_recurrent:
-                rewind_to_snapshot(slot)
+                _fall_back_to_snapshot(request)
             self._long_rope.restart_if_short(request)
             if self._planner.should_restart(request):
                 slot.cached = 0
@@ -395,6 +401,14 @@ class Context:
             self._prepare_to_grow(state, self._long_rope.is_long(state.length))
             cache = self._executor.place(state.slot, state.conditioning, state.length)
             return cache.upload(state.slot, parts, state.length)
+
+
+def _fall_back_to_snapshot(request: LogitsRequest) -> None:
+    """A sequence tends to come back to where it was rewound to, and to where a draft begins."""
+    state = request.state
+    draft_start = state.length if len(request.tokens) > state.length else 0
+    request.return_point = max(state.slot.cached, draft_start)
+    rewind_to_snapshot(state.slot)
 
 
 def _with_branches(request: LogitsRequest, chunk: Chunk, cache: Cache) -> list[Chunk]:

@@ -23,6 +23,7 @@ class LogitsRequest:
     outputs: Outputs | None = None  # extra outputs at some of its positions, to be filled. It needs `logits`
     whole_prompt: Tokens | None = None  # where only a part of a prompt is read, and no logits are wanted yet
     branches: Sequence[Chunk] = ()  # a tree's further paths, with empty slots. They join the pass that ends this one
+    return_point: int = 0  # with recurrent state: a length that it is likely to come back to, and wants a snapshot at
 
     @property
     def remaining(self) -> int:

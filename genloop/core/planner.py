@@ -6,11 +6,13 @@ from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
 from genloop.executor.decoder_io import DecoderIO
 from genloop.executor.passes import FIRST_PASS_TOKENS, PASS_TOKENS, Chunk, images_between
+from genloop.kv.recurrent import snapshot_spacing, state_bytes
 from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES
 
 _TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
 _PROMPT_BESIDE_TREE = 16  # tokens, each of which every branch has to store. A longer prompt gets a pass of its own
+_CHEAP_REPLAY = 8  # tokens. To spare a longer replay of recurrent state, a snapshot is worth an extra pass
 
 
 class Planner:
@@ -20,6 +22,8 @@ class Planner:
         self._decoder = decoder
         self._io = io
         self._long_rope = long_rope
+        states = decoder.manifest.names.states
+        self._snapshot_spacing = snapshot_spacing(state_bytes(decoder.stage, states)) if states else 0
 
     def batch_key(self, request: LogitsRequest) -> Hashable:
         """Requests can share a pass only if this is equal: their adapter and encoder output must be the same."""
@@ -104,4 +108,12 @@ class Planner:
                 count = int(second.positions[rows.start]) - start
         if request.branches and count == remaining and request.first_wanted - start > _PROMPT_BESIDE_TREE:
             count = request.first_wanted - start
+        if self._snapshot_spacing and self._appends_chunks and not uses_first_pass_graph:
+            count = min(count, self._next_snapshot(request, start) - start)
         return self._long_rope.chunk_length(request, count)
+
+    def _next_snapshot(self, request: LogitsRequest, start: int) -> int:
+        """Where a pass with recurrent state ends at the latest, since only a pass's end gives a snapshot."""
+        spaced = (start // self._snapshot_spacing + 1) * self._snapshot_spacing
+        is_worth_a_pass = request.return_point - start > _CHEAP_REPLAY
+        return min(spaced, request.return_point) if is_worth_a_pass else spaced

@@ -9,7 +9,7 @@ from genloop.executor.conditioning import PrefixDigests
 from genloop.executor.executor import Executor
 from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixIndex, PrefixKeys
-from genloop.kv.recurrent import rewind_to_snapshot
+from genloop.kv.recurrent import rewind_to_snapshot, share_snapshots
 
 # What a slot's cached positions are of: its state's ids, digests and prefix group. That stays right while `cached`
 # falls, and outlives the state.
@@ -76,9 +76,9 @@ class PrefixReuse:
         if source is not None:
             length = min(length, source.cached)
             cache.fill(slot, source, length)
-            slot.snapshots = slot.snapshots | {at: state for at, state in source.snapshots.items() if at <= length}
-        if self._is_recurrent:
-            rewind_to_snapshot(slot)
+            share_snapshots(slot, source, length)
+            if self._is_recurrent:
+                rewind_to_snapshot(slot)
 
     def _release(self, slot: Slot, keys: PrefixKeys | None) -> None:
         is_reusable = slot.cached and not self._is_recurrent  # recurrent state goes with its sequence

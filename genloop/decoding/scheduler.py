@@ -137,7 +137,7 @@ class Scheduler:
             run.require_unchanged()
 
     def _tokens_in_use(self) -> int:
-        return sum(run.state.length + run.max_draft for run in self._running.values())
+        return sum(self._context.cache_needed(run.state.length + run.max_draft) for run in self._running.values())
 
     def _admit(self, max_batch: int, token_budget: int) -> None:
         while len(self._running) < max_batch:
@@ -148,7 +148,8 @@ class Scheduler:
             if run is None:
                 self._remove(job)
                 continue
-            is_too_large = self._tokens_in_use() + job.state.length + 2 * run.max_draft > token_budget
+            needed = self._context.cache_needed(job.state.length + 2 * run.max_draft)
+            is_too_large = self._tokens_in_use() + needed > token_budget
             if self._running and (is_too_large or self._should_wait_for_prefix(job.state)):
                 return
             self._isolated(job, self._check, job, run)

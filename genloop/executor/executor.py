@@ -13,6 +13,7 @@ from genloop.executor.conditioning import Conditioning
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Cache, Slot
 from genloop.kv.prefixes import PrefixKeys
+from genloop.kv.recurrent import held_snapshot_bytes
 from genloop.kv.rows import RowCache
 from genloop.loading.decoder import Decoder
 from genloop.manifest import (
@@ -78,7 +79,9 @@ class Executor:
         self._placement.release(slot, prefix_keys)
 
     def bytes_in_use(self) -> int:
-        return sum(runner.cache.bytes_in_use() for runner in self._placement.runners)
+        caches = [runner.cache for runner in self._placement.runners]
+        recurrent = held_snapshot_bytes(slot for cache in caches for slot in cache.slots)
+        return recurrent + sum(cache.bytes_in_use() for cache in caches)
 
     def trim(self) -> None:
         """Gives back the memory that no slot's cached positions use."""

@@ -16,7 +16,7 @@ from genloop.executor.embedder import Embedder
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixKeys
-from genloop.kv.recurrent import RecurrentState, add_snapshot
+from genloop.kv.recurrent import RecurrentState
 from genloop.loading.decoder import Decoder
 from genloop.manifest import LOGIT_ROWS, TAIL_AXIS, TAIL_ROWS, WANTED_LAYERS
 from genloop.runtime.device import Buffer, Device
@@ -171,7 +171,7 @@ class Runner(ABC):
             binding.attach_output(logits_name, logits)
         for name, buffer in device_inputs.items():
             binding.attach_held(name, buffer)
-        new_state = self._recurrent.attach(binding, chunk.slot) if self._recurrent else None
+        new_state = self._recurrent.attach(binding, chunk.slot) if self._recurrent else []
         fetched = {}
         if computed := [name for name in extra if name not in device_inputs]:
             fetched = binding.fetch(inputs, computed, Device())
@@ -180,8 +180,8 @@ class Runner(ABC):
         for name in extra:
             if name in device_inputs:  # the first layer's input is the embedding stage's result
                 fetched[name] = self._stage.device.download(device_inputs[name])
-        if new_state:
-            add_snapshot(chunk.slot, chunk.end, new_state)
+        if self._recurrent:
+            self._recurrent.add_snapshot(chunk.slot, chunk.end, new_state)
         return fetched
 
 

@@ -24,6 +24,7 @@ from genloop.graph.normalize.long_rope import normalize_long_rope
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
+from genloop.graph.normalize.text_positions import one_position_for_each_token
 from genloop.graph.normalize.weightless import detect_single_steps
 from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
@@ -58,6 +59,7 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
     manifest = plain_inputs(graph, manifest)
+    one_position_for_each_token(graph, manifest)
     completed = analysis.complete_manifest(graph, manifest)  # also refuses a graph that does not fit its config
     completed = normalize_long_rope(file.model, completed)
     manifest = dataclasses.replace(manifest, long_rope=completed.long_rope, context_length=completed.context_length)

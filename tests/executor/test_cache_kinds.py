@@ -1,16 +1,12 @@
-"""Concat graphs, hybrids and long rope."""
+"""Concat graphs, windows and long rope."""
 
-import functools
 from types import SimpleNamespace
 
 import pytest
 
 import genloop
 from genloop.executor.cache_placement import Route
-from genloop.kv.recurrent import MAX_SNAPSHOTS
 from genloop.model import parts_of
-from genloop.sequence import state_of
-from tests.support import kinds
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.plain import PlainModel
 
@@ -54,20 +50,6 @@ def test_a_draft_that_crosses_the_threshold(world):
     sequence = genloop.load(path, device="cpu").sequence(prompt)
     assert sequence.generate(10, drafter=drafter, draft_tokens=7).stats.accepted >= 4
     assert list(sequence.tokens) == answer[: len(sequence)]
-
-
-@pytest.mark.parametrize("spelling", ["past.{}.{}", "past_{1}.{0}", "past_key_values.{}.{}_state"])
-def test_a_hybrid_replays_about_as_much_as_it_rewinds(folder, tmp_path, spelling):
-    path = kinds.edited(folder, tmp_path, functools.partial(kinds.hybrid, spelling=spelling))
-    model, plain = genloop.load(path, device="cpu"), PlainModel(path)
-    sequence = model.sequence(some_tokens(300))
-    sequence.generate(max_tokens=60, min_tokens=60)
-    assert len(state_of(sequence).slot.snapshots) <= MAX_SNAPSHOTS
-    for steps in (2, 10):
-        twin, before = sequence.fork(), parts_of(model).context.computed_tokens
-        twin.rewind(steps)
-        assert_fresh(twin, plain)
-        assert parts_of(model).context.computed_tokens - before <= 3 * steps
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])

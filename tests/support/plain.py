@@ -43,6 +43,8 @@ class PlainModel:
     def _feeds(self, tokens, inputs):
         ids = np.array([tokens], np.int64)
         known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+        if any(arg.name == "position_ids" and len(arg.shape) == 3 for arg in self._session.get_inputs()):
+            known["position_ids"] = np.stack([known["position_ids"]] * 3)  # multimodal rope
         return {arg.name: (known | inputs).get(arg.name, self._blank(arg)) for arg in self._session.get_inputs()}
 
     def _blank(self, arg):
@@ -55,7 +57,7 @@ def with_hidden_states(path):
     """A session whose outputs are the hidden states. It finds them by the names of the norms' weights."""
     model = ir.external_data.load_to_model(ir.load(path))
     norms = [node for node in model.graph if node.op_type.endswith("LayerNormalization")]
-    firsts = ("input_layernorm.weight", "ln_1.weight")
+    firsts = ("input_layernorm.weight", "ln_1.weight", "operator_layernorm.weight")
     starts = [node for node in norms if any(value.name.endswith(firsts) for value in node.inputs)]
     states = [node.outputs[3] if node.op_type.startswith("Skip") else node.inputs[0] for node in starts]
     copies = [ir.node("Identity", [value]) for value in (*states, norms[-1].outputs[0])]

@@ -1,0 +1,51 @@
+"""`python -m bench.hybrids`: LFM2-350M's and Qwen3.5-0.8B's shapes, against onnxruntime-genai on the same file.
+
+The weights are random, and genai's builder exports them in int4. Name `lfm2` or `qwen3_5` to run only that one.
+"""
+
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from bench.racing import THREADS, genai_peer, interleaved, print_times
+from genloop.bench.contender import GENLOOP_BACKEND, Contender, start_all
+from genloop.cli.main import DEFAULT_MODEL
+from scripts import environments
+from scripts.exports import build_genai, checkpoint_of
+
+SHAPES = ("lfm2", "qwen3_5")
+PROMPT = 512
+ORDINARY_IDS = range(100, 40000)
+
+
+def exported(shape: str) -> Path:
+    folder = environments.OUTSIDE / f"genai-{shape}-random-int4"
+    with environments.alone_with(folder), tempfile.TemporaryDirectory(dir=folder.parent) as checkpoint:
+        if not folder.is_dir():
+            command = [environments.reference(), "-m", "bench.peers.make_hybrid", shape, checkpoint]
+            subprocess.run(command, cwd=environments.ROOT, check=True)
+            for path in checkpoint_of(DEFAULT_MODEL).glob("tokenizer*.json"):
+                shutil.copy(path, checkpoint)
+            build_genai(Path(checkpoint), folder, "int4")
+    return folder
+
+
+def race(shape: str) -> None:
+    settings = {"source": str(exported(shape)), "threads": THREADS}
+    ours = Contender("genloop", GENLOOP_BACKEND, settings)
+    with ours.started() as first:
+        first.ask("ready")  # packs the weights, so that the measured process is a warm start
+    with start_all([ours, genai_peer(settings)]) as workers:
+        prompts = [random.Random(seed).choices(ORDINARY_IDS, k=PROMPT) for seed in range(3)]
+        interleaved(workers, [["greedy", prompts[0][:4], 4]])
+        prefill = interleaved(workers, [["first_token", prompt] for prompt in prompts])
+        steps = interleaved(workers, [["onward_steps", prompts[0][:8]]] * 9)
+        print_times({f"{shape}: first token, prompt of {PROMPT}": prefill, f"{shape}: decode step after it": steps})
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or SHAPES:
+        race(name)
