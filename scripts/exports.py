@@ -49,7 +49,7 @@ def _export(tool: str, hub_id: str, precision: str, build: Callable[[Path, Path]
 
 
 def build_genai(checkpoint: Path, folder: Path, precision: str) -> Path:
-    command = [environments.reference(), "-m", "onnxruntime_genai.models.builder", "-i", checkpoint, "-o", "export"]
+    command = [environments.reference(), Path(__file__).with_name("genai_builder.py"), "-i", checkpoint, "-o", "export"]
     return _build([*command, "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"], folder)
 
 
