@@ -15,7 +15,8 @@ TOKEN_COUNTS = "genloop.token_counts"  # int32 [batch]: how many of each row's t
 # The native attention's inputs. It writes the cache in place.
 PLACES = "genloop.places"  # int64 [tokens, 3]: each one's row of the tables, its position, and the rows that store it
 TABLES = "genloop.tables"  # int64 [rows, blocks]: the blocks that hold each sequence, in order
-CACHE = "genloop.cache"  # uint8 [blocks, heads of all layers, positions in a block, bytes of a position]
+# uint8 [blocks, heads of all layers, positions in a block, bytes of a position]. There is one for each size of head.
+CACHE = "genloop.cache"
 # [positions, rotated pairs]: a long-rope graph's tables, either the short or the long ones.
 COSINES = "genloop.cosines"
 SINES = "genloop.sines"
@@ -60,8 +61,9 @@ class Manifest:
     names: TensorNames = TensorNames()
     vocab_size: int = 0
     context_length: int = 0
-    kv_heads: int = 0
+    kv_heads: int = 0  # of the first layer, as is `head_dim`
     head_dim: int = 0
+    cache_shapes: tuple[tuple[int, int], ...] = ()  # the heads and their size, for each of `names.cache`
     heads_guessed: bool = False  # kv_heads and head_dim were derived, so the graph's own sizes override them
     eos_ids: tuple[int, ...] = ()
     family: str = ""  # the config's model type
@@ -81,6 +83,10 @@ class Manifest:
     title: str = field(default="The model", compare=False, repr=False)  # as the user named it
     lease: object = field(default=None, compare=False, repr=False)  # keeps a conversion in the disk cache
 
+    @property
+    def has_uneven_cache(self) -> bool:
+        return len(set(self.cache_shapes)) > 1
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -95,6 +101,10 @@ class Recipe:
     widen: tuple[str, ...] = ()  # 16-bit types that become float32
     adapted: tuple[str, ...] = ()  # the projections that get LoRA inputs
     own_weights: bool = False  # a copy of the weights, so that no session option is needed to find them
+
+
+def native_cache_name(index: int) -> str:
+    return f"{CACHE}.{index}" if index else CACHE
 
 
 def table_file(folder: Path, name: str, long: bool) -> Path:

@@ -6,6 +6,7 @@ Release 0.18 stops with a Python error on three kinds of model. These changes ge
 import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 import onnxruntime_genai
 
@@ -20,12 +21,12 @@ _read_rope = Gemma3Model.make_rope_init
 _read_config = Gemma4Model.make_config_init
 
 
-def rope_or_none(self, layer_id, **kwargs):
+def rope_or_none(self: Any, layer_id: int, **kwargs: Any) -> Any:
     """The builder tries to rotate SmolLM3's layers that have no rope, by positions that its graph lacks."""
     return _make_rope(self, layer_id, **kwargs) if self.no_rope_layers[layer_id] else ("", "")
 
 
-def read_both_ropes(self, config):
+def read_both_ropes(self: Any, config: Any) -> None:
     """transformers 5 has a rope for each of Gemma 3's kinds of layer, and the builder expects one."""
     ropes = config.rope_parameters
     config.rope_parameters = ropes["full_attention"]
@@ -34,14 +35,14 @@ def read_both_ropes(self, config):
     _read_rope(self, config)
 
 
-def tables_of_each_rope(self):
+def tables_of_each_rope(self: Any) -> Any:
     """The global tables come first, and only they are stretched."""
     tables = _make_tables(self)
     self.rope_attrs["rescale_factors"] = 1
     return tables
 
 
-def read_sizes_of_layers(self, config):
+def read_sizes_of_layers(self: Any, config: Any) -> None:
     """transformers now keeps Gemma 4's head sizes by layer, and the builder reads the fields of config.json."""
     text = config.text_config
     full = text.per_layer_config[text.layer_types.index("full_attention")]

@@ -7,7 +7,6 @@ from genloop.core.long_rope import LongRope
 from genloop.executor.decoder_io import DecoderIO
 from genloop.executor.passes import FIRST_PASS_TOKENS, PASS_TOKENS, Chunk, images_between
 from genloop.loading.decoder import Decoder
-from genloop.manifest import PLACES
 
 _TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
 _PROMPT_BESIDE_TREE = 16  # tokens, each of which every branch has to store. A longer prompt gets a pass of its own
@@ -62,7 +61,7 @@ class Planner:
     def takes_branches(self, request: LogitsRequest) -> bool:
         """Whether one pass can compute a tree for it, which takes a cache of blocks and a graph that batches."""
         adapter = request.state.conditioning.adapter
-        return PLACES in (adapter.decoder if adapter else self._decoder).stage.inputs and not self._runs_alone(request)
+        return (adapter.decoder if adapter else self._decoder).has_blocks and not self._runs_alone(request)
 
     def _runs_alone(self, request: LogitsRequest) -> bool:
         if self._decoder.manifest.names.states or self._long_rope.graph_picks_tables:
@@ -74,7 +73,7 @@ class Planner:
         # Extra inputs have a batch of one. Only the native attention lets several sequences read one encoder output.
         conditioning = request.state.conditioning
         has_only_encoder_output = conditioning.encoder_output and not (conditioning.inputs or conditioning.token_inputs)
-        return not (has_only_encoder_output and PLACES in self._decoder.stage.inputs)
+        return not (has_only_encoder_output and self._decoder.has_blocks)
 
     def _embedded_image(self, chunk: Chunk) -> str | None:
         """The key of the image whose features the chunk needs, if any."""

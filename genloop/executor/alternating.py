@@ -66,7 +66,7 @@ class AlternatingRunner(PaddedRunner):
         self._held = None  # until this pass has succeeded
         size = math.prod(self.cache.buffers[0].shape[1:])
         if not self._buffers[0] or self._buffers[0][0].shape != (size,):
-            self._buffers = (self._allocate(size), self._allocate(size))
+            self._buffers = (self._allocate(), self._allocate())
             held = None
         pasts = self._views(self._buffers[0], chunk.start)
         self._presents = self._views(self._buffers[1], chunk.end)
@@ -82,9 +82,9 @@ class AlternatingRunner(PaddedRunner):
             binding.attach_output(present_name, present)
         return binding
 
-    def _allocate(self, size: int) -> list[Buffer]:
-        return [self._device.allocate((size,), buffer.dtype) for buffer in self.cache.buffers]
+    def _allocate(self) -> list[Buffer]:
+        return [self._device.allocate((math.prod(buffer.shape[1:]),), buffer.dtype) for buffer in self.cache.buffers]
 
     def _views(self, buffers: list[Buffer], length: int) -> list[Buffer]:
-        shape = (1, self._manifest.kv_heads, length, self._manifest.head_dim)
-        return [self._device.shaped(buffer, shape) for buffer in buffers]
+        shapes = [(1, heads, length, head_dim) for heads, head_dim in self._manifest.cache_shapes]
+        return [self._device.shaped(buffer, shape) for buffer, shape in zip(buffers, shapes, strict=True)]

@@ -3,12 +3,13 @@
 import threading
 import weakref
 
+from genloop.executor.cache_tensors import cache_tensors
 from genloop.executor.capture import CapturePolicy
 from genloop.executor.decoder_io import HostInputs
 from genloop.kv.cache import Cache, Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.loading.decoder import Decoder
-from genloop.manifest import CACHE, TOTAL_LENGTH
+from genloop.manifest import TOTAL_LENGTH
 from genloop.runtime.device import Buffer, Device
 from genloop.runtime.stage import NO_CAPTURE, Binding
 
@@ -22,7 +23,7 @@ class CacheBindings:
         self.cache = cache
         self._stage = decoder.stage
         self._logits_name = decoder.manifest.names.logits
-        self._tensors = decoder.manifest.names.cache
+        self._tensors = cache_tensors(decoder)
         self._device = device
         self._capture = capture
         self._kept: dict[range, Binding] = {}
@@ -33,15 +34,13 @@ class CacheBindings:
         return self._capture is not None
 
     def new(self, rows: range, graph_id: int = NO_CAPTURE) -> Binding:
-        """A binding with these cache rows as both past and present."""
+        """A binding with these cache rows as both past and present. With no rows, it has the whole cache."""
         binding = Binding(self._stage, self._device, graph_id)
-        if CACHE in self._stage.inputs:  # the native attention has one buffer for all layers, and needs no output
-            binding.attach_input(CACHE, self.cache.buffers[0])
-            return binding
-        for (past, present), buffer in zip(self._tensors, self.cache.buffers, strict=True):
-            part = self._device.part(buffer, rows)
+        for (past, present, _), buffer in zip(self._tensors, self.cache.buffers, strict=True):
+            part = self._device.part(buffer, rows) if rows else buffer
             binding.attach_input(past, part)
-            binding.attach_output(present, part)
+            if present:
+                binding.attach_output(present, part)
         return binding
 
     def kept(self, rows: range) -> Binding:

@@ -13,9 +13,10 @@ from genloop.errors import DeviceError
 from genloop.executor.alternating import AlternatingRunner
 from genloop.executor.bindings import CacheBindings
 from genloop.executor.cache_pools import OneCache, Pool, PrivateCaches, StaticCaches, TieredCaches
+from genloop.executor.cache_tensors import cache_tensors
 from genloop.executor.capture import CapturePolicy
 from genloop.executor.conditioning import Conditioning
-from genloop.executor.packed import PackedRunner, cache_shape
+from genloop.executor.packed import PackedRunner
 from genloop.executor.padded import PaddedRunner
 from genloop.executor.runner import Runner
 from genloop.executor.static import StaticRunner
@@ -24,7 +25,6 @@ from genloop.kv.cache import Slot
 from genloop.kv.prefixes import PrefixKeys
 from genloop.kv.rows import RowCache
 from genloop.loading.decoder import Decoder
-from genloop.manifest import CACHE
 from genloop.runtime.device import Device
 from genloop.runtime.stage import Binding
 
@@ -73,12 +73,12 @@ class CachePlacement:
         capture = self._capture if decoder is self._decoder else None
         has_waiting_requests = functools.partial(_any_has_members, self.queues)
         new_runner = functools.partial(_new_runner, decoder, self._route, self.device, capture, has_waiting_requests)
-        if CACHE in decoder.stage.inputs:
+        if decoder.has_blocks:
             return OneCache(new_runner)
         if decoder.kv_cache == "int8":
             raise DeviceError(
-                "kv_cache='int8' needs the native attention, which does not cover this model on this processor. "
-                "Leave out kv_cache."
+                "kv_cache='int8' needs the native attention, which does not cover all of this model on this "
+                "processor. Leave out kv_cache."
             )
         if self.device.has_static_shapes:
             return StaticCaches(new_runner)
@@ -94,13 +94,14 @@ def _new_runner(
     fixed_capacity: int,
 ) -> Runner:
     """A new kind of cache or of graph is chosen here."""
-    manifest = decoder.manifest
-    if CACHE in decoder.stage.inputs:
-        blocks = BlockCache(*cache_shape(decoder), has_waiting_requests)
+    formats = [tensor.format for tensor in cache_tensors(decoder)]
+    if decoder.has_blocks:
+        blocks = BlockCache(formats, has_waiting_requests)
         return PackedRunner(decoder, device, CacheBindings(decoder, device, blocks, None))
-    dtypes = [decoder.stage.inputs[name].dtype for name, _ in manifest.names.cache]
-    shape = manifest.kv_heads, manifest.head_dim, manifest.context_length
-    rows = RowCache(device, dtypes, *shape, has_waiting_requests, fixed_capacity)
+    longest = decoder.manifest.context_length
+    if decoder.prepared.native_caches:  # the native layers take a row for one block, whose size is a power of two
+        longest = 1 << (longest - 1).bit_length()
+    rows = RowCache(device, formats, longest, has_waiting_requests, fixed_capacity)
     bindings = CacheBindings(decoder, device, rows, capture)
     if route in (Route.ALTERNATING, Route.COPYING):
         return AlternatingRunner(decoder, device, bindings)

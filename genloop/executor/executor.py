@@ -106,7 +106,7 @@ class Executor:
         manifest = self._decoder.manifest
         stage = self._decoder.stage
         has_other_inputs = manifest.long_rope or manifest.names.states or self.io.inputs or self.embedder
-        takes_no_mask = PLACES in stage.inputs or TOTAL_LENGTH in stage.inputs
+        takes_no_mask = self._decoder.has_blocks or TOTAL_LENGTH in stage.inputs
         is_supported = self._main_runner.allows_prebound_steps and stage.device.reads_inputs_in_place
         return is_supported and takes_no_mask and not has_other_inputs
 
@@ -149,7 +149,7 @@ class PreboundStep:
     """
 
     def __init__(self, decoder: Decoder, binding: Binding, positions: range, table: Sequence[int]) -> None:
-        """`binding` has the cache attached. The step may write at these positions. `table` is for a cache of blocks."""
+        """`binding` has the cache attached. The step may write at these positions. `table` is for native attention."""
         stage = decoder.stage
         names = decoder.manifest.names
         self._binding = binding

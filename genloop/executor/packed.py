@@ -7,24 +7,9 @@ from genloop.executor.passes import Chunk, Pass
 from genloop.executor.runner import Runner, StepBinding
 from genloop.kv.blocks import BLOCK, BlockCache
 from genloop.kv.cache import Slot
-from genloop.loading.decoder import Decoder
 from genloop.manifest import PLACES, TABLES
 
 _WHOLE_CACHE = range(0)  # it has no rows to choose from
-
-
-def cache_shape(decoder: Decoder) -> tuple[int, int]:
-    """The heads of all layers, and the bytes of a position in one of them, which tell the kernel the format.
-
-    The formats are those of kernels/cpu/attention.h: int8, int16 for other quantized models, and float32.
-    """
-    manifest = decoder.manifest
-    heads = manifest.kv_heads * len(manifest.names.cache) // 2
-    dim = manifest.head_dim
-    if decoder.kv_cache == "int8":
-        return heads, 2 * dim + 8 + dim // 8
-    is_quantized = "native matmuls" in decoder.prepared.rewrites and "int" in decoder.prepared.precision
-    return heads, 4 * dim + 8 if is_quantized else 8 * dim
 
 
 class PackedRunner(Runner):

@@ -1,6 +1,7 @@
 """The runner for onnxruntime's GroupQueryAttention: a rectangle of tokens over neighbouring cache rows.
 
-Rows are padded on the right. Padding on the left gives wrong results without an error.
+Rows are padded on the right. Padding on the left gives wrong results without an error. If only some layers are
+stock, the native ones get each row as a table of one block. Such a graph takes no token counts, so nothing is padded.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from genloop.executor.passes import PASS_TOKENS, Pass
 from genloop.executor.runner import Runner, StepBinding
 from genloop.kv.cache import Slot
 from genloop.kv.rows import RowCache
-from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH
+from genloop.manifest import LAST_POSITIONS, PLACES, TABLES, TOKEN_COUNTS, TOTAL_LENGTH
 
 
 class PaddedRunner(Runner):
@@ -30,7 +31,7 @@ class PaddedRunner(Runner):
                 self._run_rectangle(dataclasses.replace(pass_, chunks=chunks))
 
     def bind_steps(self, slot: Slot, position: int) -> StepBinding:
-        return self.bindings.new(range(slot.row, slot.row + 1)), range(self.cache.capacity), []
+        return self.bindings.new(range(slot.row, slot.row + 1)), range(self.cache.capacity), [0]
 
     def _fits_one_rectangle(self, pass_: Pass) -> bool:
         chunks = pass_.chunks
@@ -77,4 +78,8 @@ class PaddedRunner(Runner):
             inputs[names.positions] = starts[:, None] + np.arange(width)  # [batch, tokens]
         if TOKEN_COUNTS in declared:
             inputs[TOKEN_COUNTS] = ends - starts
+        if PLACES in declared:
+            places = [(row, start + index, 1) for row, start in enumerate(starts) for index in range(width)]
+            inputs[PLACES] = np.array(places, np.int64)  # [batch * tokens, 3]
+            inputs[TABLES] = np.arange(len(cache_rows))[:, None]
         self._run_graph(pass_, cache_rows, inputs, offsets)

@@ -7,7 +7,17 @@ from collections import Counter
 import onnx_ir as ir
 
 from genloop.errors import ModelError
-from genloop.graph.nodes import attribute, before_cast, constant, input_at, made_by, named, nodes_of, required_inputs
+from genloop.graph.nodes import (
+    attribute,
+    before_cast,
+    constant,
+    input_at,
+    integers,
+    made_by,
+    named,
+    nodes_of,
+    required_inputs,
+)
 from genloop.manifest import NATIVE_DOMAIN, Manifest, Pairs
 from genloop.storage.files import damaged
 
@@ -37,8 +47,9 @@ def complete_manifest(graph: ir.Graph, manifest: Manifest) -> Manifest:
         raise ModelError(f"{path} is a graph that genloop has already rewritten. Load the original model.")
     pairs = _pasts_and_presents(inputs, outputs)
     states = tuple(pair for pair in pairs if _STATE.search(pair[0]) and pair not in names.cache)
-    # A hybrid's config counts all its layers, and only some have keys and values.
-    cache = tuple(pair for pair in names.cache if pair[0] in inputs or not states)
+    # A hybrid's config counts all its layers, and only some have keys and values. So it is where layers share theirs.
+    has_gaps = bool(states) or any(map(borrows_cache, graph))
+    cache = tuple(pair for pair in names.cache if pair[0] in inputs or not has_gaps)
     cache = cache or tuple(pair for pair in pairs if pair not in states)
     missing = [past for past, _ in cache if past not in inputs]
     if names.ids not in inputs and names.embeds not in inputs:
@@ -63,16 +74,24 @@ def complete_manifest(graph: ir.Graph, manifest: Manifest) -> Manifest:
             raise ModelError(f"{path} has {past.name} as {past.shape}, not [batch, heads, positions, head size].")
         if isinstance(past.shape[2], int):
             raise ModelError(f"{path} has a cache of fixed length, {past.shape[2]}. Export it with a dynamic one.")
-    heads = manifest.kv_heads
-    if not heads and pasts[0].consumers():
-        heads = attribute(pasts[0].consumers()[0], "kv_num_heads", 0)
+    shapes = _cache_shapes(pasts, manifest)
     return dataclasses.replace(
         manifest,
         names=dataclasses.replace(names, cache=cache, states=states),
-        vocab_size=_size(manifest, "vocabulary size", manifest.vocab_size, [outputs[names.logits]], -1),
-        kv_heads=_size(manifest, "number of key heads", heads, pasts, 1, manifest.heads_guessed),
-        head_dim=_size(manifest, "head size", manifest.head_dim, pasts, 3, manifest.heads_guessed),
+        vocab_size=_sizes(manifest, "vocabulary size", manifest.vocab_size, [outputs[names.logits]], -1)[0],
+        kv_heads=shapes[0][0],
+        head_dim=shapes[0][1],
+        cache_shapes=shapes,
     )
+
+
+def _cache_shapes(pasts: list[ir.Value], manifest: Manifest) -> tuple[tuple[int, int], ...]:
+    heads = manifest.kv_heads
+    if not heads and pasts[0].consumers():
+        heads = attribute(pasts[0].consumers()[0], "kv_num_heads", 0)
+    counts = _sizes(manifest, "number of key heads", heads, pasts, 1, manifest.heads_guessed)
+    sizes = _sizes(manifest, "head size", manifest.head_dim, pasts, 3, manifest.heads_guessed)
+    return tuple(zip(counts, sizes, strict=True))
 
 
 def _pasts_and_presents(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value]) -> Pairs:
@@ -90,27 +109,26 @@ def _pasts_and_presents(inputs: dict[str, ir.Value], outputs: dict[str, ir.Value
     return tuple(found)
 
 
-def _size(
+def _sizes(
     manifest: Manifest, what: str, configured: int, values: list[ir.Value], axis: int, guessed: bool = False
-) -> int:
-    """The size that `values` declare on that axis, or else the configured one. Unless `guessed`, the two must agree."""
+) -> list[int]:
+    """The size that each value declares on that axis, or else the configured one. Unless `guessed`, one has that."""
     sizes = {value.name: value.shape[axis] for value in values if value.shape}
     declared = {name: size for name, size in sizes.items() if isinstance(size, int)}
-    if len(set(declared.values())) > 1:
-        raise ModelError(f"The {what} differs between the cache tensors of {manifest.decoder}, which is unsupported.")
-    for name, size in declared.items():
-        if configured not in (0, size) and not guessed:
-            raise damaged(
-                manifest.folder, f"the {what} of {name} is {size} in the graph and {configured} in the config"
-            )
-    size = next(iter(declared.values()), configured)
-    if not size:
+    if declared and configured not in (0, *declared.values()) and not guessed:
+        name, size = next(iter(declared.items()))
+        raise damaged(manifest.folder, f"the {what} of {name} is {size} in the graph and {configured} in the config")
+    if len(set(declared.values())) > 1 and len(declared) < len(values):
+        raise ModelError(f"The {what} differs between the layers of {manifest.decoder}, and not all declare theirs.")
+    usual = next(iter(declared.values()), configured)
+    found = [declared.get(value.name, usual) for value in values]
+    if not all(found):
         raise ModelError(f"{manifest.decoder} does not declare its {what}. Put the model's config.json beside it.")
-    return size
+    return found
 
 
 def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
-    """Whether nothing but a GroupQueryAttention touches each cache tensor."""
+    """Whether nothing but one GroupQueryAttention touches each cache tensor, and others that borrow it."""
     inputs, outputs = named(graph.inputs), named(graph.outputs)
     for node in nodes_of(graph, "GroupQueryAttention"):
         if attribute(node, "sliding_window_cache") or attribute(node, "causal", 1) != 1:
@@ -121,9 +139,34 @@ def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
         writer = outputs[present].producer()
         if writer is None or writer.op_type != "GroupQueryAttention" or inputs[past].consumers() != (writer,):
             return False
-        if outputs[present].uses():
+        if not all(borrows_cache(user) and index in (3, 4) for user, index in outputs[present].uses()):
             return False
     return True
+
+
+def borrows_cache(node: ir.Node) -> bool:
+    """Whether it is a GroupQueryAttention that brings no keys and values, and whose past is another one's present."""
+    if node.op_type != "GroupQueryAttention":
+        return False
+    lender = made_by(input_at(node, 3), "GroupQueryAttention")
+    return (
+        lender is not None
+        and tuple(node.inputs[3:5]) == tuple(lender.outputs[1:3])
+        and all(_has_no_tokens(input_at(node, index)) for index in (1, 2))
+        and not any(value.uses() or value.is_graph_output() for value in node.outputs[1:])
+    )
+
+
+def _has_no_tokens(value: ir.Value | None) -> bool:
+    """For `[batch, tokens, width]`. Exporters make such a tensor by filling the shape `[batch] + [0, width]`."""
+    while cast := made_by(value, "Cast", "CastLike"):
+        value = cast.inputs[0]
+    filling = made_by(value, "ConstantOfShape")
+    joining = made_by(filling.inputs[0], "Concat") if filling else None
+    if joining is not None:
+        return any(0 in integers(joining, index) for index in range(len(joining.inputs)))
+    tensor = constant(value)
+    return tensor is not None and not tensor.size
 
 
 def is_grouped(graph: ir.Graph, manifest: Manifest) -> bool:

@@ -43,7 +43,7 @@ Facts = dict[str, Any]  # the fields of a `genloop.loading.prepare.Prepared`
 _PACKED_WEIGHTS = "packed.bin"
 _MAX_INLINE_BYTES = 1024 * INLINE_BYTES  # of all the tensors that stay inside a graph's file
 # The fields of the manifest that the passes fill in or correct, besides `names`.
-_FOUND = ("vocab_size", "context_length", "kv_heads", "head_dim", "single_steps", "long_rope")
+_FOUND = ("vocab_size", "context_length", "kv_heads", "head_dim", "cache_shapes", "single_steps", "long_rope")
 
 
 def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
@@ -110,11 +110,13 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     lora = add_lora_inputs(graph, manifest, recipe.adapted)
 
     # The native CPU kernels.
-    matmuls = attention = False
+    matmuls = False
+    native_caches = []
     if recipe.lanes:
         matmuls = native_matmuls(graph)
     if recipe.lanes and in_place:
-        attention = native_attention(graph, manifest)
+        native_caches = native_attention(graph, manifest)
+    attention = bool(native_caches)
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / _PACKED_WEIGHTS, recipe.lanes, apart=recipe.steps_apart)
@@ -122,11 +124,12 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied["native attention"] = attention
 
     # Any stock attention that is left.
-    if in_place and recipe.ragged:
+    if in_place and recipe.ragged and not attention:
         applied["ragged batches"] = ragged_batches(graph)
     if recipe.plain_operators:
         refuse_other_forms(graph, manifest.decoder, manifest.names.mask, in_place=in_place)
-        applied["plain operators"] = plain_operators(graph, manifest.names.positions, manifest.head_dim)
+        head_dim = 0 if manifest.has_uneven_cache else manifest.head_dim
+        applied["plain operators"] = plain_operators(graph, manifest.names.positions, head_dim)
 
     found = {name: getattr(manifest, name) for name in _FOUND}
     return {
@@ -136,6 +139,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "native": matmuls or attention,
         "found": {"names": dataclasses.asdict(manifest.names), **found},
         "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
+        "native_caches": native_caches,
         "windowed": windowed,
         "half_logits": half_logits,
         "lora": lora,

@@ -1,16 +1,19 @@
-"""The blocks of one reserved buffer: which have memory, and how many tables hold each."""
+"""The blocks of reserved buffers: which have memory, and how many tables hold each."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from genloop.runtime.pages import ReservedBuffer
 
 
 class BlockPool:
-    """An interrupt can leave the counts wrong, and `recount` makes them right again."""
+    """A block is the item of that number in each buffer.
 
-    def __init__(self, buffer: ReservedBuffer) -> None:
-        self.buffer = buffer
+    An interrupt can leave the counts wrong, and `recount` makes them right again.
+    """
+
+    def __init__(self, buffers: Sequence[ReservedBuffer]) -> None:
+        self.buffers = buffers
         self._open = Counter[int]()  # for each block, the tables of open sequences that hold it
         self._freed = Counter[int]()  # and the tables that closed ones have left
         self._committed: set[int] = set()  # never has a block without memory
@@ -38,11 +41,12 @@ class BlockPool:
         """A block that one open table is to hold. Raises a MemoryError if there is none."""
         if not self._spare:
             block = self._returned.pop() if self._returned else self._end
-            if block == self.buffer.shape[0]:
+            if block == self.buffers[0].shape[0]:
                 raise MemoryError
             self._end = max(self._end, block + 1)
             try:
-                self.buffer.commit(block)
+                for buffer in self.buffers:
+                    buffer.commit(block)
             except MemoryError:
                 self._returned.append(block)
                 raise
@@ -69,7 +73,8 @@ class BlockPool:
         while self._spare and self.idle_count > idle_limit:
             block = self._spare.pop()
             self._committed.remove(block)
-            self.buffer.decommit(block)
+            for buffer in self.buffers:
+                buffer.decommit(block)
             self._returned.append(block)
 
     def recount(self, open_blocks: Iterable[int], freed_blocks: Iterable[int]) -> None:

@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
 from genloop.kv.block_pool import BlockPool
-from genloop.kv.cache import STRIP, Cache, Slot, round_up, uploaded_length
+from genloop.kv.cache import STRIP, Cache, Format, Slot, round_up, uploaded_length
 from genloop.kv.prefixes import PrefixIndex, PrefixKeys
 from genloop.runtime import pages
 from genloop.runtime.device import Device
@@ -28,7 +27,7 @@ class _Table:
 
 
 class BlockCache(Cache):
-    """One buffer of bytes, `[blocks, heads, BLOCK, position_bytes]`, which never moves.
+    """A buffer of bytes for each format, `[blocks, heads, BLOCK, width]`, which never moves. One table serves all.
 
     The tables are the truth. Each method runs between `_begin` and `_finish`, and if one does not get that far, the
     next has the pool count its blocks again.
@@ -36,10 +35,8 @@ class BlockCache(Cache):
 
     shares_positions = True
 
-    def __init__(self, heads: int, position_bytes: int, has_waiting_requests: Callable[[], bool]) -> None:
-        super().__init__(heads * position_bytes, has_waiting_requests)
-        self._heads = heads
-        self._position_bytes = position_bytes
+    def __init__(self, formats: Sequence[Format], has_waiting_requests: Callable[[], bool]) -> None:
+        super().__init__(formats, has_waiting_requests)
         self._block_bytes = BLOCK * self.bytes_per_token
         self._reserve_blocks = self._reserve_tokens // BLOCK
         self._opened_pool: BlockPool | None = None
@@ -113,16 +110,18 @@ class BlockCache(Cache):
         length = min(length, slot.cached) // STRIP * STRIP
         if not length:
             return []
-        part = Device().host_array((self._heads, length, self._position_bytes), np.dtype(np.uint8))
+        parts = [Device().host_array((heads, length, width), dtype) for heads, width, dtype in self._formats]
         for start, block in zip(range(0, length, BLOCK), self._table(slot).blocks, strict=False):
-            part[:, start : start + BLOCK] = self._pool.buffer[block][:, : length - start]
-        return [part]
+            for part, buffer in zip(parts, self._pool.buffers, strict=True):
+                part[:, start : start + BLOCK] = buffer[block][:, : length - start]
+        return parts
 
     def upload(self, slot: Slot, parts: Sequence[Any], max_length: int) -> bool:
-        length = uploaded_length(parts, self._heads, [self._position_bytes], max_length)
+        length = uploaded_length(parts, self._formats, max_length)
         if length:
             for start, block in zip(range(0, length, BLOCK), self.writable_blocks(slot, 0, length), strict=True):
-                self._pool.buffer[block][:, : length - start] = parts[0][:, start : start + BLOCK]
+                for part, buffer in zip(parts, self._pool.buffers, strict=True):
+                    buffer[block][:, : length - start] = part[:, start : start + BLOCK]
             slot.cached = length
         return bool(length)
 
@@ -145,11 +144,11 @@ class BlockCache(Cache):
         if self._opened_pool is None:
             count = max(pages.largest_reservation() // self._block_bytes, 1)
             try:
-                buffer = pages.ReservedBuffer((count, self._heads, BLOCK, self._position_bytes))
+                buffers = [pages.ReservedBuffer((count, heads, BLOCK, width)) for heads, width, _ in self._formats]
             except MemoryError as error:
                 raise Device().out_of_memory(count * self._block_bytes) from error
-            self.buffers = [buffer]
-            self._opened_pool = BlockPool(buffer)
+            self.buffers = list(buffers)
+            self._opened_pool = BlockPool(buffers)
         return self._opened_pool
 
     def _begin(self) -> None:
@@ -210,8 +209,8 @@ class BlockCache(Cache):
         old = table.blocks[index]
         new = self._new_block(BLOCK)
         kept = round_up(max(table.length - index * BLOCK, 0))
-        buffer = self._pool.buffer
-        buffer[new][:, :kept] = buffer[old][:, :kept]
+        for buffer in self._pool.buffers:
+            buffer[new][:, :kept] = buffer[old][:, :kept]
         table.blocks[index] = new
         self._pool.drop([old])
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,18 @@ from genloop.runtime.device import Buffer
 STRIP = 16  # capacities and copies are whole strips of positions
 _RESERVE_BYTES = 64 << 20
 _RESERVE_TOKENS = 2560
+
+
+class Format(NamedTuple):
+    """What one of a cache's buffers holds for each position: `[heads, width]` of that type."""
+
+    heads: int
+    width: int
+    dtype: np.dtype[Any]
+
+    @property
+    def head_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
 
 
 class Slot:
@@ -48,12 +60,13 @@ class Cache(ABC):
 
     shares_positions: bool  # whether `fill` shares positions, and does not copy them
 
-    def __init__(self, bytes_per_token: int, has_waiting_requests: Callable[[], bool]) -> None:
-        self.bytes_per_token = bytes_per_token
+    def __init__(self, formats: Sequence[Format], has_waiting_requests: Callable[[], bool]) -> None:
+        self._formats = formats  # of the buffers
+        self.bytes_per_token = sum(each.heads * each.head_bytes for each in formats)
         self.buffers: list[Buffer] = []  # a new list whenever they are replaced, which outdates all bindings
         self._has_waiting_requests = has_waiting_requests
         # How much of what closed sequences leave stays in memory.
-        self._reserve_tokens = max(_RESERVE_TOKENS, _RESERVE_BYTES // bytes_per_token)
+        self._reserve_tokens = max(_RESERVE_TOKENS, _RESERVE_BYTES // self.bytes_per_token)
 
     @property
     @abstractmethod
@@ -107,9 +120,9 @@ def round_up(length: int, unit: int = STRIP) -> int:
     return -(-length // unit) * unit
 
 
-def uploaded_length(parts: Sequence[Any], heads: int, widths: list[int], max_length: int) -> int:
+def uploaded_length(parts: Sequence[Any], formats: Sequence[Format], max_length: int) -> int:
     """How many positions these `[heads, positions, width]` bytes have, or 0 if they are not of that shape."""
     length = parts[0].shape[1] if np.ndim(parts[0]) == 3 else 0
-    has_shapes = list(map(np.shape, parts)) == [(heads, length, width) for width in widths]
+    has_shapes = list(map(np.shape, parts)) == [(each.heads, length, each.head_bytes) for each in formats]
     is_valid = has_shapes and all(part.dtype == np.uint8 for part in parts)
     return length if is_valid and length <= max_length and length % STRIP == 0 else 0

@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
-from genloop.kv.cache import STRIP, Cache, Slot, round_up, uploaded_length
+from genloop.kv.cache import STRIP, Cache, Format, Slot, round_up, uploaded_length
 from genloop.kv.prefixes import PrefixIndex, PrefixKeys
 from genloop.runtime.device import Buffer, Device
 
@@ -19,7 +18,7 @@ _KEPT_IDLE_BYTES = 64 << 20  # on an accelerator, a larger cache is freed when i
 
 
 class RowCache(Cache):
-    """One `[rows, heads, capacity, head_dim]` buffer for each cache tensor, which doubles as needed.
+    """One `[rows, heads, capacity, width]` buffer for each cache tensor, which doubles as needed.
 
     With a `fixed_capacity`, the buffers are made at that size and always kept.
     """
@@ -29,18 +28,13 @@ class RowCache(Cache):
     def __init__(
         self,
         device: Device,
-        dtypes: Sequence[np.dtype[Any]],
-        heads: int,
-        head_dim: int,
+        formats: Sequence[Format],
         context_length: int,
         has_waiting_requests: Callable[[], bool],
         fixed_capacity: int = 0,
     ) -> None:
-        super().__init__(sum(dtype.itemsize for dtype in dtypes) * heads * head_dim, has_waiting_requests)
+        super().__init__(formats, has_waiting_requests)
         self._device = device
-        self._dtypes = dtypes
-        self._heads = heads
-        self._head_dim = head_dim
         self._context_length = context_length
         self._fixed_capacity = fixed_capacity
         self._owners: dict[int, weakref.KeyedRef[int, Slot]] = {}  # by row; `_owner` tells whether one still holds it
@@ -136,8 +130,7 @@ class RowCache(Cache):
         return [self._device.download_row(buffer, slot.row, length) for buffer in self.buffers] if length else []
 
     def upload(self, slot: Slot, parts: Sequence[Any], max_length: int) -> bool:
-        widths = [self._head_dim * dtype.itemsize for dtype in self._dtypes]
-        length = uploaded_length(parts, self._heads, widths, max_length)
+        length = uploaded_length(parts, self._formats, max_length)
         if length:
             self.reserve([slot], max_length)
             self.edits += 1
@@ -228,13 +221,15 @@ class RowCache(Cache):
             return
         capacity = _doubled(self.capacity or self._fixed_capacity or _FIRST_CAPACITY, length)
         capacity = min(capacity, round_up(self._context_length))
-        shape = (_doubled(self.rows or 1, rows), self._heads, capacity, self._head_dim)
-        buffers = [self._device.allocate(shape, dtype) for dtype in self._dtypes]
+        rows = _doubled(self.rows or 1, rows)
+        buffers = [
+            self._device.allocate((rows, heads, capacity, width), dtype) for heads, width, dtype in self._formats
+        ]
         for slot in self.slots:
             slot.bound_step = None
             self._copy(self.buffers, slot.row, buffers, slot.row, slot.cached)
         self._forget_freed_rows()
-        self._free = list(range(shape[0]))
+        self._free = list(range(rows))
         self.buffers = buffers
 
     def _shrink_if_idle(self) -> None:

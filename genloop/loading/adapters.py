@@ -81,6 +81,11 @@ def _files(path: Path) -> tuple[Path, Path]:
 
 def read_adapter(path: Path, stamps: str, base: Decoder) -> Adapter:
     """`stamps` were taken before. A training run may be saving to that folder, and two saves must not be mixed."""
+    if base.manifest.has_uneven_cache:  # its fused products cannot be cut up, and one weight may give keys and values
+        raise InputError(
+            f"The layers of {base.manifest.decoder} differ in size, so it takes no adapter. "
+            f"Merge {path} with PEFT, and export the result."
+        )
     with explaining_memory(f"loading the adapter {path}"):
         try:
             factors = _read_factors(*_files(path), base.manifest.kv_heads * base.manifest.head_dim)

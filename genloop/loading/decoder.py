@@ -41,6 +41,11 @@ class Decoder:
         """The most that the logits' declared type holds. It still applies where they are computed in float32."""
         return float(np.finfo(np.float16 if self.prepared.half_logits else np.float32).max)
 
+    @functools.cached_property
+    def has_blocks(self) -> bool:
+        """Whether all of its attention is native, so that its cache is one of blocks."""
+        return not any(past in self.stage.inputs for past, _ in self.manifest.names.cache)
+
     def close(self) -> None:
         """No pass may be running."""
         self.adapted.close()

@@ -46,6 +46,7 @@ class Prepared:
     # The rest is for a decoder.
     found: dict[str, Any] = field(default_factory=dict)  # fields of the manifest, as the graph has them
     obstacle: str | None = None  # why past and present cannot share a buffer
+    native_caches: list[list[int]] = field(default_factory=list)  # see `native_attention`
     windowed: bool = False  # some layer has a sliding window
     half_logits: bool = False  # they were declared as float16
     lora: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # see `add_lora_inputs`
@@ -57,6 +58,7 @@ class Prepared:
             names[kind] = tuple(map(tuple, names[kind]))
         names["layers"] = tuple(names["layers"])
         fields: dict[str, Any] = self.found | {"names": TensorNames(**names)}
+        fields["cache_shapes"] = tuple(map(tuple, fields["cache_shapes"]))
         return dataclasses.replace(manifest, **fields)
 
 

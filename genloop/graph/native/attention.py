@@ -1,22 +1,23 @@
-"""Turns every GroupQueryAttention into an Attention step on one cache tensor, or none of them."""
+"""Turns each GroupQueryAttention that the kernel covers into an Attention step. Heads of one size share a cache."""
 
 from typing import NamedTuple
 
 import onnx_ir as ir
 
+from genloop.graph.analysis import borrows_cache
 from genloop.graph.native.matrices import vector
 from genloop.graph.native.patterns import width_of
 from genloop.graph.native.steps import Attention, Norm, Rowwise, put_step, step_of
 from genloop.graph.native.unmasked import join_projections
 from genloop.graph.nodes import attribute, constant, input_at, integers, made_by, named, nodes_of
 from genloop.graph.surgery import add_input, remove_dead_nodes
-from genloop.manifest import CACHE, LAST_POSITIONS, PLACES, TABLES, TOTAL_LENGTH, Manifest
+from genloop.manifest import LAST_POSITIONS, PLACES, TABLES, TOTAL_LENGTH, Manifest, native_cache_name
 
 _MAX_HEAD_DIM = 512
 # GroupQueryAttention's attributes that the step implements.
 _HANDLED = {"num_heads", "kv_num_heads", "scale", "local_window_size", "do_rotary", "rotary_interleaved"}
 _HANDLED |= {"qk_norm_epsilon"}
-_NORM_INPUTS = (14, 15)  # the gains of the queries' and the keys' norms
+_NORM_INPUTS = _Q_GAIN, _K_GAIN = 14, 15  # the gains of the queries' and the keys' norms
 # Its other attributes, with the values at which they do nothing.
 _HARMLESS = {
     "softcap": (0,),
@@ -35,80 +36,125 @@ class Rotation(NamedTuple):
     interleaved: bool = False
 
 
-def native_attention(graph: ir.Graph, manifest: Manifest) -> bool:
-    nodes = nodes_of(graph, "GroupQueryAttention")
-    kv_heads, dim = manifest.kv_heads, manifest.head_dim
-    inputs = named(graph.inputs)
-    if not nodes or dim % 16 or dim > _MAX_HEAD_DIM or 2 * len(nodes) != len(manifest.names.cache):
-        return False
-    if TOTAL_LENGTH not in inputs or not all(_is_covered(node, manifest) for node in nodes):
-        return False
+class _Group(NamedTuple):
+    """The nodes that read one layer's keys and values. The first one writes them, and any others borrow them."""
 
-    for layer, node in enumerate(nodes):
-        _put_attention(graph, node, layer, manifest)
-        for present in node.outputs[1:3]:
+    nodes: list[ir.Node]
+    kv_heads: int
+    dim: int
+
+
+def native_attention(graph: ir.Graph, manifest: Manifest) -> list[list[int]]:
+    """Returns the number of heads and their size, for each cache tensor that the graph has gained."""
+    inputs = named(graph.inputs)
+    groups = _covered_groups(graph, manifest)
+    covers_all = sum(len(group.nodes) for group in groups) == len(nodes_of(graph, "GroupQueryAttention"))
+    if not groups or (covers_all and TOTAL_LENGTH not in inputs):  # tokens that lie side by side have no mask
+        return []
+
+    heads: dict[int, int] = {}  # by size
+    pasts = [str(past.name) for group in groups for past in group.nodes[0].inputs[3:5] if past]
+    for group in groups:
+        first_head = heads.setdefault(group.dim, 0)
+        heads[group.dim] += group.kv_heads
+        _put_group(graph, group, native_cache_name(list(heads).index(group.dim)), first_head, manifest.names.positions)
+        for present in group.nodes[0].outputs[1:3]:
             graph.outputs.remove(present)
     remove_dead_nodes(graph)
     for node in list(graph):
         join_projections(graph, node)
     remove_dead_nodes(graph)
-    for name in (LAST_POSITIONS, TOTAL_LENGTH, *(past for past, _ in manifest.names.cache)):
-        graph.inputs.remove(inputs[name])
-    positions = inputs.get(manifest.names.positions)
-    if positions is not None and not positions.uses():
-        graph.inputs.remove(positions)
+    for name in (LAST_POSITIONS, TOTAL_LENGTH, manifest.names.positions, *pasts):
+        if name in inputs and not inputs[name].uses():
+            graph.inputs.remove(inputs[name])
     add_input(graph, PLACES, ir.DataType.INT64, "tokens", 3)
     add_input(graph, TABLES, ir.DataType.INT64, "tables", "table_width")
-    add_input(graph, CACHE, ir.DataType.UINT8, "blocks", len(nodes) * kv_heads, "block_size", "position_bytes")
-    return True
+    for index, (dim, count) in enumerate(heads.items()):
+        add_input(graph, native_cache_name(index), ir.DataType.UINT8, "blocks", count, "block_size", f"bytes_of_{dim}")
+    return [[count, dim] for dim, count in heads.items()]
 
 
-def _put_attention(graph: ir.Graph, node: ir.Node, layer: int, manifest: Manifest) -> None:
-    heads = attribute(node, "num_heads")
-    kv_heads, dim = manifest.kv_heads, manifest.head_dim
-    q, k, v = (input_at(node, index) for index in range(3))
-    gains = [vector(input_at(node, index)) for index in _NORM_INPUTS]
-    epsilon = attribute(node, "qk_norm_epsilon", 1e-6)
-    q_norm, k_norm = (None if gain is None else Norm(gain, None, epsilon) for gain in gains)
-    rotation = Rotation()
-    if attribute(node, "do_rotary"):
-        rotation = Rotation(input_at(node, 7), input_at(node, 8), bool(attribute(node, "rotary_interleaved")))
-    if k is not None and not (q_norm or k_norm):  # each head's norm and rotation may be nodes of their own
-        plain_q, q_rotation = _before_rotation(q, heads, dim, manifest.names.positions)
-        plain_k, k_rotation = _before_rotation(k, kv_heads, dim, manifest.names.positions)
-        if rotation.cos is None and q_rotation == k_rotation:
-            q, k, rotation = plain_q, plain_k, q_rotation
-        q, q_norm = _before_norm(q, heads, dim)
+def _covered_groups(graph: ir.Graph, manifest: Manifest) -> list[_Group]:
+    shapes = dict(zip((past for past, _ in manifest.names.cache), manifest.cache_shapes, strict=True))
+    groups = []
+    for node in nodes_of(graph, "GroupQueryAttention"):
+        keys, values = (input_at(node, index) for index in (3, 4))
+        if keys is None or values is None or keys.dtype != ir.DataType.FLOAT:
+            continue
+        shape = shapes.get(str(keys.name))
+        if shape is None or shape != shapes.get(str(values.name)):
+            continue
+        group = _Group([node, *filter(borrows_cache, node.outputs[1].consumers())], *shape)
+        if all(_is_covered(each, group) for each in group.nodes):
+            groups.append(group)
+    return groups
+
+
+def _put_group(graph: ir.Graph, group: _Group, cache: str, first_head: int, positions: str) -> None:
+    """A borrower's step stores the writer's keys and values once more, so the kernel needs no other form for it."""
+    nodes, kv_heads, dim = group
+    writer = nodes[0]
+    k, v = input_at(writer, 1), input_at(writer, 2)
+    queries = {node: input_at(node, 0) for node in nodes}
+    k_norm = _own_norm(writer, _K_GAIN)
+    rotation = _own_rotation(writer)
+
+    # Each head's norm and rotation may be nodes of their own.
+    may_look_back = k is not None and not any(input_at(node, index) for node in nodes for index in _NORM_INPUTS)
+    if may_look_back and rotation.cos is None:
+        plain_k, k_rotation = _before_rotation(k, kv_heads, dim, positions)
+        plain = {node: _before_rotation(q, attribute(node, "num_heads"), dim, positions) for node, q in queries.items()}
+        if all(q_rotation == k_rotation for _, q_rotation in plain.values()):
+            queries = {node: q for node, (q, _) in plain.items()}
+            k, rotation = plain_k, k_rotation
+    if may_look_back:
         k, k_norm = _before_norm(k, kv_heads, dim)
-    step = Attention(
-        heads=heads,
-        kv_heads=kv_heads,
-        window=max(attribute(node, "local_window_size", -1), 0),
-        interleaved=rotation.interleaved,
-        dim=dim,
-        first_head=layer * kv_heads,
-        scale=attribute(node, "scale") or dim**-0.5,
-        q_norm=q_norm,
-        k_norm=k_norm,
-    )
-    put_step(graph, step, [q, k, v, rotation.cos, rotation.sin], node.outputs[0])
+
+    for node, q in queries.items():
+        heads = attribute(node, "num_heads")
+        q, q_norm = _before_norm(q, heads, dim) if may_look_back else (q, _own_norm(node, _Q_GAIN))
+        step = Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            window=max(attribute(node, "local_window_size", -1), 0),
+            interleaved=rotation.interleaved,
+            dim=dim,
+            first_head=first_head,
+            scale=attribute(node, "scale") or dim**-0.5,
+            q_norm=q_norm,
+            k_norm=k_norm,
+            cache=cache,
+        )
+        put_step(graph, step, [q, k, v, rotation.cos, rotation.sin], node.outputs[0])
 
 
-def _is_covered(node: ir.Node, manifest: Manifest) -> bool:
+def _own_norm(node: ir.Node, index: int) -> Norm | None:
+    gain = vector(input_at(node, index))
+    return None if gain is None else Norm(gain, None, attribute(node, "qk_norm_epsilon", 1e-6))
+
+
+def _own_rotation(node: ir.Node) -> Rotation:
+    if not attribute(node, "do_rotary"):
+        return Rotation()
+    return Rotation(input_at(node, 7), input_at(node, 8), bool(attribute(node, "rotary_interleaved")))
+
+
+def _is_covered(node: ir.Node, group: _Group) -> bool:
     """Whether the Attention step computes all that this GroupQueryAttention does."""
-    past = input_at(node, 3)
+    writer = group.nodes[0]
     gains = [input_at(node, index) for index in _NORM_INPUTS]
     return (
-        past is not None
-        and past.dtype == ir.DataType.FLOAT
-        and attribute(node, "kv_num_heads") == manifest.kv_heads
+        group.dim % 16 == 0
+        and group.dim <= _MAX_HEAD_DIM
+        and attribute(node, "kv_num_heads") == group.kv_heads
         and attribute(node, "local_window_size") != 0
         and all(name in _HANDLED or attribute(node, name) in _HARMLESS.get(name, ()) for name in node.attributes)
         and (not attribute(node, "do_rotary") or all(_is_table(input_at(node, index)) for index in (7, 8)))
-        and all(gain is None or vector(gain, manifest.head_dim) is not None for gain in gains)
+        and all(gain is None or vector(gain, group.dim) is not None for gain in gains)
         and all(input_at(node, index) is None for index in range(9, len(node.inputs)) if index not in _NORM_INPUTS)
-        and not any(value.uses() for value in node.outputs[1:])
+        and all(user in group.nodes for value in node.outputs[1:] for user in value.consumers())
         and not any(value.name for value in node.outputs[3:])
+        and (node is writer or (input_at(writer, 1) is not None and _own_rotation(node) == _own_rotation(writer)))
     )
 
 

@@ -12,7 +12,7 @@ from genloop.graph.native.rowwise import selected_from
 from genloop.graph.native.steps import NONE, Attention, Linear, Select, Tap, put_step, step_behind, step_of
 from genloop.graph.nodes import given, named, nodes_of
 from genloop.graph.surgery import add_input, remove_dead_nodes, replace_output
-from genloop.manifest import CACHE, LAYER, LOGIT_ROWS, NATIVE_DOMAIN, PLACES, TABLES, TAIL_ROWS, WANTED_LAYERS
+from genloop.manifest import LAYER, LOGIT_ROWS, NATIVE_DOMAIN, PLACES, TABLES, TAIL_ROWS, WANTED_LAYERS
 
 _MAX_OPERANDS = 160  # float inputs and outputs of a node; the kernel has 256 registers
 
@@ -69,18 +69,24 @@ def _runs(graph: ir.Graph, apart: bool) -> Iterator[list[ir.Node]]:
     """The steps of each chain.
 
     A run ends where a step needs a stock node that needs the run. Other stock nodes can go before or after it.
+    It also ends where attention needs another cache, since a chain has one.
     """
     run: list[ir.Node] = []
     inside: set[ir.Node] = set()  # the same nodes
     dependents: set[ir.Node] = set()  # the stock nodes that need the run
     operands: set[ir.Value] = set()  # what the run shares with the rest of the graph
+    cache = None  # of the latest attention
     for node in graph:
-        is_step = step_of(node) is not None
+        step = step_of(node)
+        is_step = step is not None
         predecessors = set(node.predecessors())
         if is_step:
             ends = apart or bool(predecessors & dependents) or len(operands) >= _MAX_OPERANDS
         else:
             ends = node.op_type in ("If", "Loop", "Scan")  # their inputs do not tell all that they read
+        if isinstance(step, Attention):
+            ends = ends or cache not in (None, step.cache)
+            cache = step.cache
         if run and ends:
             yield run
             run = []
@@ -117,6 +123,7 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
 
     graph_inputs = named(graph.inputs)
     kinds = set(map(type, steps))
+    cache = next((graph_inputs[step.cache] for step in steps if isinstance(step, Attention)), None)
     fixed_inputs = [
         blob if weights.size > packed_before else None,
         graph_inputs[PLACES] if Attention in kinds else None,
@@ -124,7 +131,7 @@ def _replace_by_chain(graph: ir.Graph, run: list[ir.Node], index: int, weights: 
         graph_inputs[TAIL_ROWS] if Select(for_head=False) in steps else None,
         graph_inputs[LOGIT_ROWS] if Select(for_head=True) in steps else None,
         graph_inputs[WANTED_LAYERS] if Tap in kinds else None,
-        graph_inputs[CACHE] if Attention in kinds else None,
+        cache,
     ]
     attributes = {"steps": np.frombuffer(code, "<i8").tolist(), "layout": [weights.lanes, max(registers.values()) + 1]}
     fresh = [ir.Value(name=value.name, type=value.type, shape=value.shape) for value in outputs]

@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import onnx_ir as ir
 
+from genloop.graph.analysis import borrows_cache
 from genloop.graph.native.matrices import vector
 from genloop.graph.native.patterns import is_last_axis, is_private
 from genloop.graph.native.steps import Linear, Norm, Rowwise, put_step, step_behind, step_of
@@ -84,7 +85,7 @@ def native_adds(graph: ir.Graph) -> None:
         if step_of(node):
             origins[result] = sources[0]
         elif node.op_type == "GroupQueryAttention":  # norms and rotation leave the values alone
-            origins[result] = sources[0 if input_at(node, 2) is None else 2]
+            origins[result] = sources[0 if input_at(node, 2) is None or borrows_cache(node) else 2]
         elif rows is not None:
             origins[result] = node.inputs[1]
             if rows in widths:

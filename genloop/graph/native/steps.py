@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from genloop.graph.native.matrices import Floats, Matrix
 from genloop.graph.native.packing import PackedWeights
-from genloop.manifest import NATIVE_DOMAIN
+from genloop.manifest import CACHE, NATIVE_DOMAIN
 
 NONE = -1  # for a register or an offset that is left out
 _WORDS = 20  # 64-bit words in each step
@@ -65,10 +65,11 @@ class Attention:
     window: int
     interleaved: bool
     dim: int
-    first_head: int  # in the cache, which has the heads of all layers
+    first_head: int  # in the cache, which has all layers' heads of this size
     scale: float
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    cache: str = CACHE  # the graph's input
 
     def encode(self, y: int, operands: Sequence[int], weights: PackedWeights) -> bytes:
         heads = self.heads, self.kv_heads, self.window, self.interleaved, self.dim, self.first_head

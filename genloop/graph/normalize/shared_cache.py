@@ -71,6 +71,8 @@ def share_cache(file: GraphFile, manifest: Manifest) -> str | None:
         plain_weights(graph)
         standard_rms_norms(graph)
         return None
+    if manifest.has_uneven_cache:
+        return "it concatenates, and its layers differ in size"
     if manifest.single_steps:
         return "it is right for only one token at a time"
     try:

@@ -74,14 +74,13 @@ def _put_back(model: ir.Model, manifest: Manifest) -> bool:
 
 def _hides_the_oldest(model: ir.Model, manifest: Manifest, sliding: list[bool]) -> bool:
     """Whether, in each of those layers, the first token past the window pays no attention to position 0."""
-    blank = np.zeros((1, manifest.kv_heads, manifest.window, manifest.head_dim), np.float32)
-    marked = blank.copy()
-    marked[:, :, 0] = _MARK
     presents = [present for _, present in manifest.names.cache]
-    carried = dict.fromkeys(presents, blank)
+    carried = {}
+    for present, (heads, head_dim) in zip(presents, manifest.cache_shapes, strict=True):
+        carried[present] = np.zeros((1, heads, manifest.window, head_dim), np.float32)
     for values, slides in zip(presents[1::2], sliding, strict=True):
         if slides:
-            carried[values] = marked
+            carried[values][:, :, 0] = _MARK
     try:
         results = WeightlessDecoder(model, model.graph, manifest).run(
             ProbeSizes(1, 1, manifest.window), carried=carried

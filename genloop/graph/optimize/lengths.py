@@ -3,6 +3,7 @@
 import onnx_ir as ir
 from onnxruntime.capi import _pybind_state
 
+from genloop.graph.analysis import borrows_cache
 from genloop.graph.nodes import input_at, named, nodes_of
 from genloop.graph.surgery import add_input, remove_dead_nodes
 from genloop.manifest import LAST_POSITIONS, TOKEN_COUNTS, TOTAL_LENGTH, Manifest
@@ -57,7 +58,7 @@ def ragged_batches(graph: ir.Graph) -> bool:
     """Lets the rows of a batch bring different numbers of tokens."""
     nodes = nodes_of(graph, "GroupQueryAttention")
     index = _counts_index()
-    if not nodes or index is None or any(input_at(node, index) for node in nodes):
+    if not nodes or index is None or any(input_at(node, index) or borrows_cache(node) for node in nodes):
         return False
     counts = add_input(graph, TOKEN_COUNTS, ir.DataType.INT32, "batch_size")
     for node in nodes:
