@@ -21,15 +21,20 @@ PROMPT = 512
 ORDINARY_IDS = range(100, 40000)
 
 
+def add_tokenizer(folder: Path) -> None:
+    for path in checkpoint_of(DEFAULT_MODEL).glob("tokenizer*.json"):
+        shutil.copyfile(path, folder / path.name)
+
+
 def exported(shape: str) -> Path:
     folder = environments.OUTSIDE / f"genai-{shape}-random-int4"
     with environments.alone_with(folder), tempfile.TemporaryDirectory(dir=folder.parent) as checkpoint:
         if not folder.is_dir():
             command = [environments.reference(), "-m", "bench.peers.make_hybrid", shape, checkpoint]
             subprocess.run(command, cwd=environments.ROOT, check=True)
-            for path in checkpoint_of(DEFAULT_MODEL).glob("tokenizer*.json"):
-                shutil.copy(path, checkpoint)
+            add_tokenizer(Path(checkpoint))
             build_genai(Path(checkpoint), folder, "int4")
+            add_tokenizer(folder)  # the builder names the architecture's tokenizer class, which genai may not know
     return folder
 
 

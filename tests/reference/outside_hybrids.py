@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import Lfm2Config, Lfm2ForCausalLM, Qwen3_5Config, Qwen3_5ForConditionalGeneration
 
 COMMON = {
@@ -42,9 +43,22 @@ def qwen3_5():
         "linear_value_head_dim": 32,
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
+        "mtp_num_hidden_layers": 1,
     }
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     return Qwen3_5ForConditionalGeneration(Qwen3_5Config(text_config=text, vision_config=vision))
+
+
+def add_drafting_head(path):
+    """Qwen3.5's checkpoints have one, which transformers ignores. It adds a graph and an output to the export."""
+    weights = load_file(path)
+    for name, weight in list(weights.items()):
+        if ".layers.1." in name:
+            weights[f"mtp.layers.0.{name.split('.layers.1.')[1]}"] = weight.clone()
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        weights[f"mtp.{name}.weight"] = torch.zeros(64)
+    weights["mtp.fc.weight"] = torch.randn(64, 128)
+    save_file(weights, path, {"format": "pt"})
 
 
 def vary(model):
@@ -69,6 +83,7 @@ def main(folder):
         result = model(tokens[None], use_cache=False, output_hidden_states=True)
         found[name] = result.logits[0].numpy()
         found[f"{name} hidden"] = torch.cat(result.hidden_states).numpy()
+    add_drafting_head(folder / "qwen3_5" / "model.safetensors")
     np.savez(folder / "results.npz", **found)
 
 
