@@ -75,8 +75,8 @@ class PrefixReuse:
             cache.fill_from_freed(slot, keys, max(peers, key=lambda peer: peer.longest_freed(keys)))
         if source is not None:
             length = min(length, source.cached)
+            share_snapshots(slot, source, length)  # first, so that `cached` never rises past one that is missing
             cache.fill(slot, source, length)
-            share_snapshots(slot, source, length)
             if self._is_recurrent:
                 rewind_to_snapshot(slot)
 

@@ -6,9 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from hypothesis.stateful import invariant
 
 import genloop
-from tests.support import kinds
+from genloop.sequence import state_of
+from tests.support import kinds, machine
 from tests.support.helpers import assert_close, assert_fresh, greedy_tokens, some_tokens
 from tests.support.plain import PlainModel
 
@@ -153,3 +155,16 @@ def test_a_large_state_has_fewer_snapshots(folder, tmp_path):
     assert model.stats.cache_bytes // (33 << 20) == 1 + RECENT
     sequence.rewind(to=513)
     assert computed_by(model, sequence.logits) == 1
+
+
+def test_the_bounds_hold_after_any_operations(world, monkeypatch):
+    class Counted(machine.Sequences):
+        @invariant()
+        def snapshots_are_neither_missing_nor_too_many(self):
+            for sequence, _ in self.live:
+                slot = state_of(sequence).slot
+                assert set(range(SPACING, slot.cached + 1, SPACING)) <= set(slot.snapshots)
+                assert sum(length % SPACING != 0 for length in slot.snapshots) <= RECENT
+
+    monkeypatch.setattr(machine, "Sequences", Counted)
+    world("hybrid").check(lambda path: genloop.load(path, device="cpu", prefix_reuse=True), examples=12)
