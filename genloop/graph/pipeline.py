@@ -21,6 +21,7 @@ from genloop.graph.normalize.causal_mask import repair_causal_mask
 from genloop.graph.normalize.cross_attention import encoder_for_decoder, take_cross_inputs
 from genloop.graph.normalize.dynamic_quantization import blockwise_products
 from genloop.graph.normalize.long_rope import normalize_long_rope
+from genloop.graph.normalize.rope_tables import has_unchecked_yarn, repair_rope_tables
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
@@ -74,6 +75,8 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied: dict[str, bool] = {}  # whether each pass changed the graph, under the name that `genloop inspect` shows
 
     manifest = normalize_decoder(file, manifest)
+    applied["rope tables"] = repair_rope_tables(file.model, manifest)
+    unchecked_yarn = has_unchecked_yarn(file.model, manifest)
 
     # Types.
     precision = analysis.precision_of(graph)
@@ -140,6 +143,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "found": {"names": dataclasses.asdict(manifest.names), **found},
         "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
         "native_caches": native_caches,
+        "unchecked_yarn": unchecked_yarn,
         "windowed": windowed,
         "half_logits": half_logits,
         "lora": lora,

@@ -14,7 +14,7 @@ from genloop.model import parts_of
 from genloop.runtime import compiler, stage
 from genloop.runtime import library as libraries
 from tests.support.native import constant, edit_graph
-from tests.support.plain import PlainModel, log_softmax
+from tests.support.plain import PlainModel, divergence
 from tests.support.tiny import write_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 290).tolist()
@@ -22,11 +22,6 @@ TOKENS = np.random.default_rng(0).integers(0, 300, 290).tolist()
 
 def all_logits(model, tokens=TOKENS):
     return model.sequence(tokens).logits(last=len(tokens))
-
-
-def divergence(want, got):
-    want, got = log_softmax(want), log_softmax(got)
-    return (np.exp(want) * (want - got)).sum(-1).mean()
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,109 @@
+"""onnxruntime-genai's exports of SmolLM3, Granite, Gemma and yarn rope, and mobius's of layers that share a cache."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+
+import genloop
+from genloop.model import parts_of
+from scripts import environments, exports
+from tests.support.helpers import assert_close, copy_of, edit_json, some_tokens
+from tests.support.machine import run_machine
+from tests.support.plain import PlainModel, divergence
+from tests.support.tiny import byte_level_tokenizer
+
+pytestmark = pytest.mark.reference
+
+TOKENS, SCRIPT = some_tokens(150), Path(__file__).with_name("outside_builder.py")
+MODELS = ["smollm3", "granite", "granite4", "yarn", "smooth_yarn", "gemma3", "gemma4", "gemma4_shared"]
+
+
+@pytest.fixture(scope="module")
+def made():
+    def make(folder):
+        np.save(folder / "tokens.npy", TOKENS)
+        byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+        done = subprocess.run([environments.reference(), SCRIPT, folder], capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr[-4000:]
+
+    return exports.made_once("builder", SCRIPT, make)
+
+
+def with_config(made, name, parent):
+    folder = copy_of(made / f"{name}-fp32", parent)
+    shutil.copy(made / name / "config.json", folder)
+    return folder
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+@pytest.mark.parametrize("name", MODELS)
+def test_logits(made, name, kernels, tmp_path):
+    """Steps, a rewind, a fork, a batch of unequal lengths, and a saved sequence."""
+    folder = with_config(made, name, tmp_path) if "yarn" in name else made / f"{name}-fp32"
+    model = genloop.load(folder, device="cpu", kernels=kernels)
+    want = np.load(made / f"{name}.npz")["logits"]
+    assert parts_of(model).decoder.has_blocks == (kernels == "native")
+    assert parts_of(model).decoder.prepared.obstacle is None
+    sequence = model.sequence(TOKENS[:60])
+    for token in TOKENS[60:70]:
+        sequence.append(token)
+        assert_close(sequence.logits(), want[len(sequence) - 1])
+    fork = sequence.fork()
+    fork.append(TOKENS[70:])
+    sequence.rewind(to=14)
+    sequence.append(TOKENS[14:17])
+    assert_close(model.logits([sequence, fork]), want[[16, -1]])
+    fork.save(tmp_path / "saved")
+    assert_close(model.restore(tmp_path / "saved").logits(last=4), want[-4:])
+    assert_close(model.sequence(TOKENS).logits(last=len(TOKENS)), want)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "granite", "granite4", "gemma3"])
+def test_int4_is_one_chain(made, name):
+    decoder = parts_of(genloop.load(made / f"{name}-int4", device="cpu", kernels="native")).decoder
+    *lookup, last = (node.op_type for node in ir.load(decoder.prepared.graph).graph)
+    assert last == "Chain"
+    assert set(lookup) <= {"Gather", "GatherBlockQuantized", "Constant", "Mul"}
+    assert decoder.prepared.invariant
+
+
+@pytest.mark.parametrize("name", ["smollm3", "granite", "granite4", "gemma4"])
+def test_int4_is_close_to_a_plain_run(made, name):
+    model = genloop.load(made / f"{name}-int4", device="cpu", kernels="native")
+    want = PlainModel(made / f"{name}-int4").logits(TOKENS)
+    assert divergence(want, model.sequence(TOKENS).logits(last=len(TOKENS))) < 0.01
+
+
+@pytest.mark.parametrize("kernels", ["native", "stock"])
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_shared"])
+def test_the_state_machine(made, name, kernels):
+    folder = made / f"{name}-fp32"
+    options = {"device": "cpu", "kernels": kernels, "prefix_reuse": True}
+    run_machine(lambda: genloop.load(folder, **options), PlainModel(folder).logits, 1e-3, examples=2)
+
+
+@pytest.mark.parametrize("name", ["yarn", "smooth_yarn", "gemma3"])
+def test_only_wrong_tables_are_replaced(made, name, tmp_path, caplog):
+    folder = with_config(made, name, tmp_path)
+    is_wrong = np.abs(PlainModel(folder).logits(TOKENS) - np.load(made / f"{name}.npz")["logits"]).max() > 0.1
+    assert is_wrong == (name != "smooth_yarn")
+    assert ("rope tables" in parts_of(genloop.load(folder, device="cpu")).decoder.prepared.rewrites) == is_wrong
+    assert not caplog.text
+
+
+def test_yarn_without_its_config_is_warned_of(made, caplog):
+    for _ in range(2):  # the second load finds the graph in the disk cache
+        caplog.clear()
+        genloop.load(made / "yarn-fp32", device="cpu")
+        assert "copy the checkpoint's config.json" in caplog.text
+
+
+def test_the_config_of_another_rope_changes_nothing(made, tmp_path, caplog):
+    folder = with_config(made, "yarn", tmp_path)
+    edit_json(folder / "config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5))
+    assert_close(genloop.load(folder, device="cpu").sequence(TOKENS).logits(), PlainModel(folder).logits(TOKENS)[-1])
+    assert "copy the checkpoint's config.json" in caplog.text
