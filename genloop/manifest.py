@@ -48,10 +48,9 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
-class StatedRope:
-    """What one pair of an export's rotary tables should hold."""
+class Yarn:
+    """A yarn rope, as transformers computes it."""
 
-    suffix: str  # of the tables' names
     frequencies: tuple[float, ...]  # radians per position, for each pair of features
     amplitude: float
 
@@ -83,7 +82,7 @@ class Manifest:
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
     # A long rope's factors, mscales and rope_theta, unchecked and under config.json's names.
     long_rope_settings: Mapping[str, Any] = field(default_factory=dict)
-    stated_rope: StatedRope | None = None  # only of a kind that exporters get wrong
+    yarn: Yarn | None = None  # from config.json, to check an export's tables against
     window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
     sliding_layers: tuple[int, ...] | None = None  # the layers with that window; None if the config does not tell
     possible_window: int = 0  # if no config tells: the shortest window that published models of this kind have

@@ -16,6 +16,7 @@ sys.path.insert(0, str(FOLDER))  # the builder imports its modules by these name
 from builders import Gemma3Model, Gemma4Model, SmolLM3Model  # noqa: E402
 
 _make_rope = SmolLM3Model.make_attention_qk_rope
+_make_tables = Gemma3Model.make_rotary_embedding_caches_from_scratch
 _read_rope = Gemma3Model.make_rope_init
 _read_config = Gemma4Model.make_config_init
 
@@ -34,6 +35,13 @@ def read_both_ropes(self: Any, config: Any) -> None:
     _read_rope(self, config)
 
 
+def tables_of_each_rope(self: Any) -> Any:
+    """The global tables come first, and only they are stretched."""
+    tables = _make_tables(self)
+    self.rope_attrs["rescale_factors"] = 1
+    return tables
+
+
 def read_sizes_of_layers(self: Any, config: Any) -> None:
     """transformers now keeps Gemma 4's head sizes by layer, and the builder reads the fields of config.json."""
     text = config.text_config
@@ -45,6 +53,7 @@ def read_sizes_of_layers(self: Any, config: Any) -> None:
 
 SmolLM3Model.make_attention_qk_rope = rope_or_none
 Gemma3Model.make_rope_init = read_both_ropes
+Gemma3Model.make_rotary_embedding_caches_from_scratch = tables_of_each_rope
 Gemma4Model.make_config_init = read_sizes_of_layers
 
 if __name__ == "__main__":

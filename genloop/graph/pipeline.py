@@ -21,12 +21,12 @@ from genloop.graph.normalize.causal_mask import repair_causal_mask
 from genloop.graph.normalize.cross_attention import encoder_for_decoder, take_cross_inputs
 from genloop.graph.normalize.dynamic_quantization import blockwise_products
 from genloop.graph.normalize.long_rope import normalize_long_rope
-from genloop.graph.normalize.rope_tables import has_unchecked_yarn, repair_rope_tables
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
 from genloop.graph.normalize.weightless import detect_single_steps
 from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
+from genloop.graph.normalize.yarn import has_unchecked_yarn, repair_yarn
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
@@ -75,7 +75,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied: dict[str, bool] = {}  # whether each pass changed the graph, under the name that `genloop inspect` shows
 
     manifest = normalize_decoder(file, manifest)
-    applied["rope tables"] = repair_rope_tables(file.model, manifest)
+    applied["yarn tables"] = repair_yarn(file.model, manifest)
     unchecked_yarn = has_unchecked_yarn(file.model, manifest)
 
     # Types.

@@ -53,7 +53,7 @@ def test_state_machine(folder, plain, small_tiers, capture):
 
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_kind_of_model(world, kind, small_tiers):
-    if kind == "hidden long rope":
+    if kind in ("hidden long rope", "shared layers", "one stock layer"):
         with pytest.raises(genloop.DeviceError, match="would compute wrongly"):
             load(world(kind).path)
         return

@@ -69,6 +69,8 @@ def save_checkpoint(name, root):
     for key, tensor in model.state_dict().items():
         if "norm" in key or "scal" in key:
             tensor += 0.2 * torch.randn_like(tensor)
+        if "q_norm" in key and name.startswith("gemma4"):  # nothing else scales its scores
+            tensor *= len(tensor) ** -0.5
     model.save_pretrained(root / name)
     transformers.PreTrainedTokenizerFast(tokenizer_file=str(root / "tokenizer.json")).save_pretrained(root / name)
     tokens = torch.from_numpy(np.load(root / "tokens.npy"))

@@ -33,6 +33,16 @@ def made():
     return exports.made_once("builder", SCRIPT, make)
 
 
+def plain_model(folder, parent):
+    """Without the ring buffers of Gemma's local layers, which cannot begin empty."""
+    copy = copy_of(folder, parent, "plain")
+    model = ir.load(copy / "model.onnx")
+    for node in model.graph:
+        node.attributes.pop("sliding_window_cache", None)
+    ir.save(model, copy / "model.onnx")
+    return PlainModel(copy)
+
+
 def with_config(made, name, parent):
     folder = copy_of(made / f"{name}-fp32", parent)
     shutil.copy(made / name / "config.json", folder)
@@ -71,27 +81,27 @@ def test_int4_is_one_chain(made, name):
     assert decoder.prepared.invariant
 
 
-@pytest.mark.parametrize("name", ["smollm3", "granite", "granite4", "gemma4"])
-def test_int4_is_close_to_a_plain_run(made, name):
+@pytest.mark.parametrize("name", ["smollm3", "granite", "granite4", "gemma3", "gemma4"])
+def test_int4_is_close_to_a_plain_run(made, name, tmp_path):
     model = genloop.load(made / f"{name}-int4", device="cpu", kernels="native")
-    want = PlainModel(made / f"{name}-int4").logits(TOKENS)
+    want = plain_model(made / f"{name}-int4", tmp_path).logits(TOKENS)
     assert divergence(want, model.sequence(TOKENS).logits(last=len(TOKENS))) < 0.01
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 @pytest.mark.parametrize("name", ["gemma4", "gemma4_shared"])
-def test_the_state_machine(made, name, kernels):
+def test_the_state_machine(made, name, kernels, tmp_path):
     folder = made / f"{name}-fp32"
     options = {"device": "cpu", "kernels": kernels, "prefix_reuse": True}
-    run_machine(lambda: genloop.load(folder, **options), PlainModel(folder).logits, 1e-3, examples=2)
+    run_machine(lambda: genloop.load(folder, **options), plain_model(folder, tmp_path).logits, 1e-3, examples=2)
 
 
-@pytest.mark.parametrize("name", ["yarn", "smooth_yarn", "gemma3"])
+@pytest.mark.parametrize("name", ["yarn", "smooth_yarn"])
 def test_only_wrong_tables_are_replaced(made, name, tmp_path, caplog):
     folder = with_config(made, name, tmp_path)
     is_wrong = np.abs(PlainModel(folder).logits(TOKENS) - np.load(made / f"{name}.npz")["logits"]).max() > 0.1
-    assert is_wrong == (name != "smooth_yarn")
-    assert ("rope tables" in parts_of(genloop.load(folder, device="cpu")).decoder.prepared.rewrites) == is_wrong
+    assert is_wrong == (name == "yarn")
+    assert ("yarn tables" in parts_of(genloop.load(folder, device="cpu")).decoder.prepared.rewrites) == is_wrong
     assert not caplog.text
 
 

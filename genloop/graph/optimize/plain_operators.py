@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from genloop.errors import DeviceError
+from genloop.graph.analysis import borrows_cache
 from genloop.graph.nodes import attribute, constant, given, input_at, made_by, named, nodes_of
 from genloop.graph.surgery import add_input, substitute, writer_at
 
@@ -62,6 +63,8 @@ def _fault_of(node: ir.Node) -> str | None:
         return None
     if attribute(node, "softcap"):
         return "a soft cap on attention"
+    if borrows_cache(node):
+        return "layers that share their keys and values"
     has_later_inputs = any(input_at(node, index) for index in range(_POSITIONS + 1, len(node.inputs)))
     if has_later_inputs or attribute(node, "smooth_softmax", 0) > 0:
         return "attention with a bias, sinks, norms or scales of its own"

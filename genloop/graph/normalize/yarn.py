@@ -1,7 +1,7 @@
-"""Repairs two kinds of rotary tables from onnxruntime-genai's builder.
+"""Repairs the tables of a yarn rope from onnxruntime-genai's builder.
 
-It stretches Gemma 3's local rope along with the global one. And it begins and ends yarn's ramp between two pairs of
-features, where transformers rounds to whole ones.
+Yarn stretches slow pairs of features, keeps fast ones, and has a ramp between them. transformers rounds the ramp's ends
+to whole pairs, unless a config turns that off. The builder never does.
 """
 
 from typing import Any
@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from genloop.graph.analysis import is_from_builder
 from genloop.graph.nodes import constant
-from genloop.manifest import Manifest, StatedRope
+from genloop.manifest import Manifest, Yarn
 
 _COMPARED_ROWS = 1024  # further on, the rounding of the angles shows
 
 
-def repair_rope_tables(model: ir.Model, manifest: Manifest) -> bool:
-    stated = manifest.stated_rope
-    tables = _tables(model, stated.suffix) if stated else {}
+def repair_yarn(model: ir.Model, manifest: Manifest) -> bool:
+    stated = manifest.yarn
+    tables = _tables(model) if stated else {}
     if not stated or not _fits(tables, stated):
         return False
     cosines, sines = tables.values()
@@ -35,17 +35,17 @@ def repair_rope_tables(model: ir.Model, manifest: Manifest) -> bool:
 
 def has_unchecked_yarn(model: ir.Model, manifest: Manifest) -> bool:
     """Whether the tables are amplified, as yarn's are, and no config says what they should be."""
-    tables = _tables(model, "")
-    if not tables or manifest.long_rope or (manifest.stated_rope and _fits(tables, manifest.stated_rope)):
+    tables = _tables(model)
+    if not tables or manifest.long_rope or (manifest.yarn and _fits(tables, manifest.yarn)):
         return False
     cosines, _ = tables.values()
     return float(cosines[0, 0]) != 1
 
 
-def _tables(model: ir.Model, suffix: str) -> dict[ir.Value, NDArray[Any]]:
+def _tables(model: ir.Model) -> dict[ir.Value, NDArray[Any]]:
     """The builder's cosines and sines, `[positions, pairs]`, or nothing."""
     tables = {}
-    for name in (f"cos_cache{suffix}", f"sin_cache{suffix}"):
+    for name in ("cos_cache", "sin_cache"):
         value = model.graph.initializers.get(name)
         tensor = constant(value)
         if value is None or tensor is None or len(tensor.shape) != 2 or tensor.shape.numpy()[0] < 2 or not tensor.size:
@@ -55,17 +55,17 @@ def _tables(model: ir.Model, suffix: str) -> dict[ir.Value, NDArray[Any]]:
     return tables if is_pair and is_from_builder(model) else {}
 
 
-def _fits(tables: dict[ir.Value, NDArray[Any]], stated: StatedRope) -> bool:
-    """Neither fault changes the ratio of the fastest pair to the slowest. If it differs, this is another rope."""
+def _fits(tables: dict[ir.Value, NDArray[Any]], stated: Yarn) -> bool:
+    """The fault leaves the fastest and the slowest pair alone. If they differ, the config is of another rope."""
     if not tables:
         return False
     cosines, sines = tables.values()
     frequencies = stated.frequencies
     if cosines.shape[1] != len(frequencies) or not all(frequencies):
         return False
-    ratios = []
     for pair in (0, -1):
         row = int(np.clip(1 / frequencies[pair], 1, len(cosines) - 1))  # about one radian, which 16 bits resolve
         angle = np.arctan2(float(sines[row, pair]), float(cosines[row, pair]))
-        ratios.append(angle / row / frequencies[pair])
-    return bool(np.isclose(ratios[0], ratios[1], rtol=0.02, atol=0))
+        if not np.isclose(angle, row * frequencies[pair], rtol=0.02, atol=0):
+            return False
+    return True
