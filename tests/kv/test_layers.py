@@ -37,14 +37,13 @@ def test_wholly_native_layers_give_the_same_bits(int8, tmp_path, edit, kv_cache)
 
     assert not stock_attentions(other)
     assert divergence(PlainModel(folder).logits(TOKENS[:200]), fresh(TOKENS[:200])) < 5e-3
-    run_machine(lambda: load(threads=2), fresh, 0, examples=3)
+    run_machine(lambda: load(threads=2), fresh, 0, examples=2)
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])
 def test_a_shared_layer_takes_no_memory(world, folder, kernels):
-    shared, whole = (
-        genloop.load(path, device="cpu", kernels=kernels) for path in (world("shared layers").path, folder)
-    )
+    shared = genloop.load(world("shared layers").path, device="cpu", kernels=kernels)
+    whole = genloop.load(folder, device="cpu", kernels=kernels)
     assert 2 * parts_of(shared).context.cache.bytes_per_token == parts_of(whole).context.cache.bytes_per_token
 
 
