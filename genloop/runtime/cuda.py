@@ -193,7 +193,8 @@ class CudaDevice(Accelerator):
                 (source.array[source_row, :, span.start :], target.array[target_row, :, span.start :])
                 for source, target in zip(sources, targets, strict=True)
             ]
-            self.kernels.copy_rows(pairs, len(span))
+            for heads in {source.shape[0] for source, _ in pairs}:  # a launch has one number of heads
+                self.kernels.copy_rows([pair for pair in pairs if pair[0].shape[0] == heads], len(span))
 
     def download_row(self, buffer: CudaBuffer, row: int, length: int) -> NDArray[Any]:
         with self.scope():

@@ -49,8 +49,8 @@ class PlainModel:
 
     def _blank(self, arg):
         cache = (1, self._decoder["num_key_value_heads"], 0, self._decoder["head_size"])
-        is_state = all(isinstance(axis, int) for axis in arg.shape[1:])
-        return np.zeros((1, *arg.shape[1:]) if is_state else cache, dtype_of(arg.type))
+        declared = [axis if isinstance(axis, int) else usual for axis, usual in zip(arg.shape, cache, strict=False)]
+        return np.zeros((1, *declared[1:]), dtype_of(arg.type))
 
 
 def with_hidden_states(path):
@@ -72,3 +72,8 @@ def with_hidden_states(path):
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def divergence(want, got):
+    want, got = log_softmax(want), log_softmax(got)
+    return (np.exp(want) * (want - got)).sum(-1).mean()
