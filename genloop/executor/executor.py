@@ -13,6 +13,7 @@ from genloop.executor.conditioning import Conditioning
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Cache, Slot
 from genloop.kv.prefixes import PrefixKeys
+from genloop.kv.recurrent import held_snapshot_bytes
 from genloop.kv.rows import RowCache
 from genloop.loading.decoder import Decoder
 from genloop.manifest import (
@@ -78,7 +79,9 @@ class Executor:
         self._placement.release(slot, prefix_keys)
 
     def bytes_in_use(self) -> int:
-        return sum(runner.cache.bytes_in_use() for runner in self._placement.runners)
+        caches = [runner.cache for runner in self._placement.runners]
+        recurrent = held_snapshot_bytes(slot for cache in caches for slot in cache.slots)
+        return recurrent + sum(cache.bytes_in_use() for cache in caches)
 
     def trim(self) -> None:
         """Gives back the memory that no slot's cached positions use."""
@@ -106,7 +109,7 @@ class Executor:
         manifest = self._decoder.manifest
         stage = self._decoder.stage
         has_other_inputs = manifest.long_rope or manifest.names.states or self.io.inputs or self.embedder
-        takes_no_mask = PLACES in stage.inputs or TOTAL_LENGTH in stage.inputs
+        takes_no_mask = self._decoder.has_blocks or TOTAL_LENGTH in stage.inputs
         is_supported = self._main_runner.allows_prebound_steps and stage.device.reads_inputs_in_place
         return is_supported and takes_no_mask and not has_other_inputs
 
@@ -149,7 +152,7 @@ class PreboundStep:
     """
 
     def __init__(self, decoder: Decoder, binding: Binding, positions: range, table: Sequence[int]) -> None:
-        """`binding` has the cache attached. The step may write at these positions. `table` is for a cache of blocks."""
+        """`binding` has the cache attached. The step may write at these positions. `table` is for native attention."""
         stage = decoder.stage
         names = decoder.manifest.names
         self._binding = binding

@@ -24,8 +24,10 @@ from genloop.graph.normalize.long_rope import normalize_long_rope
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
+from genloop.graph.normalize.text_positions import one_position_for_each_token
 from genloop.graph.normalize.weightless import detect_single_steps
 from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
+from genloop.graph.normalize.yarn import has_unchecked_yarn, repair_yarn
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
@@ -43,7 +45,7 @@ Facts = dict[str, Any]  # the fields of a `genloop.loading.prepare.Prepared`
 _PACKED_WEIGHTS = "packed.bin"
 _MAX_INLINE_BYTES = 1024 * INLINE_BYTES  # of all the tensors that stay inside a graph's file
 # The fields of the manifest that the passes fill in or correct, besides `names`.
-_FOUND = ("vocab_size", "context_length", "kv_heads", "head_dim", "single_steps", "long_rope")
+_FOUND = ("vocab_size", "context_length", "kv_heads", "head_dim", "cache_shapes", "single_steps", "long_rope")
 
 
 def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
@@ -58,6 +60,7 @@ def normalize_decoder(file: GraphFile, manifest: Manifest) -> Manifest:
     if "encoder" in manifest.stages:
         take_cross_inputs(graph, manifest)
     manifest = plain_inputs(graph, manifest)
+    one_position_for_each_token(graph, manifest)
     completed = analysis.complete_manifest(graph, manifest)  # also refuses a graph that does not fit its config
     completed = normalize_long_rope(file.model, completed)
     manifest = dataclasses.replace(manifest, long_rope=completed.long_rope, context_length=completed.context_length)
@@ -74,6 +77,8 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied: dict[str, bool] = {}  # whether each pass changed the graph, under the name that `genloop inspect` shows
 
     manifest = normalize_decoder(file, manifest)
+    applied["yarn tables"] = repair_yarn(file.model, manifest)
+    unchecked_yarn = has_unchecked_yarn(file.model, manifest)
 
     # Types.
     precision = analysis.precision_of(graph)
@@ -110,11 +115,13 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     lora = add_lora_inputs(graph, manifest, recipe.adapted)
 
     # The native CPU kernels.
-    matmuls = attention = False
+    matmuls = False
+    native_caches = []
     if recipe.lanes:
         matmuls = native_matmuls(graph)
     if recipe.lanes and in_place:
-        attention = native_attention(graph, manifest)
+        native_caches = native_attention(graph, manifest)
+    attention = bool(native_caches)
     if matmuls or attention:
         native_selects(graph)
         join_steps(graph, folder / _PACKED_WEIGHTS, recipe.lanes, apart=recipe.steps_apart)
@@ -122,11 +129,12 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied["native attention"] = attention
 
     # Any stock attention that is left.
-    if in_place and recipe.ragged:
+    if in_place and recipe.ragged and not attention:
         applied["ragged batches"] = ragged_batches(graph)
     if recipe.plain_operators:
         refuse_other_forms(graph, manifest.decoder, manifest.names.mask, in_place=in_place)
-        applied["plain operators"] = plain_operators(graph, manifest.names.positions, manifest.head_dim)
+        head_dim = 0 if manifest.has_uneven_cache else manifest.head_dim
+        applied["plain operators"] = plain_operators(graph, manifest.names.positions, head_dim)
 
     found = {name: getattr(manifest, name) for name in _FOUND}
     return {
@@ -136,6 +144,8 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "native": matmuls or attention,
         "found": {"names": dataclasses.asdict(manifest.names), **found},
         "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
+        "native_caches": native_caches,
+        "unchecked_yarn": unchecked_yarn,
         "windowed": windowed,
         "half_logits": half_logits,
         "lora": lora,

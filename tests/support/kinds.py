@@ -70,8 +70,7 @@ def concatenating(graph):
     slope = op(graph, "Mul", op(graph, "Cast", distance, to=FLOAT), np.float32(-0.01))
     bias = op(graph, "Where", op(graph, "Less", distance, 0), np.float32(-1e30), slope)
     for node in _attentions(graph):
-        edges = np.cumsum([0, HEADS, KV_HEADS, KV_HEADS]) * DIM
-        q, k, v = (op(graph, "Slice", node.inputs[0], [a], [b], [2]) for a, b in itertools.pairwise(edges))
+        q, k, v = _queries_keys_values(graph, node)
         q, k, v = (
             op(graph, "Transpose", op(graph, "Reshape", x, [0, 0, -1, DIM]), perm=[0, 2, 1, 3]) for x in (q, k, v)
         )
@@ -86,6 +85,48 @@ def concatenating(graph):
             graph.outputs.remove(old)
             add_output(graph, new, old.name, *old.shape)
         graph.remove(node, safe=True)
+
+
+def _queries_keys_values(graph, node):
+    edges = np.cumsum([0, HEADS, KV_HEADS, KV_HEADS]) * DIM
+    return [op(graph, "Slice", node.inputs[0], [a], [b], [2]) for a, b in itertools.pairwise(edges)]
+
+
+def _set(node, **attributes):
+    for attribute in ir.convenience.convert_attributes(attributes):
+        node.attributes[attribute.name] = attribute
+
+
+def uneven(graph):
+    """The last layer has half as many heads, of twice the size."""
+    node = _attentions(graph)[-1]
+    _set(node, num_heads=HEADS // 2, kv_num_heads=KV_HEADS // 2)
+    for value in (*node.inputs[3:5], *node.outputs[1:3]):
+        value.shape = ir.Shape([value.shape[0], KV_HEADS // 2, value.shape[2], 2 * DIM])
+    for index in (7, 8):
+        table = np.tile(node.inputs[index].const_value.numpy(), 2)
+        node.replace_input_with(index, op(graph, "Constant", value=ir.tensor(table)))
+
+
+def borrowing(graph):
+    """The last layer has no keys and values of its own, and reads the first one's, as in mobius's exports."""
+    lender, *_, node = _attentions(graph)
+    for index, part in enumerate(_queries_keys_values(graph, lender)):
+        lender.replace_input_with(index, part)
+    queries = _queries_keys_values(graph, node)[0]
+    batch = op(graph, "Slice", op(graph, "Shape", queries), [0], [1])
+    nothing = op(graph, "ConstantOfShape", op(graph, "Concat", batch, [0, KV_HEADS * DIM], axis=0))
+    pasts = node.inputs[3:5]
+    for index, value in enumerate([queries, nothing, nothing, *lender.outputs[1:3]]):
+        node.replace_input_with(index, value)
+    for past, present in zip(pasts, node.outputs[1:3], strict=True):
+        graph.inputs.remove(past)
+        graph.outputs.remove(present)
+
+
+def soft_capped(graph, layer=0):
+    """The native attention does not cover that layer."""
+    _set(_attentions(graph)[layer], softcap=2.0)
 
 
 def hybrid(graph, spelling="past.{}.{}"):
