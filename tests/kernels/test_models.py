@@ -14,7 +14,7 @@ from genloop.model import parts_of
 from genloop.runtime import compiler, stage
 from genloop.runtime import library as libraries
 from tests.support.native import constant, edit_graph
-from tests.support.plain import PlainModel, log_softmax
+from tests.support.plain import PlainModel, divergence
 from tests.support.tiny import write_checkpoint
 
 TOKENS = np.random.default_rng(0).integers(0, 300, 290).tolist()
@@ -22,11 +22,6 @@ TOKENS = np.random.default_rng(0).integers(0, 300, 290).tolist()
 
 def all_logits(model, tokens=TOKENS):
     return model.sequence(tokens).logits(last=len(tokens))
-
-
-def divergence(want, got):
-    want, got = log_softmax(want), log_softmax(got)
-    return (np.exp(want) * (want - got)).sum(-1).mean()
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +46,9 @@ def test_a_quantized_model_is_one_chain_and_as_close_to_fp32_as_on_stock(precisi
     native, stock = (genloop.load(source, precision=precision, kernels=kernels) for kernels in ("native", "stock"))
     operators = [node.op_type for node in ir.load(parts_of(native).decoder.prepared.graph).graph]
     assert operators.index("Chain") == len(operators) - 1  # after the embedding's lookup
-    assert parts_of(native).context.cache.bytes_per_token * 2 == parts_of(stock).context.cache.bytes_per_token
+    in_floats = parts_of(stock).context.cache.bytes_per_token
+    scales = in_floats // settings.get("head_dim", 16)  # a float for each key and each value
+    assert parts_of(native).context.cache.bytes_per_token == in_floats // 2 + scales
     assert divergence(exact, all_logits(native)) <= 1.05 * divergence(exact, all_logits(stock))
 
 

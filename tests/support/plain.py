@@ -43,19 +43,21 @@ class PlainModel:
     def _feeds(self, tokens, inputs):
         ids = np.array([tokens], np.int64)
         known = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+        if any(arg.name == "position_ids" and len(arg.shape) == 3 for arg in self._session.get_inputs()):
+            known["position_ids"] = np.stack([known["position_ids"]] * 3)  # multimodal rope
         return {arg.name: (known | inputs).get(arg.name, self._blank(arg)) for arg in self._session.get_inputs()}
 
     def _blank(self, arg):
         cache = (1, self._decoder["num_key_value_heads"], 0, self._decoder["head_size"])
-        is_state = all(isinstance(axis, int) for axis in arg.shape[1:])
-        return np.zeros((1, *arg.shape[1:]) if is_state else cache, dtype_of(arg.type))
+        declared = [axis if isinstance(axis, int) else usual for axis, usual in zip(arg.shape, cache, strict=False)]
+        return np.zeros((1, *declared[1:]), dtype_of(arg.type))
 
 
 def with_hidden_states(path):
     """A session whose outputs are the hidden states. It finds them by the names of the norms' weights."""
     model = ir.external_data.load_to_model(ir.load(path))
     norms = [node for node in model.graph if node.op_type.endswith("LayerNormalization")]
-    firsts = ("input_layernorm.weight", "ln_1.weight")
+    firsts = ("input_layernorm.weight", "ln_1.weight", "operator_layernorm.weight")
     starts = [node for node in norms if any(value.name.endswith(firsts) for value in node.inputs)]
     states = [node.outputs[3] if node.op_type.startswith("Skip") else node.inputs[0] for node in starts]
     copies = [ir.node("Identity", [value]) for value in (*states, norms[-1].outputs[0])]
@@ -70,3 +72,8 @@ def with_hidden_states(path):
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def divergence(want, got):
+    want, got = log_softmax(want), log_softmax(got)
+    return (np.exp(want) * (want - got)).sum(-1).mean()
