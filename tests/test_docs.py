@@ -119,7 +119,10 @@ def test_every_link_leads_somewhere():
         assert target.exists(), (page, link)
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            assert anchor in [heading.lower().replace(",", "").replace(" ", "-") for heading in headings], (
+                page,
+                anchor,
+            )
 
 
 def test_every_public_name_is_in_the_reference():
