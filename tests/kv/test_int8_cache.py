@@ -33,7 +33,7 @@ def test_a_saved_cache_serves_only_its_own_format(source, tmp_path):
 def test_it_is_refused_where_it_cannot_be_had(world, folder):
     with pytest.raises(genloop.DeviceError, match="kv_cache='int8' needs the native kernels .* kernels='stock'"):
         genloop.load(folder, kernels="stock", kv_cache="int8")
-    with pytest.raises(genloop.DeviceError, match="does not cover this model"):
+    with pytest.raises(genloop.DeviceError, match="does not cover all of this model"):
         genloop.load(world("concat").path, kv_cache="int8")
     with pytest.raises(genloop.InputError, match="kv_cache"):
         genloop.load(folder, kv_cache="int4")
