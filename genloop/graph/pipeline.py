@@ -27,7 +27,7 @@ from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
 from genloop.graph.normalize.text_positions import one_position_for_each_token
 from genloop.graph.normalize.weightless import detect_single_steps
 from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
-from genloop.graph.normalize.yarn import has_unchecked_yarn, repair_yarn
+from genloop.graph.normalize.yarn import repair_yarn
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
@@ -78,7 +78,6 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
 
     manifest = normalize_decoder(file, manifest)
     applied["yarn tables"] = repair_yarn(file.model, manifest)
-    unchecked_yarn = has_unchecked_yarn(file.model, manifest)
 
     # Types.
     precision = analysis.precision_of(graph)
@@ -145,7 +144,6 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
         "found": {"names": dataclasses.asdict(manifest.names), **found},
         "obstacle": None if in_place else obstacle or "more than one operator touches its cache",
         "native_caches": native_caches,
-        "unchecked_yarn": unchecked_yarn,
         "windowed": windowed,
         "half_logits": half_logits,
         "lora": lora,

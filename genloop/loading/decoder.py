@@ -111,12 +111,6 @@ def _open(source: Manifest, device: Device, settings: Settings, stamps: Stamps, 
         if manifest.context_length == source.possible_window:
             message += " A sliding window may begin there. For more, copy the checkpoint's config.json beside it."
         logging.getLogger("genloop").warning(message, manifest.context_length)
-    if prepared.unchecked_yarn and not adapted:
-        logging.getLogger("genloop").warning(
-            "%s seems to use yarn rope, whose tables onnxruntime-genai's builder computes otherwise than transformers. "
-            "To have them repaired, copy the checkpoint's config.json beside it.",
-            manifest.decoder,
-        )
     if prepared.obstacle or adapted:
         device = device.without_capture()
     stage = open_prepared("decoder", prepared, device, library, settings)

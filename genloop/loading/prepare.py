@@ -47,7 +47,6 @@ class Prepared:
     found: dict[str, Any] = field(default_factory=dict)  # fields of the manifest, as the graph has them
     obstacle: str | None = None  # why past and present cannot share a buffer
     native_caches: list[list[int]] = field(default_factory=list)  # see `native_attention`
-    unchecked_yarn: bool = False  # its rotary tables may differ from transformers'
     windowed: bool = False  # some layer has a sliding window
     half_logits: bool = False  # they were declared as float16
     lora: dict[str, list[tuple[str, int]]] = field(default_factory=dict)  # see `add_lora_inputs`

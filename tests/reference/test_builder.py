@@ -105,15 +105,13 @@ def test_only_wrong_tables_are_replaced(made, name, tmp_path, caplog):
     assert not caplog.text
 
 
-def test_yarn_without_its_config_is_warned_of(made, caplog):
-    for _ in range(2):  # the second load finds the graph in the disk cache
-        caplog.clear()
+def test_yarn_without_its_config_is_refused(made):
+    with pytest.raises(genloop.ModelError, match="yarn rope.*Copy the config.json"):
         genloop.load(made / "yarn-fp32", device="cpu")
-        assert "copy the checkpoint's config.json" in caplog.text
 
 
-def test_the_config_of_another_rope_changes_nothing(made, tmp_path, caplog):
+def test_the_config_of_another_rope_is_refused(made, tmp_path):
     folder = with_config(made, "yarn", tmp_path)
     edit_json(folder / "config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5))
-    assert_close(genloop.load(folder, device="cpu").sequence(TOKENS).logits(), PlainModel(folder).logits(TOKENS)[-1])
-    assert "copy the checkpoint's config.json" in caplog.text
+    with pytest.raises(genloop.ModelError, match="yarn rope.*Copy the config.json"):
+        genloop.load(folder, device="cpu")

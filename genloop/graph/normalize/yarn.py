@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from genloop.errors import ModelError
 from genloop.graph.analysis import is_from_builder
 from genloop.graph.nodes import constant
 from genloop.manifest import Manifest, Yarn
@@ -19,8 +20,9 @@ _COMPARED_ROWS = 1024  # further on, the rounding of the angles shows
 
 def repair_yarn(model: ir.Model, manifest: Manifest) -> bool:
     stated = manifest.yarn
-    tables = _tables(model) if stated else {}
+    tables = _tables(model)
     if not stated or not _fits(tables, stated):
+        _refuse_unchecked(tables, manifest)
         return False
     cosines, sines = tables.values()
     frequencies = np.array(stated.frequencies, np.float32)
@@ -33,13 +35,16 @@ def repair_yarn(model: ir.Model, manifest: Manifest) -> bool:
     return True
 
 
-def has_unchecked_yarn(model: ir.Model, manifest: Manifest) -> bool:
-    """Whether the tables are amplified, as yarn's are, and no config says what they should be."""
-    tables = _tables(model)
-    if not tables or manifest.long_rope or (manifest.yarn and _fits(tables, manifest.yarn)):
-        return False
+def _refuse_unchecked(tables: dict[ir.Value, NDArray[Any]], manifest: Manifest) -> None:
+    """The builder amplifies the tables only for yarn, and for Phi's long rope."""
+    if not tables or manifest.long_rope or manifest.family.startswith("phi"):
+        return
     cosines, _ = tables.values()
-    return float(cosines[0, 0]) != 1
+    if float(cosines[0, 0]) != 1:
+        raise ModelError(
+            f"{manifest.decoder} uses yarn rope, whose tables onnxruntime-genai's builder gets wrong for most models. "
+            "Copy the config.json of the checkpoint that it was made from beside it, to have them checked and repaired."
+        )
 
 
 def _tables(model: ir.Model) -> dict[ir.Value, NDArray[Any]]:
