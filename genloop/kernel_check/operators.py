@@ -15,7 +15,7 @@ from genloop.runtime.library import Library
 _WIDTH = 64
 _HEADS = 2
 _FRAMES = 45  # of cross-attention's source
-_ROWS = (*range(1, 10), 40)  # each size of tile, and enough tiles to spread the codes
+_ROWS = (*range(1, 10), 64)  # each size of tile, and enough rows to spread the codes
 _ALLOWED = 0.002  # of an output's largest value. Only attention in int16 comes near it
 _MICROSOFT = "com.microsoft"
 

@@ -4,9 +4,17 @@
 #define TASK_ROWS ((128 + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS)
 #define TASK_BYTES 16384     // of weights, for one row: long enough to hide the claim, short enough to balance
 #define TASKS_PER_SHARE 4    // at least, if there are that many panels
-#define SPREAD_TILES 4       // from this many on, spreading the nibbles once costs less than masking them in each tile
+#define SPREAD_ROWS 64       // from this many on, spreading the nibbles once costs less than masking them in each tile
 #define SLICE_BYTES 12288    // of weights that several tiles read in turn: they stay in the first-level cache
 #define OWN_ROW_BYTES 32768  // the longest row of activations that a worker keeps on its stack
+
+// An instruction set's header may tune these.
+#ifndef WIDE_TILE_ROWS
+#define WIDE_TILE_ROWS TILE_ROWS
+#endif
+#ifndef SPREAD_BYTES
+#define SPREAD_BYTES SLICE_BYTES  // of a slice once it is spread out
+#endif
 
 // A pass of one row would have one worker quantize it while the others wait. Instead, each makes a copy of its own.
 typedef struct {
@@ -30,6 +38,8 @@ typedef struct {
 } Sweep;
 
 static int64_t block_bytes(Format f) { return header_bytes(f) + code_pairs(f) * PAIR_BYTES; }
+
+INLINE int64_t tile_rows(Format f) { return f.bits == 4 ? TILE_ROWS : WIDE_TILE_ROWS; }
 
 static int64_t activation_bytes(Format f) { return f.bits == 32 ? BLOCK_DEPTH * sizeof(float) : sizeof(Block); }
 
@@ -68,10 +78,11 @@ INLINE void finish(const Matmul *m, int64_t row, int64_t panel, const vfloat sum
 
 INLINE Sweep sweep_for(const Job *job, int64_t rows) {
     const Format f = job->m->format;
-    const int64_t tiles = ceil_div(rows, TILE_ROWS);
-    const enum Way way = job->m->narrow ? NARROW : tiles >= SPREAD_TILES && can_spread(f) ? SPREAD : STORED;
+    const int64_t tiles = ceil_div(rows, tile_rows(f));
+    const enum Way way = job->m->narrow ? NARROW : rows >= SPREAD_ROWS && can_spread(f) ? SPREAD : STORED;
     if (tiles == 1) return (Sweep){way, tiles, job->blocks, f.bits == 32 ? 1 : PREFETCH_BLOCKS};
-    const int64_t slice = min(job->blocks, SLICE_BYTES / (way == SPREAD ? spread_bytes(f) : block_bytes(f)));
+    const int64_t slice =
+        min(job->blocks, way == SPREAD ? SPREAD_BYTES / spread_bytes(f) : SLICE_BYTES / block_bytes(f));
     return (Sweep){way, tiles, slice, slice};
 }
 
@@ -84,8 +95,8 @@ static void prefetch_blocks(Cursor w, Format format, int64_t first, int64_t end)
 INLINE void multiply_rows(Tile *const *tiles, TileArgs *args, Format format, Sweep sweep, int64_t left) {
     const int64_t share = args->blocks * args->pace;  // in blocks / FULL_PACE
     for (int64_t asked = 0; left; asked += share) {
-        int64_t rows =
-            left <= TILE_ROWS ? left : min(TILE_ROWS, (left + 1) / 2);  // two even tiles beat a full and a thin one
+        const int64_t most = tile_rows(format);
+        const int64_t rows = left <= most ? left : min(most, (left + 1) / 2);  // two even tiles beat a full and a thin
         args->lead = sweep.lead + min(asked / FULL_PACE, args->blocks);
         if (sweep.way == SPREAD)  // such tiles are many, so a share is short enough to ask for at once
             prefetch_blocks(args->weights, format, args->lead,
@@ -120,7 +131,7 @@ static void multiply_task(const void *data, int64_t task) {
     const Sweep sweep = sweep_for(job, rows);
     const int64_t pace = ceil_div(FULL_PACE, sweep.tiles);
     Tile *const *tiles = m->format.bits == 32 ? dense_tiles() : tiles_for(m->format, sweep.way);
-    _Alignas(LINE) uint8_t nibbles[SLICE_BYTES];
+    _Alignas(LINE) uint8_t nibbles[SPREAD_BYTES];
     vfloat sums[TASK_ROWS][2];
     for (int64_t panel = first; panel < end; panel++) {
         for (int64_t r = 0; r < rows; r++) {

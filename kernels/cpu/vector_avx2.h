@@ -1,7 +1,9 @@
 // AVX2 with FMA and F16C. See vector.h.
 #include "vector_avx.h"
 
-#define TILE_ROWS 5
+#define TILE_ROWS 6
+#define WIDE_TILE_ROWS 5    // for weights of 8 and 32 bits, which need more registers
+#define SPREAD_BYTES 32768  // its dots are so slow that longer runs gain more than the first-level cache does
 #define DOT_BITS 4
 #define DOT_IS_SIGNED 0
 

@@ -20,7 +20,7 @@ def test_every_format_equals_numpy_for_every_number_of_rows(bits, block, zero_po
     x = random(1, 101, 200)
     whole = run(x)
     assert_close(whole, weights.apply(x))
-    for rows in [*range(1, 20), 24, 25, 33]:
+    for rows in [*range(1, 20), 24, 25, 33, 63, 64]:
         np.testing.assert_array_equal(run(x[:, -rows:]), whole[:, -rows:])
 
 
