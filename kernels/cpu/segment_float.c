@@ -3,18 +3,27 @@
 
 typedef vfloat Sums[TILE_QUERIES][STRIP_VECTORS];
 
+INLINE void add_products(Sums sums, const float *a, int64_t row_stride, const float *b, int rows) {
+    vfloat strip[STRIP_VECTORS];
+    FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) strip[v] = load(b + v * LANES);
+    FOR_UNROLLED (int r = 0; r < rows; r++)
+        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
+            sums[r][v] = vfma(splat(a[r * row_stride]), strip[v], sums[r][v]);
+}
+
 // sums[r] += a[r * row_stride + i] * b[i * stride + 0..16), for each i below `count`.
-// Meanwhile it asks for as much memory as it reads, from `ahead` on.
+// Meanwhile it asks for as much memory as it reads: from the offset `at` on, in each of a segment's strips in turn.
 INLINE void accumulate(Sums sums, const float *a, int64_t row_stride, int64_t count, const float *b, int64_t stride,
-                       const float *ahead, int rows) {
-    FOR_IN_PAIRS (int64_t i = 0; i < count; i++) {
-        __builtin_prefetch(ahead + i * STRIP, 0, 2);
-        vfloat strip[STRIP_VECTORS];
-        FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) strip[v] = load(b + i * stride + v * LANES);
-        FOR_UNROLLED (int r = 0; r < rows; r++)
-            FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
-                sums[r][v] = vfma(splat(a[r * row_stride + i]), strip[v], sums[r][v]);
+                       const uint8_t *const ahead[STRIPS], int64_t at, int rows) {
+    int64_t i = 0;
+    for (; i + STRIPS <= count; i += STRIPS, at += LINE) {
+        FOR_UNROLLED (int k = 0; k < STRIPS; k++) {
+            __builtin_prefetch(ahead[k] + at, 0, 2);
+            add_products(sums, a + i + k, row_stride, b + (i + k) * stride, rows);
+            IN_ORDER;
+        }
     }
+    for (; i < count; i++) add_products(sums, a + i, row_stride, b + i * stride, rows);
 }
 
 INLINE void clear(Sums sums, int rows) {
@@ -54,7 +63,8 @@ INLINE void attend(int64_t dim, const QueryTile *tile, const Segment *s, void *p
     for (int p = start; p < end; p += STRIP) {
         const float *keys = (const float *)s->strips[p / STRIP];
         clear(sums, rows);
-        accumulate(sums, tile->queries, query_floats(dim), dim, keys, STRIP, keys + STRIP * dim, rows);
+        accumulate(sums, tile->queries, query_floats(dim), dim, keys, STRIP, s->strips,
+                   (STRIPS + p / STRIP) * dim / STRIPS * LINE, rows);
         store_sums(sums, scores[0] + p, SEGMENT, rows);
     }
     for (int r = 0; r < rows; r++)
@@ -64,8 +74,8 @@ INLINE void attend(int64_t dim, const QueryTile *tile, const Segment *s, void *p
         for (int p = start; p < end; p += STRIP) {
             const int64_t from = max(p, first), count = min(p + STRIP, last) - from;
             const float *values = (const float *)s->strips[p / STRIP] + (STRIP + from - p) * dim + i;
-            const float *ahead = (const float *)s->next[p / STRIP] + i * STRIP;
-            accumulate(sums, scores[0] + from, SEGMENT, count, values, dim, ahead, rows);
+            const int64_t at = (i + p / STRIPS) * LINE;
+            accumulate(sums, scores[0] + from, SEGMENT, count, values, dim, s->next, at, rows);
         }
         store_sums(sums, partial_at(partials, 0, dim)->sums + i, partial_bytes(dim) / (int64_t)sizeof(float), rows);
     }

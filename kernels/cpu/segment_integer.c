@@ -22,11 +22,12 @@ INLINE void clear(Dots dots, int rows) {
 }
 
 // Adds eight steps to the dots. In step i, pair i of each row of `a` meets the 16 pairs at b + i * stride.
-// Meanwhile it asks for as much memory as it reads, from `ahead` on.
+// Meanwhile it asks for as much memory as it reads: at the offset `at` in each of a segment's strips. Memory serves
+// those eight streams a fifth faster than one.
 INLINE void accumulate(Dots dots, const int16_t *a, int64_t row_stride, const uint8_t *b, int64_t stride,
-                       const uint8_t *ahead, int rows, int size) {
+                       const uint8_t *const ahead[STRIPS], int64_t at, int rows, int size) {
     FOR_UNROLLED (int i = 0; i < 8; i++) {
-        if (size == 2 || i % 2 == 0) __builtin_prefetch(ahead + i * 2 * STRIP * size, 0, 2);
+        __builtin_prefetch(ahead[i] + at, 0, 2);
         vint pairs[STRIP_VECTORS];
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
             pairs[v] = load_pairs(b + i * stride + v * 2 * LANES * size, size);
@@ -46,17 +47,19 @@ INLINE float anchor_score(const int16_t *query, const uint8_t *strip, int64_t di
     return sum_lanes(to_float(dot)) * *(const float *)strip;
 }
 
-// Scores for one strip, which are yet to be multiplied by their query's scale. It fetches the strip's values.
-INLINE void score_strip(const QueryTile *tile, const uint8_t *strip, int64_t dim, float *scores, int rows, int size) {
+// Scores for one strip, which are yet to be multiplied by their query's scale. It fetches a share of the values.
+INLINE void score_strip(const QueryTile *tile, const Segment *s, int index, int64_t dim, float *scores, int rows,
+                        int size) {
     const int16_t *queries = (const int16_t *)tile->queries;
     const int64_t query_stride = 2 * query_floats(dim);
-    const uint8_t *keys = strip + SCALES_BYTES, *ahead = strip + values_offset(dim, size);
+    const uint8_t *strip = s->strips[index], *keys = strip + SCALES_BYTES;
+    const int64_t values = values_offset(dim, size);
     Dots dots;
     clear(dots, rows);
     for (int64_t i = 0; i < dim; i += 16)
-        accumulate(dots, queries + i, query_stride, keys + i * STRIP * size, 2 * STRIP * size, ahead + i * STRIP * size,
-                   rows, size);
-    __builtin_prefetch(ahead + dim * STRIP * size, 0, 2);
+        accumulate(dots, queries + i, query_stride, keys + i * STRIP * size, 2 * STRIP * size, s->strips,
+                   values + SCALES_BYTES + (index * dim + i) * 2 * size, rows, size);
+    __builtin_prefetch(strip + values, 0, 2);
     FOR_UNROLLED (int r = 0; r < rows; r++) {
         const float anchor = size == 1 ? anchor_score(queries + r * query_stride, strip, dim) : 0;
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
@@ -126,8 +129,8 @@ INLINE void weigh_values(const Segment *s, const Extent *e, int16_t weights[][SE
     Dots dots;
     clear(dots, rows);
     for (int p = e->start; p < e->end; p += STRIP)
-        accumulate(dots, weights[0] + p, SEGMENT, s->strips[p / STRIP] + offset, 2 * dim * size,
-                   s->next[p / STRIP] + SCALES_BYTES + feature * STRIP * size, rows, size);
+        accumulate(dots, weights[0] + p, SEGMENT, s->strips[p / STRIP] + offset, 2 * dim * size, s->next,
+                   SCALES_BYTES + (feature * STRIPS + p) * 2 * size, rows, size);
     FOR_UNROLLED (int r = 0; r < rows; r++)
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++)
             store(partial_at(partials, r, dim)->sums + feature + v * LANES, to_float(dots[r][v]) * units[r]);
@@ -143,7 +146,7 @@ typedef struct {
     static void scores_##rows##_##size(const QueryTile *tile, const Segment *s, const Extent *e, int64_t dim, \
                                        float *scores) {                                                       \
         for (int p = e->start; rows <= TILE_QUERIES && p < e->end; p += STRIP)                                \
-            score_strip(tile, s->strips[p / STRIP], dim, scores + p, rows, size);                             \
+            score_strip(tile, s, p / STRIP, dim, scores + p, rows, size);                                     \
     }                                                                                                         \
     static void values_##rows##_##size(const Segment *s, const Extent *e, int16_t weights[][SEGMENT],         \
                                        const float *units, void *partials, int64_t dim) {                     \
