@@ -120,7 +120,8 @@ static void quantize_task(const void *data, int64_t row) {
 
 static void multiply_task(const void *data, int64_t task) {
     const Job *job = data;
-    const Matmul *m = job->m;
+    const Matmul copy = *job->m;  // which no store of a result can change, so its fields stay in registers
+    const Matmul *m = &copy;
     // Only while a worker holds a task is it sure that no later step is overwriting x.
     if (job->own && !job->own->is_ready) {
         quantize_task(job, 0);

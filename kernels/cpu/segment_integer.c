@@ -59,7 +59,6 @@ INLINE void score_strip(const QueryTile *tile, const Segment *s, int index, int6
     for (int64_t i = 0; i < dim; i += 16)
         accumulate(dots, queries + i, query_stride, keys + i * STRIP * size, 2 * STRIP * size, s->strips,
                    values + SCALES_BYTES + (index * dim + i) * 2 * size, rows, size);
-    __builtin_prefetch(strip + values, 0, 2);
     FOR_UNROLLED (int r = 0; r < rows; r++) {
         const float anchor = size == 1 ? anchor_score(queries + r * query_stride, strip, dim) : 0;
         FOR_UNROLLED (int v = 0; v < STRIP_VECTORS; v++) {
@@ -176,6 +175,7 @@ void attend_in_integers(const Attention *a, const QueryTile *tile, const Segment
     e.start = e.from[0] / STRIP * STRIP;
     e.end = (e.to[rows - 1] + STRIP - 1) / STRIP * STRIP;
 
+    for (int i = 0; i < STRIPS; i++) __builtin_prefetch(s->strips[i] + values_offset(dim, size), 0, 2);
     products->scores(tile, s, &e, dim, scores[0]);
     for (int p = e.start; p < e.end; p += STRIP) {
         memcpy(value_scales + p, s->strips[p / STRIP] + values_offset(dim, size), SCALES_BYTES);
