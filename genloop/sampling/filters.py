@@ -14,7 +14,7 @@ from genloop.sampling.sampler import (
     TOP_P,
     greedy,
     inverse_temperature,
-    nucleus,
+    nucleus_edge,
     top_ids,
     weights_of,
 )
@@ -77,7 +77,13 @@ class TopP:
         if self.p == 1:
             return logits
         weights = weights_of(logits, logits[greedy(tokens, logits)])
-        return _keep_only(nucleus(weights, self.p), logits)
+        count, least = nucleus_edge(weights, self.p)
+        surplus = np.count_nonzero(weights >= least) - count
+        if surplus:  # among equals, low ids win
+            logits[np.flatnonzero(weights == least)[-surplus:]] = -math.inf
+        weights -= least
+        ceilings = np.copysign(np.float32(math.inf), weights, out=weights)  # several times faster than a mask
+        return np.minimum(logits, ceilings, out=logits)
 
 
 class MinP:

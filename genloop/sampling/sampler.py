@@ -327,11 +327,18 @@ def top_ids(logits: Logits, count: int) -> NDArray[np.intp]:
 
 
 def nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
-    """The fewest indices that hold `share` of the weight, ascending. Only those near the cut are sorted."""
+    """The fewest indices that hold `share` of the weight, ascending."""
+    return _largest(weights, *nucleus_edge(weights, share))
+
+
+def nucleus_edge(weights: NDArray[np.float32], share: float) -> tuple[int, np.float32]:
+    """How many weights the nucleus has, and the least of them. Only those near the cut are sorted."""
     total = float(weights.sum())
     # All the weights below this floor together hold less than the part that is cut. Rounding could raise it above all.
     floor = min((1 - share) * total / len(weights), float(weights.max()))
-    undecided = weights[np.flatnonzero(weights >= floor)]
+    above = weights >= floor
+    is_flat = 2 * np.count_nonzero(above) > len(weights)  # then picking them out costs more than it saves
+    undecided = weights.copy() if is_flat else weights[np.flatnonzero(above)]
     count = 0  # of the weights that are known to be in
     missing = share * total
     while len(undecided) > _FEW_TO_SORT:
@@ -346,7 +353,7 @@ def nucleus(weights: NDArray[np.float32], share: float) -> NDArray[np.intp]:
             undecided = undecided[:middle]
     ranked = np.sort(undecided)[::-1]
     last = min(int(np.searchsorted(np.cumsum(ranked, dtype=np.float64), missing)), len(ranked) - 1)
-    return _largest(weights, count + last + 1, ranked[last])
+    return count + last + 1, ranked[last]
 
 
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
