@@ -12,12 +12,10 @@ from scripts import environments
 from scripts.exports import checkpoint_of, genai_export, made_once
 
 PEERS = ["genai", "llama.cpp", "openvino"]
-# The models of the published tables, by their short names, each with the sizes and peers that it is measured with.
+# The models of the published tables, by their short names, each with the sizes that it is measured at.
 MODELS = {
     "135M": {"model": DEFAULT_MODEL, "contexts": [32, 2000], "prompts": [512, 2000]},
     "1.7B": {"model": "HuggingFaceTB/SmolLM2-1.7B-Instruct", "contexts": [32], "prompts": [256]},
-    "granite": {"model": "ibm-granite/granite-4.0-350m", "contexts": [32], "prompts": [512], "peers": ["genai"]},
-    "smollm3": {"model": "HuggingFaceTB/SmolLM3-3B", "contexts": [32], "prompts": [512], "peers": ["genai"]},
 }
 # llama.cpp is built from source: its prebuilt packages run several times slower.
 _LLAMA_CPP = ["--no-binary", "llama-cpp-python", "llama-cpp-python"]

@@ -1,6 +1,8 @@
-"""`python -m bench.hybrids`: LFM2-350M's and Qwen3.5-0.8B's shapes, against onnxruntime-genai on the same file.
+"""A prompt of 512 and the steps after it, beside onnxruntime-genai on its int4 export of a model.
 
-The weights are random, and genai's builder exports them in int4. Name `lfm2` or `qwen3_5` to run only that one.
+    python -m bench.beside_genai [lfm2 | qwen3_5 | HUB_ID ...]
+
+`lfm2` and `qwen3_5` are random weights in the shapes of LFM2-350M and Qwen3.5-0.8B.
 """
 
 import random
@@ -14,7 +16,7 @@ from bench.racing import THREADS, genai_peer, interleaved, print_times
 from genloop.bench.contender import GENLOOP_BACKEND, Contender, start_all
 from genloop.cli.main import DEFAULT_MODEL
 from scripts import environments
-from scripts.exports import build_genai, checkpoint_of
+from scripts.exports import build_genai, checkpoint_of, genai_export
 
 SHAPES = ("lfm2", "qwen3_5")
 PROMPT = 512
@@ -38,8 +40,9 @@ def exported(shape: str) -> Path:
     return folder
 
 
-def race(shape: str) -> None:
-    settings = {"source": str(exported(shape)), "threads": THREADS}
+def race(model: str) -> None:
+    folder = exported(model) if model in SHAPES else genai_export(model, "int4")
+    settings = {"source": str(folder), "threads": THREADS}
     ours = Contender("genloop", GENLOOP_BACKEND, settings)
     with ours.started() as first:
         first.ask("ready")  # packs the weights, so that the measured process is a warm start
@@ -48,7 +51,7 @@ def race(shape: str) -> None:
         interleaved(workers, [["greedy", prompts[0][:4], 4]])
         prefill = interleaved(workers, [["first_token", prompt] for prompt in prompts])
         steps = interleaved(workers, [["onward_steps", prompts[0][:8]]] * 9)
-        print_times({f"{shape}: first token, prompt of {PROMPT}": prefill, f"{shape}: decode step after it": steps})
+        print_times({f"{model}: first token, prompt of {PROMPT}": prefill, f"{model}: decode step after it": steps})
 
 
 if __name__ == "__main__":
