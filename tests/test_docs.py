@@ -1,7 +1,6 @@
 """Every code block of the manual runs, a page at a time, in a folder that has the files which they mention."""
 
 import inspect
-import json
 import os
 import re
 import shutil
@@ -99,7 +98,7 @@ def test_the_readmes_recipes(request, tmp_path, monkeypatch):
 
 
 def test_the_chart_is_drawn_from_the_results():
-    assert draw(json.loads((ROOT / "docs/speed.json").read_bytes())) == (ROOT / "docs/speed.svg").read_text("utf-8")
+    assert draw() == (ROOT / "docs/speed.svg").read_text("utf-8")
 
 
 def test_no_block_is_left_out():
