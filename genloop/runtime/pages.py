@@ -17,6 +17,7 @@ _SIZE = ctypes.c_size_t
 # Each of `_reserve`, `_commit` and `_decommit` gives a false value if it has failed.
 if sys.platform == "win32":
     _COMMIT, _RESERVE, _DECOMMIT, _RELEASE = 0x1000, 0x2000, 0x4000, 0x8000
+    _RESET = 0x80000
     _READ_WRITE = 4
     _kernel = ctypes.WinDLL("kernel32")
     _kernel.VirtualAlloc.restype = _ADDRESS
@@ -35,7 +36,8 @@ if sys.platform == "win32":
         _kernel.VirtualFree(_ADDRESS(address), _SIZE(0), _RELEASE)
 
     def _discard(address: int, size: int) -> None:
-        _kernel.DiscardVirtualMemory(_ADDRESS(address), _SIZE(size))
+        _kernel.VirtualAlloc(_ADDRESS(address), _SIZE(size), _RESET, _READ_WRITE)
+        _kernel.VirtualUnlock(_ADDRESS(address), _SIZE(size))  # takes pages that are not locked out of the working set
 
     def largest_reservation() -> int:
         """All of the machine's memory."""
