@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from genloop.core.context import ModelStats
     from genloop.decoding.drafts import Draft, Verdict
     from genloop.decoding.results import Generation, Stats, Step
+    from genloop.decoding.run import Stream
     from genloop.decoding.scoring import Score
-    from genloop.decoding.stream import Stream
     from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
     from genloop.engine import Engine, Progress, Request
     from genloop.loader import load
@@ -49,7 +49,7 @@ _LAZY = {
     "core.context": ["ModelStats"],
     "decoding.drafts": ["Draft", "Verdict"],
     "decoding.results": ["Generation", "Stats", "Step"],
-    "decoding.stream": ["Stream"],
+    "decoding.run": ["Stream"],
     "decoding.scoring": ["Score"],
     "drafters": ["DraftModel", "PromptLookup", "SuffixDrafter"],
     "engine": ["Engine", "Progress", "Request"],

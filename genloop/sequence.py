@@ -26,8 +26,7 @@ from genloop.core.trees import checked_tree
 from genloop.decoding import beams, choosing, scoring
 from genloop.decoding.options import Options, SequenceOptions, checked_sampler
 from genloop.decoding.results import Generation
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.manifest import HIDDEN_STATES
 from genloop.runtime.device import Rows

@@ -23,8 +23,7 @@ from genloop.bench.questions import Question, read_questions
 from genloop.bench.suite import TEXT
 from genloop.cli.generating import BUILT_IN_DRAFTERS
 from genloop.decoding.options import Options
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.progress import track
 from genloop.sequence import context_of, state_of

@@ -15,7 +15,7 @@ from genloop.chat.last_reply import LastReply, ReplyStream
 from genloop.chat.overflow import Overflow, checked_overflow
 from genloop.decoding.options import GenerationOptions, Options, checked_sampler
 from genloop.decoding.results import Generation
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Stream
 from genloop.errors import InputError
 from genloop.loading.sources import Source
 from genloop.model import ImageSizes, Model, parts_of

@@ -11,8 +11,7 @@ from genloop.arrays import Tokens
 from genloop.chat.prompts import Prompt, Turn, has_fields, starts_with
 from genloop.core.state import SequenceState
 from genloop.decoding.results import Step
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Run, Stream
 from genloop.errors import InputError
 from genloop.parts import ModelParts
 from genloop.text.detokenizer import Detokenizer

@@ -8,8 +8,8 @@ from typing import Any
 from genloop.cli.main import load_options
 from genloop.decoding.options import Options, named_options
 from genloop.decoding.results import Generation
+from genloop.decoding.run import Stream
 from genloop.decoding.speculation import Drafter
-from genloop.decoding.stream import Stream
 from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
 from genloop.errors import ModelError
 from genloop.loader import load

@@ -18,7 +18,7 @@ from genloop.cli.generating import (
     print_stream,
 )
 from genloop.cli.inputs import read_images, read_json_flag, read_prompt, require_vision, template_options, user_content
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Stream
 from genloop.errors import InputError
 from genloop.model import Model, sequence_for_prompt
 from genloop.sampling.sampler import log_normalizer

@@ -21,8 +21,7 @@ from genloop.core.state import SequenceState
 from genloop.decoding.beams import checked_width, search
 from genloop.decoding.options import Options
 from genloop.decoding.results import Generation
-from genloop.decoding.run import Run
-from genloop.decoding.stream import Stream
+from genloop.decoding.run import Run, Stream
 from genloop.errors import ContextLengthError, InputError
 from genloop.sampling.sampler import Processor, Sampler, checked_processors, greedy, logprob
 from genloop.sampling.stateful import AnySampler
