@@ -45,6 +45,10 @@ def test_state_machine(webgpu, plain):
 
 @pytest.mark.parametrize("kind", WORLDS)
 def test_each_kind_of_model(world, kind):
+    if kind == "one stock layer":  # its soft cap, which WebGPU's attention computes wrongly
+        with pytest.raises(genloop.DeviceError, match="failed its self-check on every route"):
+            load(world(kind).path)
+        return
     model = load(world(kind).path)
     if kind == "hidden long rope" and model.stages["decoder"].pass_tokens:
         with pytest.raises(genloop.DeviceError, match="needs a pass of 281 tokens"):
