@@ -105,6 +105,7 @@ class Recipe:
     ragged: bool = False  # the device's attention honours token counts
     attends_in_float32: bool = True
     honours_windows: bool = True  # the device's GroupQueryAttention reads `local_window_size`
+    exposes_layers: bool = True  # each layer's hidden states become outputs
     plain_operators: bool = False  # for a device that ignores or refuses options such as rotation within attention
     steps_apart: bool = False  # a node for each native step, for onnxruntime's profiler
     widen: tuple[str, ...] = ()  # 16-bit types that become float32

@@ -72,7 +72,8 @@ class DecoderIO:
         if not count:
             raise ModelError(
                 "This decoder's layers cannot be told apart with certainty: its graph is not a plain run of like "
-                "residual layers. Leave out layer=, or export the model with the wanted hidden states as outputs."
+                "residual layers, or it runs on WebGPU. Leave out layer=, use another device, or export the model "
+                "with the wanted hidden states as outputs."
             )
         if not -count <= index < count:
             raise InputError(

@@ -98,7 +98,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
 
     # Outputs.
     applied["hidden states"] = expose_hidden_states(graph, manifest)
-    layers = expose_layers(graph, manifest)
+    layers = expose_layers(graph, manifest) if recipe.exposes_layers else ()
     manifest = dataclasses.replace(manifest, names=dataclasses.replace(manifest.names, layers=layers))
     applied["layers' hidden states"] = bool(layers)
     applied["cast outputs"] = cast_outputs(graph, present_types)

@@ -66,6 +66,7 @@ def recipe_for(device: Device, library: Library | None, settings: Settings) -> R
         ragged=device.honours_token_counts,
         attends_in_float32=device.attends_in_float32,
         honours_windows=device.honours_windows,
+        exposes_layers=device.exposes_layers,
         plain_operators=device.needs_plain_operators,
         steps_apart=settings.options is not None and settings.options.enable_profiling,
         widen=() if device.computes_in_16_bits else narrow,

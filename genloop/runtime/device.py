@@ -42,6 +42,7 @@ class Device:
     has_views = True  # some rows of a buffer can be bound by themselves
     honours_token_counts = True  # its GroupQueryAttention takes rows with different numbers of tokens
     attends_in_float32 = True  # its GroupQueryAttention takes float32
+    exposes_layers = True  # a graph may have each layer's hidden states as outputs, which most passes leave unbound
     honours_windows = True  # its GroupQueryAttention applies a sliding window
     appends_chunks = True  # its GroupQueryAttention takes several tokens after a past, not only from position 0
     needs_plain_operators = False  # it ignores or refuses options such as rotation within attention

@@ -37,6 +37,7 @@ def _adapters() -> list[Any]:
 class WebGpuDevice(OpaqueDevice):
     name = kind = "webgpu"
     provider = "WebGpuExecutionProvider"
+    exposes_layers = False  # with those outputs, it replays a quantized model's captured step wrongly
 
     def __init__(self, provider_options: Mapping[str, Any] | None = None, *, allow_software: bool = True) -> None:
         super().__init__(provider_options)
