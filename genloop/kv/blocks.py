@@ -30,7 +30,8 @@ class BlockCache(Cache):
     """A buffer of bytes for each format, `[blocks, heads, BLOCK, width]`, which never moves. One table serves all.
 
     The tables are the truth. Each method runs between `_begin` and `_finish`, and if one does not get that far, the
-    next has the pool count its blocks again.
+    next has the pool count its blocks again. A slot's `bound_step` has a copy of its table, so it is dropped before
+    any entry is replaced, removed or shared.
     """
 
     shares_positions = True
@@ -69,7 +70,7 @@ class BlockCache(Cache):
             if index == len(table.blocks):
                 table.blocks.append(self._new_block(end - index * BLOCK))
             elif self._pool.is_shared(table.blocks[index]):
-                self._unshare(table, index)
+                self._unshare(slot, index)
         table.length = max(table.length, end)
         self._finish()
         return table.blocks[: _blocks_for(end)]
@@ -205,7 +206,9 @@ class BlockCache(Cache):
         self._pool.hold(table.blocks)
         self._pool.drop(old)
 
-    def _unshare(self, table: _Table, index: int) -> None:
+    def _unshare(self, slot: Slot, index: int) -> None:
+        table = self._table(slot)
+        slot.bound_step = None
         old = table.blocks[index]
         new = self._new_block(BLOCK)
         kept = round_up(max(table.length - index * BLOCK, 0))
