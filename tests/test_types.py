@@ -4,7 +4,7 @@ import inspect
 import re
 import typing
 
-from mypy import api
+import pytest
 
 import genloop
 from genloop.batch.ray import Generate, RowOptions
@@ -83,6 +83,7 @@ def test_mypy_finds_each_planted_mistake_and_nothing_else(tmp_path, monkeypatch)
         mistakes |= {call.format(option) for option in wrong}
     (tmp_path / "program.py").write_text("\n".join(lines))
     monkeypatch.chdir(ROOT)
+    api = pytest.importorskip("mypy.api")  # the emulated systems have no mypy
     report, _, _ = api.run([str(tmp_path / "program.py"), "--cache-dir", str(tmp_path / "cache")])
     found = {lines[int(number) - 1] for number in re.findall(r"program\.py:(\d+): error", report)}
     assert found == mistakes, report
