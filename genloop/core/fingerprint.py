@@ -1,5 +1,6 @@
 """Digests that tell whether a saved sequence, and its cache, belong to a loaded model."""
 
+import dataclasses
 import functools
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from genloop.runtime.stage import Stage
 from genloop.storage import roots, store
 from genloop.storage.files import read_json
 from genloop.storage.watching import stamp, watching
+
+# Any other field of a manifest may shape the prepared graph, and with it the cache.
+_UNRELATED_FIELDS = {"folder", "decoder", "stages", "first_pass", "eos_ids", "media_configs", "title", "lease"}
 
 
 class Fingerprint:
@@ -39,7 +43,8 @@ class Fingerprint:
         decoder = self._decoder
         manifest = decoder.manifest
         device = decoder.stage.device
-        from_configs = (manifest.window, manifest.sliding_layers, manifest.long_rope)
+        names = [field.name for field in dataclasses.fields(manifest) if field.name not in _UNRELATED_FIELDS]
+        from_configs = [getattr(manifest, name) for name in names]
         software = (decoder.library.path.name if decoder.library else None, ort.__version__, preparing_code())
         return store.digest(
             [

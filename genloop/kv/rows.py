@@ -116,8 +116,9 @@ class RowCache(Cache):
             return
         if source is self and slot.row < 0:
             self.adopt(slot, row, length)
-        else:
-            self.reserve([slot], length)
+            return
+        self.reserve([slot], length)
+        if source.freed_prefixes.longest(keys) == (length, row):  # making room may have discarded that row
             self._fill(slot, source.buffers, row, length)
 
     def _fill(self, slot: Slot, sources: list[Buffer], source_row: int, length: int) -> None:

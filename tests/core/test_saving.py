@@ -14,7 +14,8 @@ import genloop
 from genloop.core import saving
 from genloop.model import parts_of
 from tests.support import kinds
-from tests.support.helpers import assert_close, assert_fresh, copy_of, some_tokens
+from tests.support.early_graphs import EarlyExport
+from tests.support.helpers import assert_close, assert_fresh, copy_of, edit_json, some_tokens
 from tests.support.plain import PlainModel
 from tests.support.tiny import write_checkpoint
 from tests.support.worlds import GAIN, ROWS
@@ -63,6 +64,16 @@ def test_other_kernels_or_another_conversion_recompute(checkpoint, saved, option
     computed, sequence = computed_by_restoring(model, saved)
     assert computed == 300
     np.testing.assert_array_equal(sequence.logits(), model.sequence(TOKENS).logits())
+
+
+def test_a_cache_is_not_used_once_the_config_gives_other_rotary_tables(tmp_path):
+    export = EarlyExport("long alone", "separate rotary")
+    folder = export.write(tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config["rope_scaling"].update(short_factor=[3] * 8))
+    genloop.load(folder, device="cpu").sequence(TOKENS[:40]).save(tmp_path / "saved")
+    (folder / "config.json").write_text(json.dumps(export.config))
+    restored = genloop.load(folder, device="cpu").restore(tmp_path / "saved")
+    assert_close(restored.logits(), export.logits(TOKENS[:40])[-1])
 
 
 @pytest.mark.parametrize("length", [0, 1, 16, 17, 700])
