@@ -27,7 +27,7 @@ from genloop.executor.executor import Executor
 from genloop.executor.passes import Chunk, Pass
 from genloop.kv.cache import Cache
 from genloop.kv.prefixes import PrefixIndex
-from genloop.kv.recurrent import most_snapshot_bytes, rewind_to_snapshot, state_bytes
+from genloop.kv.recurrent import most_snapshot_bytes, rewind_to_snapshot
 from genloop.loading.decoder import Decoder
 from genloop.runtime.stage import Closed
 from genloop.text.tokenizer import Tokenizer
@@ -75,9 +75,11 @@ class Context:
 
         self._lock = threading.RLock()
         self._long_rope = LongRope(decoder, self.io)
-        self._planner = Planner(decoder, self.io, self._long_rope, appends_chunks=self.device.appends_chunks)
+        self._snapshot_bytes = self._executor.snapshot_bytes
+        self._planner = Planner(
+            decoder, self.io, self._long_rope, self._snapshot_bytes, appends_chunks=self.device.appends_chunks
+        )
         self._is_recurrent = bool(decoder.manifest.names.states)
-        self._state_bytes = state_bytes(decoder.stage, decoder.manifest.names.states)
         self._steps_need_planning = self._is_recurrent or bool(self._long_rope.threshold)
         self._is_invariant = all(stage.is_invariant for stage in (decoder.stage, decoder.embedding) if stage)
         self._prefix_reuse = prefix_reuse
@@ -98,7 +100,7 @@ class Context:
 
     def cache_needed(self, length: int) -> int:
         """The most memory that a sequence of this length holds, in tokens' worth of keys and values."""
-        return length + math.ceil(most_snapshot_bytes(self._state_bytes, length) / self.cache.bytes_per_token)
+        return length + math.ceil(most_snapshot_bytes(self._snapshot_bytes, length) / self.cache.bytes_per_token)
 
     def new_state(self, conditioning: Conditioning = UNCONDITIONED, outputs: Any = ()) -> SequenceState:
         return self._registered(SequenceState(self.max_length, conditioning, self.io.checked_outputs(outputs)))

@@ -6,7 +6,7 @@ from genloop.core.logits_request import LogitsRequest
 from genloop.core.long_rope import LongRope
 from genloop.executor.decoder_io import DecoderIO
 from genloop.executor.passes import FIRST_PASS_TOKENS, PASS_TOKENS, Chunk, images_between
-from genloop.kv.recurrent import snapshot_spacing, state_bytes
+from genloop.kv.recurrent import snapshot_spacing
 from genloop.loading.decoder import Decoder
 
 _TOKENS_PER_STEP = 16  # how many tokens of a long pass cost a GPU as much as one step. An estimate, and a cautious one
@@ -15,14 +15,15 @@ _CHEAP_REPLAY = 8  # tokens. To spare a longer replay of recurrent state, a snap
 
 
 class Planner:
-    def __init__(self, decoder: Decoder, io: DecoderIO, long_rope: LongRope, *, appends_chunks: bool) -> None:
+    def __init__(
+        self, decoder: Decoder, io: DecoderIO, long_rope: LongRope, snapshot_bytes: int, *, appends_chunks: bool
+    ) -> None:
         """Without `appends_chunks`, a pass either begins at position 0 or has a single token."""
         self._appends_chunks = appends_chunks
         self._decoder = decoder
         self._io = io
         self._long_rope = long_rope
-        states = decoder.manifest.names.states
-        self._snapshot_spacing = snapshot_spacing(state_bytes(decoder.stage, states)) if states else 0
+        self._snapshot_spacing = snapshot_spacing(snapshot_bytes) if decoder.manifest.names.states else 0
 
     def batch_key(self, request: LogitsRequest) -> Hashable:
         """Requests can share a pass only if this is equal: their adapter and encoder output must be the same."""

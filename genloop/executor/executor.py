@@ -40,11 +40,11 @@ class Executor:
         self._logit_limit = decoder.logit_limit
         self._placement = CachePlacement(decoder, route)
         self._main_runner = self._placement.main_runner
-        self.route = route
         self.device = self._placement.device  # of the caches and the logits
         self.cache = self._main_runner.cache  # on the native kernels, and without adapters, the only one
         self.io = self._main_runner.io
         self.embedder = self._main_runner.embedder
+        self.snapshot_bytes = self._main_runner.snapshot_bytes  # of one sequence's recurrent state, or 0
         self._may_prebind = self._suits_prebound_steps()
 
     def run(self, pass_: Pass) -> None:

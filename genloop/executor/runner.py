@@ -42,6 +42,7 @@ class Runner(ABC):
         self._recurrent = RecurrentState(decoder.stage, names.states, device) if names.states else None
         self._logit_buffers: dict[tuple[int, ...], Buffer] = {}  # by shape
         self._no_layers = np.zeros(len(names.layers), np.int64)
+        self.snapshot_bytes = self._recurrent.snapshot_bytes if self._recurrent else 0
         self.bindings = bindings
         self.cache = bindings.cache
         self.io = DecoderIO(decoder)

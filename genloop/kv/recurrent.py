@@ -29,9 +29,10 @@ class RecurrentState:
     def __init__(self, stage: Stage, pairs: Pairs, memory: Device) -> None:
         self._pairs = pairs
         self._memory = memory
-        self._spacing = snapshot_spacing(state_bytes(stage, pairs))
         specs = [stage.inputs[past] for past, _ in pairs]
         self._initial = [memory.upload(np.zeros(_shape(spec), spec.dtype)) for spec in specs]
+        self.snapshot_bytes = _bytes_of(self._initial)
+        self._spacing = snapshot_spacing(self.snapshot_bytes)
 
     def attach(self, binding: Binding, slot: Slot) -> list[Buffer]:
         """Binds the state after `slot.cached` tokens, and returns the buffers that the pass will fill."""
@@ -60,12 +61,6 @@ class RecurrentState:
         return min(relative_gaps, key=relative_gaps.__getitem__)
 
 
-def state_bytes(stage: Stage, pairs: Pairs) -> int:
-    """The size of one snapshot."""
-    specs = [stage.inputs[past] for past, _ in pairs]
-    return sum(math.prod(_shape(spec)) * spec.dtype.itemsize for spec in specs)
-
-
 def snapshot_spacing(size: int) -> int:
     """How many tokens lie between two lasting snapshots of that size. A pass must end at each multiple of this."""
     return _MIN_SPACING * max(math.ceil(size / (_MIN_SPACING * _BYTES_PER_TOKEN)), 1)
@@ -92,7 +87,11 @@ def share_snapshots(slot: Slot, source: Slot, length: int) -> None:
 def held_snapshot_bytes(slots: Iterable[Slot]) -> int:
     """A snapshot that several share counts once."""
     states = {id(state): state for slot in slots for state in slot.snapshots.values()}
-    return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for state in states.values() for buffer in state)
+    return sum(map(_bytes_of, states.values()))
+
+
+def _bytes_of(state: list[Buffer]) -> int:
+    return sum(math.prod(buffer.shape) * buffer.dtype.itemsize for buffer in state)
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:
