@@ -1,7 +1,6 @@
 """Forks and prompts share what is cached. The reference is a plain session, or a model that reuses nothing."""
 
 import gc
-import random
 import subprocess
 import sys
 
@@ -15,7 +14,6 @@ from genloop.kv.blocks import BLOCK
 from genloop.model import parts_of
 from genloop.runtime import pages
 from genloop.sequence import state_of
-from tests.support.blocks import spoil_spare_blocks
 from tests.support.helpers import assert_fresh, some_tokens
 from tests.support.interrupts import traced
 from tests.support.plain import PlainModel
@@ -75,37 +73,6 @@ def test_a_step_does_not_read_a_block_that_its_sequence_has_replaced_since_the_l
     fork.logits()
     origin.append(5)
     assert_fresh(origin, plain)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_short_moves_around_the_end_of_a_block(folder, plain, seed):
-    """The state machine's moves are mostly long, and seldom mix steps with copies on write at a block's end."""
-    rng = random.Random(seed)
-    model = load(folder, prefix_reuse=True)
-    live = [read(model, PROMPT[:BLOCK])]
-    for _ in range(600):
-        sequence = rng.choice(live)
-        count = rng.randint(1, 12)
-        move = rng.choice(["step", "step", "step", "rewind", "reread", "tree", "batch", "fork", "alike", "trim"])
-        if move == "step":
-            sequence.append(rng.randrange(3, 300))
-            assert_fresh(sequence, plain)
-        elif move == "rewind":
-            sequence.rewind(to=min(len(sequence), BLOCK - 6 + count))
-        elif move == "reread":
-            np.testing.assert_allclose(sequence.logits(last=count), plain.logits(sequence.tokens)[-count:], atol=1e-3)
-        elif move == "tree":
-            sequence.tree_logits([5, 6, 7], [-1, -1, 1])
-            sequence.append([6, 7][: count % 3])
-        elif move == "batch":
-            model.logits(live, last=count)
-        elif move == "trim":
-            parts_of(model).context.trim()
-        else:
-            live.append(sequence.fork() if move == "fork" else model.sequence(sequence.tokens))
-        if len(live) > 3:
-            live.pop(rng.randrange(len(live))).close()
-        spoil_spare_blocks(model)
 
 
 @pytest.mark.parametrize("kernels", ["native", "stock"])

@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 import genloop
 from genloop.model import parts_of
 from genloop.sequence import state_of
-from tests.support.blocks import spoil_spare_blocks
+from tests.support.blocks import assert_tables_agree, spoil_spare_blocks
 from tests.support.drafters import forks_around
 from tests.support.interrupts import traced
 from tests.support.plain import PlainModel, log_softmax
@@ -475,6 +475,7 @@ class Sequences(RuleBasedStateMachine):
             assert (kept.value if kept else ()) == _replay(tokens)
         for logits, copy in self.kept:
             np.testing.assert_array_equal(logits, copy)
+        assert_tables_agree(self.model)
         spoil_spare_blocks(self.model)
 
     def teardown(self):
