@@ -48,11 +48,13 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
-class Yarn:
-    """A yarn rope, as transformers computes it."""
+class StatedRope:
+    """A rope that config.json states, as transformers computes it."""
 
     frequencies: tuple[float, ...]  # radians per position, for each pair of features
+    unstretched: tuple[float, ...]  # the same, before the rope was stretched over a longer context
     amplitude: float
+    queries_scaled_from: int  # from this position on, queries grow with the logarithm of theirs. 0 for never
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,8 @@ class Manifest:
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
     # A long rope's factors, mscales and rope_theta, unchecked and under config.json's names.
     long_rope_settings: Mapping[str, Any] = field(default_factory=dict)
-    yarn: Yarn | None = None  # from config.json, to check an export's tables against
+    # If a rope is stretched: that of "all" layers, or of the "global" and the "local" ones, to check an export against.
+    ropes: Mapping[str, StatedRope] = field(default_factory=dict)
     window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
     sliding_layers: tuple[int, ...] | None = None  # the layers with that window; None if the config does not tell
     possible_window: int = 0  # if no config tells: the shortest window that published models of this kind have

@@ -9,6 +9,10 @@ from typing import Any
 from genloop.errors import ModelError
 from genloop.storage.files import damaged, positive_setting
 
+# The kinds of layer, as a config's layer_types names them.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+
 
 @dataclass(frozen=True)
 class Config:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.converter.config import Config
+from genloop.converter.config import FULL, SLIDING, Config
 from genloop.converter.yarn import yarn_amplitude, yarn_frequencies
 
 _MAX_STRETCH = 1 << 24
@@ -35,6 +35,30 @@ def rope_settings(config: Config) -> Config:
     if original is not None:
         return rope.with_values({"original_max_position_embeddings": original})
     return rope
+
+
+def global_rope_settings(config: Config) -> Config:
+    """Of the layers with full attention, in a model that has another rope for its local ones, as Gemma 3 has."""
+    settings = config.section("rope_scaling").with_defaults(_rope_section(config, FULL).values)
+    return _completed(settings, config, config.number("rope_theta", 1e6))
+
+
+def local_rope_settings(config: Config) -> Config:
+    """Of the layers with a sliding window, in such a model."""
+    return _completed(_rope_section(config, SLIDING), config, config.number("rope_local_base_freq", 1e4))
+
+
+def _rope_section(config: Config, kind: str) -> Config:
+    by_kind = config.section("rope_parameters")
+    if by_kind.values.keys() - {FULL, SLIDING}:
+        raise config.damaged(f"rope_parameters must have the sections {FULL} and {SLIDING}, and nothing else")
+    return by_kind.section(kind)
+
+
+def _completed(section: Config, config: Config, theta: float) -> Config:
+    beside = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
+    section = section.with_values({"truncate": True})  # transformers does not read yarn's from these sections
+    return section.with_defaults(beside)
 
 
 def rope_type(settings: Config) -> str:

@@ -17,17 +17,18 @@ from genloop.graph.native.attention import native_attention
 from genloop.graph.native.chains import join_steps, native_selects
 from genloop.graph.native.linear import narrow_activations, native_matmuls
 from genloop.graph.nodes import named
+from genloop.graph.normalize.builder_constants import repair_embedding_scale, repair_l2_norms
 from genloop.graph.normalize.causal_mask import repair_causal_mask
 from genloop.graph.normalize.cross_attention import encoder_for_decoder, take_cross_inputs
 from genloop.graph.normalize.dynamic_quantization import blockwise_products
 from genloop.graph.normalize.long_rope import normalize_long_rope
 from genloop.graph.normalize.shared_cache import share_cache
 from genloop.graph.normalize.signature import logits_for_every_token, plain_inputs
+from genloop.graph.normalize.stretched_rope import repair_stretched_ropes
 from genloop.graph.normalize.subgraphs import set_functions_apart, unmerge
 from genloop.graph.normalize.text_positions import one_position_for_each_token
 from genloop.graph.normalize.weightless import detect_single_steps
 from genloop.graph.normalize.windows import restore_windows, trust_known_exporters
-from genloop.graph.normalize.yarn import repair_yarn
 from genloop.graph.optimize.dtypes import cast_outputs, one_type_for_each_pair, widen
 from genloop.graph.optimize.head import expose_hidden_states, wanted_logit_rows
 from genloop.graph.optimize.image_features import merge_features
@@ -77,13 +78,15 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     applied: dict[str, bool] = {}  # whether each pass changed the graph, under the name that `genloop inspect` shows
 
     manifest = normalize_decoder(file, manifest)
-    applied["yarn tables"] = repair_yarn(file.model, manifest)
+    manifest, applied["stretched rope tables"] = repair_stretched_ropes(file.model, manifest)
+    applied["embedding scale"] = repair_embedding_scale(file.model, manifest)
 
     # Types.
     precision = analysis.precision_of(graph)
     half_logits = named(graph.outputs)[manifest.names.logits].dtype == ir.DataType.FLOAT16
     widened = widen(file.model, recipe.widen, scratch)
     applied["float32 arithmetic"] = bool(widened)
+    applied["epsilon of L2 norms"] = repair_l2_norms(file.model)  # after widening, so that its gain is not rounded
     manifest = analysis.complete_manifest(graph, manifest)
     present_types = one_type_for_each_pair(graph, manifest.names.cache + manifest.names.states)
 

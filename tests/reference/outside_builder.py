@@ -30,15 +30,24 @@ GRANITE_4 = {"layer_types": ["attention"] * 4, "num_local_experts": 0, "num_expe
 GRANITE_4 |= {"shared_intermediate_size": 96, "position_embedding_type": "rope", "tie_word_embeddings": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 256}
 YARN |= {"beta_fast": 32, "beta_slow": 1}
+MINISTRAL_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 GEMMA_3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
 }
+GEMMA_3 = {"rope_parameters": GEMMA_3_ROPE, "query_pre_attn_scalar": 24, **LOCAL_AND_GLOBAL}
+GEMMA_3 |= {"hidden_size": 96}  # not a square, since the builder rounds its root
 GEMMA_4 = {"global_head_dim": 512, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 GEMMA_4 |= {"final_logit_softcapping": 3.0, **LOCAL_AND_GLOBAL}
 SHARED = {"num_kv_shared_layers": 2, "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 300}
 SHARED |= {"attention_k_eq_v": False, "num_global_key_value_heads": None}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+# The models that have a text model within them.
+TOWERS = {
+    "gemma3": {"vision_config": TOWER},
+    "gemma4_unified": {},
+    "mistral3": {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 16}},
+}
 
 # For each model: its type, and its settings. Those of a model that has a text model within it go to that.
 MODELS = {
@@ -47,7 +56,9 @@ MODELS = {
     "granite4": ("granitemoehybrid", GRANITE | GRANITE_4),
     "yarn": ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
     "smooth_yarn": ("qwen3", {"head_dim": 16, "rope_parameters": YARN | {"truncate": False}}),
-    "gemma3": ("gemma3", LOCAL_AND_GLOBAL | {"rope_parameters": GEMMA_3_ROPE, "query_pre_attn_scalar": 24}),
+    "smollm3_yarn": ("smollm3", {"no_rope_layer_interval": 2, "rope_parameters": YARN}),
+    "ministral_yarn": ("mistral3", {"model_type": "ministral3", "head_dim": 16, "rope_parameters": MINISTRAL_YARN}),
+    "gemma3": ("gemma3", GEMMA_3),
     "gemma4": ("gemma4_unified", GEMMA_4),
     "gemma4_shared": ("gemma4_text", GEMMA_4 | SHARED),
 }
@@ -55,10 +66,9 @@ MODELS = {
 
 def random_model(kind, settings):
     settings = SIZES | settings
-    if kind not in ("gemma3", "gemma4_unified"):
+    if kind not in TOWERS:
         return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **settings))
-    towers = {"vision_config": TOWER} if kind == "gemma3" else {}
-    config = transformers.AutoConfig.for_model(kind, text_config=settings, **towers)
+    config = transformers.AutoConfig.for_model(kind, text_config=settings, **TOWERS[kind])
     return transformers.AutoModelForImageTextToText.from_config(config)
 
 
@@ -105,7 +115,8 @@ def main(root):
             build_mobius(name, root)
         else:
             build_genai(name, "fp32", root)
-            build_genai(name, "int4", root)
+            if "yarn" not in name:
+                build_genai(name, "int4", root)
 
 
 if __name__ == "__main__":

@@ -70,11 +70,13 @@ def vary(model):
             weight.uniform_(-5, -1)
 
 
+@torch.no_grad()
 def main(folder):
     tokens = torch.from_numpy(np.load(folder / "tokens.npy"))
     found = {}
     for make in (lfm2, qwen3_5):
         name = make.__name__
+        torch.manual_seed(0)
         model = make().eval()
         vary(model)
         model.save_pretrained(folder / name)
@@ -88,7 +90,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
     torch.set_num_threads(1)
-    with torch.no_grad():
-        main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]))

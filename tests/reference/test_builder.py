@@ -19,7 +19,8 @@ from tests.support.tiny import byte_level_tokenizer
 pytestmark = pytest.mark.reference
 
 TOKENS, SCRIPT = some_tokens(150), Path(__file__).with_name("outside_builder.py")
-MODELS = ["smollm3", "granite", "granite4", "yarn", "smooth_yarn", "gemma3", "gemma4", "gemma4_shared"]
+YARNS = ["yarn", "smooth_yarn", "smollm3_yarn", "ministral_yarn"]
+MODELS = ["smollm3", "granite", "granite4", *YARNS, "gemma3", "gemma4", "gemma4_shared"]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +54,7 @@ def with_config(made, name, parent):
 @pytest.mark.parametrize("name", MODELS)
 def test_logits(made, name, kernels, tmp_path):
     """Steps, a rewind, a fork, a batch of unequal lengths, and a saved sequence."""
-    folder = with_config(made, name, tmp_path) if "yarn" in name else made / f"{name}-fp32"
+    folder = with_config(made, name, tmp_path) if name in YARNS else made / f"{name}-fp32"
     model = genloop.load(folder, device="cpu", kernels=kernels)
     want = np.load(made / f"{name}.npz")["logits"]
     assert parts_of(model).decoder.has_blocks == (kernels == "native")
@@ -96,22 +97,25 @@ def test_the_state_machine(made, name, kernels, tmp_path):
     run_machine(lambda: genloop.load(folder, **options), plain_model(folder, tmp_path).logits, 1e-3, examples=2)
 
 
-@pytest.mark.parametrize("name", ["yarn", "smooth_yarn"])
+@pytest.mark.parametrize("name", [*YARNS, "gemma3"])
 def test_only_wrong_tables_are_replaced(made, name, tmp_path, caplog):
     folder = with_config(made, name, tmp_path)
-    is_wrong = np.abs(PlainModel(folder).logits(TOKENS) - np.load(made / f"{name}.npz")["logits"]).max() > 0.1
-    assert is_wrong == (name == "yarn")
-    assert ("yarn tables" in parts_of(genloop.load(folder, device="cpu")).decoder.prepared.rewrites) == is_wrong
-    assert not caplog.text
+    want = np.load(made / f"{name}.npz")["logits"]
+    is_wrong = np.abs(plain_model(folder, tmp_path).logits(TOKENS) - want).max() > 0.1
+    assert is_wrong == (name not in ("smooth_yarn", "gemma3"))
+    rewrites = parts_of(genloop.load(folder, device="cpu")).decoder.prepared.rewrites
+    assert ("stretched rope tables" in rewrites) == is_wrong
+    assert caplog.messages == (["The graph limits the context to 256 tokens."] if name == "ministral_yarn" else [])
 
 
-def test_yarn_without_its_config_is_refused(made):
+@pytest.mark.parametrize("name", ["yarn", "ministral_yarn"])
+def test_yarn_without_its_config_is_refused(made, name):
     with pytest.raises(genloop.ModelError, match="yarn rope.*Copy the config.json"):
-        genloop.load(made / "yarn-fp32", device="cpu")
+        genloop.load(made / f"{name}-fp32", device="cpu")
 
 
 def test_the_config_of_another_rope_is_refused(made, tmp_path):
     folder = with_config(made, "yarn", tmp_path)
     edit_json(folder / "config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5))
-    with pytest.raises(genloop.ModelError, match="yarn rope.*Copy the config.json"):
+    with pytest.raises(genloop.ModelError, match="not those of the rope in its config.json"):
         genloop.load(folder, device="cpu")

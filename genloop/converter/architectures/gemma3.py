@@ -2,12 +2,12 @@
 
 import onnx_ir as ir
 
-from genloop.converter.architectures.llama import FULL, SLIDING, Llama
+from genloop.converter.architectures.llama import Llama
 from genloop.converter.architectures.qwen3 import normed_qkv
-from genloop.converter.config import Config
+from genloop.converter.config import FULL, SLIDING, Config
 from genloop.converter.decoder import DecoderBuilder
 from genloop.converter.layers import Layers, ResidualStream
-from genloop.converter.rope import Rope, read_rope
+from genloop.converter.rope import Rope, global_rope_settings, local_rope_settings, read_rope
 
 
 class Gemma3(Llama):
@@ -26,8 +26,6 @@ class Gemma3(Llama):
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
         "sliding_window_pattern": 6,
-        "rope_theta": 1e6,
-        "rope_local_base_freq": 1e4,
     }
     ACTIVATION = "hidden_activation"
     GAIN_OFFSET = 1
@@ -44,18 +42,8 @@ class Gemma3(Llama):
         return [SLIDING if (index + 1) % period else FULL for index in range(self.dims.layers)]
 
     def rope(self, kind: str) -> Rope:
-        config = self.config
-        by_kind = config.section("rope_parameters")
-        if by_kind.values.keys() - {FULL, SLIDING}:
-            raise config.damaged(f"rope_parameters must have the sections {FULL} and {SLIDING}, and nothing else")
-        settings = by_kind.section(kind)
-        if kind == FULL:
-            settings = config.section("rope_scaling").with_defaults(settings.values)
-        key = "rope_theta" if kind == FULL else "rope_local_base_freq"
-        theta = config.number(key, self.DEFAULTS[key])
-        beside = {"rope_theta": theta, "partial_rotary_factor": config.get("partial_rotary_factor")}
-        settings = settings.with_values({"truncate": True})  # transformers does not read yarn's from these sections
-        return read_rope(settings.with_defaults(beside), self.dims.head_dim, self.dims.context)
+        settings = global_rope_settings(self.config) if kind == FULL else local_rope_settings(self.config)
+        return read_rope(settings, self.dims.head_dim, self.dims.context)
 
     def embed(self, layers: Layers) -> ir.Value:
         return layers.op("Mul", super().embed(layers), layers.floats("embed.scale", self.dims.hidden**0.5))

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from genloop.converter.architectures.llama import FULL, Llama
-from genloop.converter.config import Config
+from genloop.converter.architectures.llama import Llama
+from genloop.converter.config import FULL, Config
 from genloop.converter.decoder import DecoderBuilder
 from genloop.converter.layers import Layers
 from genloop.converter.rope import Rope

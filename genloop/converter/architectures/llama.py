@@ -7,14 +7,10 @@ from typing import Any, ClassVar
 import onnx_ir as ir
 
 from genloop.converter.architectures.base import TextModel
-from genloop.converter.config import Config
+from genloop.converter.config import FULL, SLIDING, Config
 from genloop.converter.decoder import DecoderBuilder, Dimensions
 from genloop.converter.layers import Layers, ResidualStream, activation
 from genloop.converter.rope import Rope, read_rope, rope_settings
-
-# The kinds of layer, as a config's layer_types names them.
-FULL = "full_attention"
-SLIDING = "sliding_attention"
 
 
 class Llama(TextModel):

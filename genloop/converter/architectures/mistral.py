@@ -1,7 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
-from genloop.converter.architectures.llama import FULL, SLIDING, Llama
-from genloop.converter.config import Config
+from genloop.converter.architectures.llama import Llama
+from genloop.converter.config import FULL, SLIDING, Config
 
 
 class Mistral(Llama):

@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from genloop.converter.architectures.llama import FULL, SLIDING, Llama
-from genloop.converter.config import Config
+from genloop.converter.architectures.llama import Llama
+from genloop.converter.config import FULL, SLIDING, Config
 from genloop.converter.layers import Layers
 from genloop.converter.rope import Rope, read_rope, rope_settings, rope_type
 

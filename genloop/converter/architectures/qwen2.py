@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: biases on the queries, keys and values, and perhaps a window in the later layers."""
 
-from genloop.converter.architectures.llama import FULL, SLIDING, Llama
-from genloop.converter.config import Config
+from genloop.converter.architectures.llama import Llama
+from genloop.converter.config import FULL, SLIDING, Config
 
 
 class Qwen2(Llama):

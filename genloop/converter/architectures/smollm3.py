@@ -1,6 +1,7 @@
 """SmolLM3: Llama, with some layers that have no rope."""
 
-from genloop.converter.architectures.llama import FULL, SLIDING, Llama
+from genloop.converter.architectures.llama import Llama
+from genloop.converter.config import FULL, SLIDING
 from genloop.converter.rope import Rope
 
 

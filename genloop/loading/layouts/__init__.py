@@ -10,8 +10,8 @@ from genloop.loading.layouts.genai import GENAI, MOBIUS
 from genloop.loading.layouts.layout import ExportQuery, Files, Graphs, Layout
 from genloop.loading.layouts.optimum import LONE_GRAPH, OPTIMUM, TRANSFORMERS_JS
 from genloop.loading.layouts.variants import model_name, no_variant, pick_variant, rivals
+from genloop.loading.ropes import with_stated_ropes
 from genloop.loading.windows import with_stated_windows
-from genloop.loading.yarn import with_stated_yarn
 from genloop.manifest import Manifest
 
 # The first that picks anything is used.
@@ -34,7 +34,7 @@ class Export:
             return manifest
         configs = configs.at(manifest.folder)
         manifest = with_stated_windows(manifest, configs)
-        manifest = with_stated_yarn(manifest, configs)
+        manifest = with_stated_ropes(manifest, configs)
         return _with_media_configs(manifest, configs)
 
     def within(self, parent: str) -> "Export":
