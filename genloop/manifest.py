@@ -29,6 +29,7 @@ HIDDEN_STATES = "hidden_states"  # an added output, [batch, tokens, hidden]: the
 LAYER = "genloop.layer."  # followed by a number: an added output, [batch, tokens, hidden], which is that layer's input
 TAIL_AXIS = "tail_rows"  # the second axis of an output that has only the TAIL_ROWS
 NATIVE_DOMAIN = "genloop"
+PACKED_WEIGHTS = "packed.bin"  # the native kernels' weights, beside a prepared graph
 
 Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
 

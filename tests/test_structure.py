@@ -46,6 +46,18 @@ def test_only_the_runtime_asks_whether_a_device_is_the_cpu():
     }
 
 
+def test_the_code_that_runs_every_model_names_none():
+    """Comments may give one as an example."""
+    models = re.compile("llama|gemma|qwen|phi3|mistral|granite|smol|lfm|gpt|whisper|parakeet|llava|idefics", re.I)
+    for name, source in SOURCES.items():
+        if name.startswith(("kv/", "executor/", "core/", "decoding/")):
+            tree = ast.parse(source)
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+                    node.value.value = ""
+            assert not models.findall(ast.unparse(tree)), name
+
+
 def test_a_class_name_means_one_thing():
     homes = collections.defaultdict(list)
     for name, source in SOURCES.items():

@@ -16,7 +16,7 @@ from genloop.bench.suite import STEPS, TEXT, Plan, Suite, decode_name, prefill_n
 from genloop.cli.generating import drafter_named
 from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
-from genloop.manifest import Manifest
+from genloop.manifest import PACKED_WEIGHTS, Manifest
 from genloop.model import parts_of
 from genloop.runtime import cores
 from genloop.storage.files import write_json
@@ -240,7 +240,7 @@ def _machine_limits(model: genloop.Model, plan: Plan, threads: int) -> dict[str,
 
 def _weight_bytes(facts: DecoderFacts) -> int:
     """The size of the native kernels' packed weights or, without those, of the graph and its data files."""
-    packed = facts.prepared.graph.with_name("packed.bin")
+    packed = facts.prepared.graph.with_name(PACKED_WEIGHTS)
     if packed.exists() and packed.stat().st_size:
         return packed.stat().st_size
     graph = facts.manifest.decoder

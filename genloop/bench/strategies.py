@@ -9,7 +9,7 @@ from typing import Any
 import genloop
 from genloop.bench.suite import TEXT
 from genloop.bench.workloads import timed
-from genloop.decoding.speculation import Drafter
+from genloop.decoding.drafts import Drafter
 from genloop.progress import track
 
 _TOKENS = 96

@@ -42,7 +42,8 @@ def complete_manifest(graph: ir.Graph, manifest: Manifest) -> Manifest:
     """Reads from a decoder's inputs and outputs what its configs did not say, and checks what they did."""
     names = manifest.names
     path = manifest.decoder
-    inputs, outputs = required_inputs(graph), named(graph.outputs)
+    inputs = required_inputs(graph)
+    outputs = named(graph.outputs)
     if any(node.domain == NATIVE_DOMAIN for node in graph.all_nodes()):
         raise ModelError(f"{path} is a graph that genloop has already rewritten. Load the original model.")
     pairs = _pasts_and_presents(inputs, outputs)
@@ -129,7 +130,8 @@ def _sizes(
 
 def writes_in_place(graph: ir.Graph, manifest: Manifest) -> bool:
     """Whether nothing but one GroupQueryAttention touches each cache tensor, and others that borrow it."""
-    inputs, outputs = named(graph.inputs), named(graph.outputs)
+    inputs = named(graph.inputs)
+    outputs = named(graph.outputs)
     for node in nodes_of(graph, "GroupQueryAttention"):
         if attribute(node, "sliding_window_cache") or attribute(node, "causal", 1) != 1:
             raise ModelError(

@@ -39,11 +39,10 @@ from genloop.graph.optimize.lora import add_lora_inputs
 from genloop.graph.optimize.plain_operators import plain_operators, refuse_other_forms
 from genloop.graph.optimize.reshapes import fold_weight_reshapes
 from genloop.graph.weights import INLINE_BYTES
-from genloop.manifest import Manifest, Recipe
+from genloop.manifest import PACKED_WEIGHTS, Manifest, Recipe
 
 Facts = dict[str, Any]  # the fields of a `genloop.loading.prepare.Prepared`
 
-_PACKED_WEIGHTS = "packed.bin"
 _MAX_INLINE_BYTES = 1024 * INLINE_BYTES  # of all the tensors that stay inside a graph's file
 # The fields of the manifest that the passes fill in or correct, besides `names`.
 _FOUND = ("vocab_size", "context_length", "kv_heads", "head_dim", "cache_shapes", "single_steps", "long_rope")
@@ -126,7 +125,7 @@ def rewrite_decoder(file: GraphFile, manifest: Manifest, recipe: Recipe, folder:
     attention = bool(native_caches)
     if matmuls or attention:
         native_selects(graph)
-        join_steps(graph, folder / _PACKED_WEIGHTS, recipe.lanes, apart=recipe.steps_apart)
+        join_steps(graph, folder / PACKED_WEIGHTS, recipe.lanes, apart=recipe.steps_apart)
     applied["native matmuls"] = matmuls
     applied["native attention"] = attention
 
@@ -206,7 +205,7 @@ def native_encoder(graph: ir.Graph, folder: Path, lanes: int, apart: bool = Fals
     if not native_matmuls(graph):
         return False
     narrow_activations(graph)
-    join_steps(graph, folder / _PACKED_WEIGHTS, lanes, apart=apart)
+    join_steps(graph, folder / PACKED_WEIGHTS, lanes, apart=apart)
     return True
 
 

@@ -62,7 +62,8 @@ def _fit_half(scale: NDArray[Any]) -> NDArray[Any]:
 
 def _search_int4(values: NDArray[Any]) -> NDArray[Any]:
     """For each block, the least-squares scale of whichever candidate rounding leaves the smallest error."""
-    high, low = values.max(0), values.min(0)
+    high = values.max(0)
+    low = values.min(0)
     peak = np.where(high > -low, high, low)
     best_scale: NDArray[Any] = np.zeros_like(peak)
     best_gain = np.zeros_like(peak)

@@ -67,7 +67,8 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
         if new.is_graph_output() or new.producer() is None:
             new = Writer(graph, f"{old.name}/copy").op("Identity", new)
             graph.sort()
-        new.type, new.shape = old.type, old.shape
+        new.type = old.type
+        new.shape = old.shape
         replace_output(graph, old, new)
     old.replace_all_uses_with(new)
 
@@ -130,12 +131,14 @@ def cast_output(graph: ir.Graph, output: ir.Value, dtype: ir.DataType) -> None:
 
 def drop_cast(graph: ir.Graph, cast: ir.Node) -> None:
     """Removes a Cast that changes nothing. It stays where its input and its output both need their names."""
-    source, result = cast.inputs[0], cast.outputs[0]
+    source = cast.inputs[0]
+    result = cast.outputs[0]
     assert source is not None
     if result.is_graph_output():
         if source.is_graph_output() or source.producer() is None:
             return
-        source.type, source.shape = result.type, result.shape
+        source.type = result.type
+        source.shape = result.shape
         replace_output(graph, result, source)
     result.replace_all_uses_with(source)
     graph.remove(cast, safe=True)

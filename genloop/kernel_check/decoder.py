@@ -31,7 +31,9 @@ def decoder_fault(folder: Path) -> str | None:
     with contextlib.closing(_load(folder, "fp32", "stock", "auto")) as stock:
         want = _logits(stock, [len(_TOKENS)])
     for precision, kv_cache, allowed in _TRIALS:
-        subject = f"the logits of an {precision} model" + " with an int8 cache" * (kv_cache == "int8")
+        subject = f"the logits of an {precision} model"
+        if kv_cache == "int8":
+            subject += " with an int8 cache"
         try:
             with contextlib.closing(_load(folder, precision, "native", kv_cache)) as native:
                 whole = _logits(native, [len(_TOKENS)])

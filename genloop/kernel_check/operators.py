@@ -59,7 +59,9 @@ class _TrialGraph:
         source = ir.val("source", ir.DataType.FLOAT, [1, _HEADS, _FRAMES, _WIDTH // _HEADS])
         self.graph = ir.Graph([x, source], [], nodes=[], opset_imports={"": 21, _MICROSOFT: 1}, name="trial")
         for bits, block, has_points in itertools.product((4, 8), (16, 32), (False, True)):
-            name = f"an int{bits} product in blocks of {block}" + " with zero points" * has_points
+            name = f"an int{bits} product in blocks of {block}"
+            if has_points:
+                name += " with zero points"
             self._output(name, self._quantized(x, bits, block, has_points))
         norm = self._node("LayerNormalization", [x, self._floats(_WIDTH), self._floats(_WIDTH)])
         self._output("a layer norm", norm)

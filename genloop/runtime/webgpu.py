@@ -60,7 +60,8 @@ class WebGpuDevice(OpaqueDevice):
 
     @property
     def identity(self) -> str:
-        hardware, version = self._adapter.device, self._adapter.ep_metadata.get("version")
+        hardware = self._adapter.device
+        version = self._adapter.ep_metadata.get("version")
         return f"{hardware.vendor} {hardware.type.name} {hardware.device_id}, provider {version}"
 
     def open_session(self, graph: Path, options: ort.SessionOptions) -> ort.InferenceSession:

@@ -94,7 +94,8 @@ def _put_group(graph: ir.Graph, group: _Group, cache: str, first_head: int, posi
     """A borrower's step stores the writer's keys and values once more, so the kernel needs no other form for it."""
     nodes, kv_heads, dim = group
     writer = nodes[0]
-    k, v = input_at(writer, 1), input_at(writer, 2)
+    k = input_at(writer, 1)
+    v = input_at(writer, 2)
     queries = {node: input_at(node, 0) for node in nodes}
     k_norm = _own_norm(writer, _K_GAIN)
     rotation = _own_rotation(writer)
@@ -106,7 +107,8 @@ def _put_group(graph: ir.Graph, group: _Group, cache: str, first_head: int, posi
         plain = {node: _before_rotation(q, attribute(node, "num_heads"), dim, positions) for node, q in queries.items()}
         if all(q_rotation == k_rotation for _, q_rotation in plain.values()):
             queries = {node: q for node, (q, _) in plain.items()}
-            k, rotation = plain_k, k_rotation
+            k = plain_k
+            rotation = k_rotation
     if may_look_back:
         k, k_norm = _before_norm(k, kv_heads, dim)
 

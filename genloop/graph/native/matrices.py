@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from genloop.graph.nodes import attribute, constant, input_at
 
-_FLOAT, _UINT8 = ir.DataType.FLOAT, ir.DataType.UINT8
+_FLOAT = ir.DataType.FLOAT
+_UINT8 = ir.DataType.UINT8
 Floats = NDArray[np.float32]
 
 
@@ -139,8 +140,10 @@ def _dense(node: ir.Node) -> Matrix | None:
 
 
 def _quantized(node: ir.Node) -> Matrix | None:
-    inputs, columns = attribute(node, "K", 0), attribute(node, "N", 0)
-    bits, block_size = attribute(node, "bits", 4), attribute(node, "block_size", 0)
+    inputs = attribute(node, "K", 0)
+    columns = attribute(node, "N", 0)
+    bits = attribute(node, "bits", 4)
+    block_size = attribute(node, "block_size", 0)
     values = [input_at(node, index) for index in range(1, 6)]
     tensors = list(map(constant, values))
     codes, scales, points, groups, bias = tensors

@@ -7,7 +7,8 @@ from genloop.graph.native.patterns import is_private, plain_linear, width_of
 from genloop.graph.native.steps import Attention, Linear, Unmasked, put_step, step_behind, step_of
 from genloop.graph.nodes import attribute, input_at
 
-_MAX_HEADS, _MAX_HEAD_DIM = 64, 128
+_MAX_HEADS = 64
+_MAX_HEAD_DIM = 128
 _KNOWN = {"num_heads", "scale", "mask_filter_value", "unidirectional"}
 
 

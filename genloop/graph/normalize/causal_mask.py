@@ -38,7 +38,8 @@ def repair_causal_mask(model: ir.Model, manifest: Manifest) -> None:
         return
 
     new = Writer(graph, "genloop.causal_mask", nodes[0])
-    zero, one = new.constant(np.int64(0)), new.constant(np.int64(1))
+    zero = new.constant(np.int64(0))
+    one = new.constant(np.int64(1))
     total, count = (new.op("Gather", new.op("Shape", value), one) for value in (mask, tokens))
     queries = new.op("Reshape", new.op("Range", new.op("Sub", total, count), total, one), new.integers(1, 1, -1, 1))
     is_later = new.op("Greater", new.op("Range", zero, total, one), queries)
@@ -68,7 +69,8 @@ class _MaskProbe:
         self._sources = {shape.name or "": source for shape, source in shapes.items()}
         part = cut_out(model.graph, [mask, *shapes], [bias])
         for value in part.inputs:
-            value.type, value.shape = ir.TensorType(ir.DataType.INT64), None
+            value.type = ir.TensorType(ir.DataType.INT64)
+            value.shape = None
         self._probe = Probe(part, model)
 
     def is_causal(self, past: int, tokens: int) -> bool:

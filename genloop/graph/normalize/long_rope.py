@@ -246,7 +246,8 @@ def both_from_config(known: Tables, manifest: Manifest) -> tuple[Tables, Tables]
         return np.allclose(candidate[:, :512], known[:, :512], rtol=0, atol=2e-3)
 
     try:
-        short, long = tables(rope["short_factor"]), tables(rope["long_factor"])
+        short = tables(rope["short_factor"])
+        long = tables(rope["long_factor"])
     except (KeyError, TypeError, ValueError) as error:
         raise Mismatch("its config's long-rope factors do not fit its heads") from error
     if rope.get("short_mscale") != rope.get("long_mscale") or not (is_known(short) or is_known(long)):

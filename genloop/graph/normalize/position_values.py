@@ -86,7 +86,8 @@ class PositionValues:
 
     def number(self, value: ir.Value, context: int) -> float | None:
         """The one number that it holds at any length, or None if it is not such a scalar."""
-        first, last = self.at(value, 0, 2), self.at(value, context - 2, 2)
+        first = self.at(value, 0, 2)
+        last = self.at(value, context - 2, 2)
         return float(first.item()) if first.size == 1 and np.array_equal(first, last) else None
 
     def _observed_input(self, shape: ir.Node) -> Observation:

@@ -111,8 +111,10 @@ class RotaryReader:
             columns = slice(None, None, 2)
             interleaved = True
         if not whole[0, 0].any():  # the sine of position 0 is 0, so the sines came first
-            short, whole = short[::-1], whole[::-1]
-        short, whole = short[..., columns], whole[..., columns]
+            short = short[::-1]
+            whole = whole[::-1]
+        short = short[..., columns]
+        whole = whole[..., columns]
 
         if threshold == context:
             return Rotary(whole, interleaved, None)

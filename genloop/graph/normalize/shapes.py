@@ -13,7 +13,8 @@ from genloop.graph.normalize.weightless import ProbeSizes, WeightlessDecoder
 # The size of an axis: a number times some of b (batch), t (new tokens), p (past) and a (all positions, p + t).
 # For example, (64, "") is always 64, and (2, "bt") is 2 * batch * tokens.
 Size = tuple[int, str]
-_BATCH, _TOKENS = (1, "b"), (1, "t")
+_BATCH = (1, "b")
+_TOKENS = (1, "t")
 
 _PRODUCTS = ("", "b", "t", "p", "a", "bt", "ba", "ta")
 _PROBES = ProbeSizes(2, 3, 4), ProbeSizes(3, 5, 8)  # each product grows by another ratio from one to the other
@@ -43,7 +44,8 @@ def observe_shapes(graph: ir.Graph, weightless: WeightlessDecoder) -> None:
     """Notes an Observation in each value's metadata."""
     first, second = (weightless.feeds(sizes) | weightless.run(sizes) for sizes in _PROBES)
     for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        one, other = first.get(value.name or ""), second.get(value.name or "")
+        one = first.get(value.name or "")
+        other = second.get(value.name or "")
         if isinstance(one, np.ndarray) and isinstance(other, np.ndarray) and one.ndim == other.ndim:
             is_constant = one.dtype.kind == "i" and one.size <= 8 and np.array_equal(one, other)
             contents = tuple(one.ravel().tolist()) if is_constant else None

@@ -133,7 +133,8 @@ def _with_grouped_attention(model: ir.Model, manifest: Manifest) -> ir.Graph:
 
 
 def _read_layers(graph: ir.Graph, positional: PositionValues, context: int) -> list[_Layer]:
-    inputs, outputs = named(graph.inputs), named(graph.outputs)
+    inputs = named(graph.inputs)
+    outputs = named(graph.outputs)
     cache = positional.manifest.names.cache
     rotaries = RotaryReader(positional, context)
     layers = []
@@ -191,7 +192,8 @@ class AttentionWriter:
             result = new.op("Cast", result, to=_type_of_weights(region.result))
         substitute(region.result, result)
         for old, present in zip(presents, written, strict=True):
-            present.type, present.shape = old.type, old.shape
+            present.type = old.type
+            present.shape = old.shape
             replace_output(self._graph, old, present)
 
     def finish(self) -> None:

@@ -22,7 +22,8 @@ def unmerge(model: ir.Model, *, with_past: bool) -> bool:
     if switch is None or [node.op_type for node in switch.consumers()] != ["If"]:
         return False
     choice = switch.consumers()[0]
-    kept, dropped = attribute(choice, "then_branch"), attribute(choice, "else_branch")
+    kept = attribute(choice, "then_branch")
+    dropped = attribute(choice, "else_branch")
     if not with_past:
         kept, dropped = dropped, kept
     for node in list(dropped.all_nodes()):  # or they would still count as users of the weights

@@ -27,7 +27,8 @@ def one_position_for_each_token(graph: ir.Graph, manifest: Manifest) -> None:
         attributes = {name: attribute(node, name) for name in node.attributes if name not in _SECTION_ATTRIBUTES}
         old = node.outputs[0]
         new = writer_at(node, "text").op("RotaryEmbedding", *node.inputs, **attributes)
-        new.type, new.shape = old.type, old.shape
+        new.type = old.type
+        new.shape = old.shape
         substitute(old, new)
         graph.remove(node, safe=True)
 

@@ -71,7 +71,8 @@ def fold_constants(model: ir.Model, graph: ir.Graph) -> None:
 def drop_idle_nodes(graph: ir.Graph, *, casts: bool) -> None:
     """Removes the Reshapes, the Slices and, with `casts`, the Casts that were observed to change nothing."""
     for node in list(graph):
-        before, after = observation_of(input_at(node, 0)), observation_of(node.outputs[0])
+        before = observation_of(input_at(node, 0))
+        after = observation_of(node.outputs[0])
         if not before or not after or before.shape != after.shape or None in before.shape:
             continue
         is_whole = node.op_type == "Slice" and scalar(input_at(node, 1)) == 0

@@ -155,7 +155,8 @@ def agree(first: NDArray[Any], second: NDArray[Any]) -> bool:
     """Whether they hold the same numbers in the same order, but for rounding."""
     if first.size != second.size or not (np.isfinite(first).all() and np.isfinite(second).all()):
         return False
-    first, second = first.ravel().astype(np.float32), second.ravel().astype(np.float32)
+    first = first.ravel().astype(np.float32)
+    second = second.ravel().astype(np.float32)
     return bool(np.abs(first - second).max(initial=0) <= _TOLERANCE * np.abs(first).max(initial=0))
 
 

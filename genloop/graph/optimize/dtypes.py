@@ -87,10 +87,12 @@ def one_type_for_each_pair(graph: ir.Graph, pairs: Pairs) -> dict[str, int]:
     A past that is only cast to its present's type is taken in that type, which rounds nothing that a run without a
     cache would not.
     """
-    inputs, outputs = named(graph.inputs), named(graph.outputs)
+    inputs = named(graph.inputs)
+    outputs = named(graph.outputs)
     types = {}
     for past_name, present_name in pairs:
-        past, present = inputs[past_name], outputs[present_name]
+        past = inputs[past_name]
+        present = outputs[present_name]
         casts = [node for node in past.consumers() if node.op_type != "Shape"]
         if past.dtype != present.dtype and all(attribute(node, "to") == present.dtype for node in casts):
             past.type = present.type

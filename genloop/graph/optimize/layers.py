@@ -33,17 +33,18 @@ def expose_layers(graph: ir.Graph, manifest: Manifest) -> tuple[str, ...]:
 
 def _hidden_states(graph: ir.Graph, manifest: Manifest) -> list[ir.Value]:
     names = manifest.names
-    inputs, outputs = named(graph.inputs), named(graph.outputs)
+    inputs = named(graph.inputs)
+    outputs = named(graph.outputs)
     head = head_of(outputs[names.logits])
     if head is None:
         return []
-    stream = _Stream(graph, [inputs[name] for name in (names.ids, names.embeds) if name in inputs])
+    flow = _TokenFlow(graph, [inputs[name] for name in (names.ids, names.embeds) if name in inputs])
     final = _before_scale(given(head)[0])
-    blocks = stream.blocks_before(final)
+    blocks = flow.blocks_before(final)
 
     # A split export's graph for prompts has no pasts, so a block is known by the presents that it leads to.
     presents = [outputs[name] for _, name in names.cache + names.states if name in outputs]
-    owners = [stream.owner(present, [nodes for _, nodes in blocks]) for present in presents]
+    owners = [flow.owner(present, [nodes for _, nodes in blocks]) for present in presents]
     starts = sorted({owner for owner in owners if owner is not None})
     if not starts or None in owners or starts != list(range(0, len(blocks), len(blocks) // len(starts))):
         return []
@@ -57,7 +58,7 @@ def _before_scale(value: ir.Value) -> ir.Value:
     return unscaled[0] if len(unscaled) == 1 else value
 
 
-class _Stream:
+class _TokenFlow:
     """Follows the values that depend on the tokens. Masks, positions and shapes are not among them."""
 
     def __init__(self, graph: ir.Graph, tokens: list[ir.Value]) -> None:
