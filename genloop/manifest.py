@@ -29,6 +29,7 @@ HIDDEN_STATES = "hidden_states"  # an added output, [batch, tokens, hidden]: the
 LAYER = "genloop.layer."  # followed by a number: an added output, [batch, tokens, hidden], which is that layer's input
 TAIL_AXIS = "tail_rows"  # the second axis of an output that has only the TAIL_ROWS
 NATIVE_DOMAIN = "genloop"
+PACKED_WEIGHTS = "packed.bin"  # the native kernels' weights, beside a prepared graph
 
 Pairs = tuple[tuple[str, str], ...]  # (past input, present output)
 
@@ -48,11 +49,13 @@ class TensorNames:
 
 
 @dataclass(frozen=True)
-class Yarn:
-    """A yarn rope, as transformers computes it."""
+class StatedRope:
+    """A rope that config.json states, as transformers computes it."""
 
     frequencies: tuple[float, ...]  # radians per position, for each pair of features
+    unstretched: tuple[float, ...]  # the same, before the rope was stretched over a longer context
     amplitude: float
+    queries_scaled_from: int  # from this position on, queries grow with the logarithm of theirs. 0 for never
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,8 @@ class Manifest:
     long_rope: int = 0  # past this many tokens, every position is rotated by other tables
     # A long rope's factors, mscales and rope_theta, unchecked and under config.json's names.
     long_rope_settings: Mapping[str, Any] = field(default_factory=dict)
-    yarn: Yarn | None = None  # from config.json, to check an export's tables against
+    # If a rope is stretched: that of "all" layers, or of the "global" and the "local" ones, to check an export against.
+    ropes: Mapping[str, StatedRope] = field(default_factory=dict)
     window: int = 0  # the sliding window that the config states: how many positions a token sees, itself included
     sliding_layers: tuple[int, ...] | None = None  # the layers with that window; None if the config does not tell
     possible_window: int = 0  # if no config tells: the shortest window that published models of this kind have
