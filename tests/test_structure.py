@@ -63,5 +63,5 @@ def test_a_class_name_means_one_thing():
     for name, source in SOURCES.items():
         for node in ast.parse(source).body:
             if isinstance(node, ast.ClassDef):
-                homes[node.name].append(name)
+                homes[node.name.lstrip("_")].append(name)
     assert {name: files for name, files in homes.items() if len(files) > 1} == {}

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop.cli.main import load_options
+from genloop.decoding.drafts import Drafter
 from genloop.decoding.options import Options, named_options
 from genloop.decoding.results import Generation
 from genloop.decoding.run import Stream
-from genloop.decoding.speculation import Drafter
 from genloop.drafters import DraftModel, PromptLookup, SuffixDrafter
 from genloop.errors import ModelError
 from genloop.loader import load

@@ -77,7 +77,7 @@ def naming_broken_pipes() -> Iterator[None]:
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from error
 
 
-class _Closed(io.TextIOBase):
+class _ClosedStream(io.TextIOBase):
     """Stands for a closed stream, and raises on use. Python has None there, and `print` drops its text in silence."""
 
     def __init__(self, message: str) -> None:
@@ -105,9 +105,13 @@ def standard_streams() -> Iterator[None]:
         logging.lastResort.setFormatter(_VisibleFormatter())
     with contextlib.ExitStack() as stack:
         if sys.stdin is None:
-            sys.stdin = _Closed("stdin is closed, so there is nothing to read. Pipe the input in, or name a file.")
+            sys.stdin = _ClosedStream(
+                "stdin is closed, so there is nothing to read. Pipe the input in, or name a file."
+            )
         if sys.stdout is None:
-            sys.stdout = _Closed("stdout is closed, so the result has nowhere to go. Send it to a file or a pipe.")
+            sys.stdout = _ClosedStream(
+                "stdout is closed, so the result has nowhere to go. Send it to a file or a pipe."
+            )
         elif sys.stdout.isatty():
             sys.stdout = _Terminal(sys.stdout)
         if sys.stderr is None:  # `print` would use stdout instead

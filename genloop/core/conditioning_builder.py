@@ -97,7 +97,7 @@ class ConditioningBuilder:
             source = self._text_inputs(source if isinstance(source, Mapping) else {"input_ids": source})
         elif not isinstance(source, Mapping):
             source = self._read_audio(source, sample_rate)
-        # A transformers extractor adds a mask that Whisper's encoder has no use for.
+        # A transformers extractor adds a mask that an audio encoder has no use for.
         used = [name for name in source if name != "attention_mask" or name in encoder.inputs]
         arrays = {name: encoder.conform(name, source[name]).copy() for name in used}
         for name, array in arrays.items():

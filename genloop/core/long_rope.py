@@ -1,4 +1,4 @@
-"""What a long rope, such as Phi-3's, means at run time.
+"""What a long rope means at run time.
 
 Such a model has two sets of rotary tables. A sequence of up to `threshold` tokens uses the short ones. A longer one
 uses the long ones at every position, the early ones too. So a cache row is valid for one regime only, and a sequence

@@ -44,7 +44,7 @@ _CHECKED_CODE = ("core", "executor", "kv", "loading", "runtime", "speech", "visi
 
 
 @dataclass
-class _Verdict:
+class _Finding:
     passed: str | None = None  # the first way of running the graph that is right
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with each way that was tried before it
     long_pass_fault: str | None = None
@@ -106,8 +106,8 @@ def checked_route(decoder: Decoder, tokenizer: Tokenizer) -> Route:
 
 
 def _remembered(
-    device: Device, what: object, files: list[Path], judge: Callable[[], _Verdict]
-) -> tuple[_Verdict, Path]:
+    device: Device, what: object, files: list[Path], judge: Callable[[], _Finding]
+) -> tuple[_Finding, Path]:
     """The verdict, and the cache's entry that holds it. If `judge` raises, as when memory runs out, nothing is kept."""
 
     def build(folder: Path) -> list[Path]:
@@ -116,10 +116,10 @@ def _remembered(
 
     key = [what, files, device.identity, device.options, ort.__version__, store.code_digest(*_CHECKED_CODE)]
     entry = store.cached("checks", key, build)
-    return _Verdict(**read_json(entry / "result.json")), entry
+    return _Finding(**read_json(entry / "result.json")), entry
 
 
-def _not_compared(name: str, device: Device, verdict: _Verdict) -> str:
+def _not_compared(name: str, device: Device, verdict: _Finding) -> str:
     subject = f"The {name} on {device.name}"
     return f"{subject} agrees with itself, but cannot be checked against the CPU: {verdict.cpu_failure}"
 
@@ -160,8 +160,8 @@ def _logit_difference(got: Logits, want: Logits) -> float:
     return _difference(rows[:1], rows[1:])
 
 
-def _judge_stage(stage: Stage, open_on: Callable[[Device], Stage], probe: Probe) -> _Verdict:
-    verdict = _Verdict()
+def _judge_stage(stage: Stage, open_on: Callable[[Device], Stage], probe: Probe) -> _Finding:
+    verdict = _Finding()
     device = stage.device
     wanted = None
     try:
@@ -222,8 +222,8 @@ class _DecoderCheck:
         self._tokens: list[Tokens] = [long, other[:_SHORT_PASS]]
         self._wanted: list[Logits] = []  # for each sequence, [length, vocab]
 
-    def judge(self, routes: list[Route]) -> _Verdict:
-        verdict = _Verdict()
+    def judge(self, routes: list[Route]) -> _Finding:
+        verdict = _Finding()
         stage = self._decoder.stage
         try:
             self._take_reference_from(_on_cpu(self._decoder), Route.COPYING)
@@ -234,7 +234,7 @@ class _DecoderCheck:
             try:
                 self._take_reference_from(self._decoder, routes[-1])
             except (ModelError, NumericsError) as own_error:
-                return _Verdict(faults={"a plain run": str(own_error).rstrip(".")})
+                return _Finding(faults={"a plain run": str(own_error).rstrip(".")})
         allowed = _allowed_for_decoder(self._decoder)
         for route in routes:
             stage.set_capture(route is Route.CAPTURED)

@@ -114,7 +114,7 @@ def _index_of(documents: list[Any]) -> Index:
     return Index(BREAK.join(map(as_text, documents)))
 
 
-class _Output(NamedTuple):
+class _Generated(NamedTuple):
     """What one generation has added to its history so far, after the last few tokens that were there before."""
 
     start: int  # the position of `text` in that history
@@ -129,7 +129,7 @@ class _Memory:
     """
 
     def __init__(self) -> None:
-        self._outputs: list[_Output] = []  # of the generations that may still go on, the latest first
+        self._outputs: list[_Generated] = []  # of the generations that may still go on, the latest first
         self._recent = ""
         self._older = Index()
         self._lock = threading.Lock()
@@ -149,7 +149,7 @@ class _Memory:
         for index, (start, text, is_new) in enumerate(outputs):
             gained = len(history) - start - len(text)
             if 0 <= gained <= _LONGEST_STRIDE and len(text) < _UNINDEXED and history.startswith(text, start):
-                outputs[index] = _Output(start, history[start:], is_new or gained > 0)
+                outputs[index] = _Generated(start, history[start:], is_new or gained > 0)
                 return
         stored = "".join(BREAK + output.text for output in reversed(outputs) if output.is_new)
         ends = [_ending(output.start, output.text) for output in outputs[: _FOLLOWED - 1]]
@@ -160,7 +160,7 @@ class _Memory:
             self._recent = ""
 
 
-def _ending(start: int, text: str) -> _Output:
+def _ending(start: int, text: str) -> _Generated:
     """The end of a text that begins at `start`, as an output that has nothing new yet."""
     kept = text[-LONGEST_MATCH:]
-    return _Output(start + len(text) - len(kept), kept, is_new=False)
+    return _Generated(start + len(text) - len(kept), kept, is_new=False)

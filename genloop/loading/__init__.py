@@ -10,7 +10,9 @@
      configs.py      `ModelConfigs` parses each file once, for all of step 3
 3. Make a `Manifest`. The later steps read no config.
      layouts/        the layout's `read` names the graphs and their sizes
+     omissions.py    refuses an export that lacks a part of its model
      windows.py      adds the sliding windows
+     ropes.py        adds the stretched ropes
 4. Run the graph passes, which genloop/graph/pipeline.py lists.
      prepare.py      keeps their result in the disk cache, so that a warm start skips this step
 5. Open the sessions.

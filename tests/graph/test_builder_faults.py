@@ -71,6 +71,16 @@ def test_the_config_of_another_rope_is_refused(folder, tmp_path):
         genloop.load(with_rope(folder, tmp_path, LINEAR | {"rope_theta": 1e6}), device="cpu")
 
 
+def test_a_saved_cache_does_not_serve_another_stretch(folder, tmp_path):
+    path = with_rope(folder, tmp_path, LINEAR)
+    with genloop.load(path, device="cpu") as model:
+        sequence = model.sequence(TOKENS)
+        sequence.logits()
+        sequence.save(tmp_path / "saved")
+    edit_json(path / "config.json", lambda config: config["rope_scaling"].update(factor=2.0))
+    assert_close(genloop.load(path, device="cpu").restore(tmp_path / "saved").logits(), all_logits(path)[-1])
+
+
 def test_the_context_ends_where_queries_would_be_scaled(folder, tmp_path):
     rope = YARN | {"original_max_position_embeddings": 175, "llama_4_scaling_beta": 0.1}
     assert genloop.load(with_rope(folder, tmp_path, rope), device="cpu").context_length == 175
@@ -146,3 +156,19 @@ def test_an_l2_norm_gets_its_epsilon(folder, tmp_path, kernels):
     want = PlainModel(kinds.edited(folder, tmp_path, change_embedding(spelt_out), name="right")).logits(TOKENS)
     assert np.abs(PlainModel(path).logits(TOKENS) - want).max() > 0.01
     assert_close(all_logits(path, kernels), want)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fault"),
+    [({}, None), ({"num_local_experts": 8}, "leaves out"), ({"position_embedding_type": "nope"}, "adds a rope")],
+)
+def test_a_granite_that_lacks_a_part_is_refused(folder, tmp_path, settings, fault):
+    path = kinds.edited(folder, tmp_path, as_the_builders)
+    edit_json(path / "genai_config.json", lambda config: config["model"].update(type="granitemoehybrid"))
+    dense = {"model_type": "granitemoehybrid", "num_local_experts": 0, "position_embedding_type": "rope"}
+    (path / "config.json").write_text(json.dumps(CONFIG | dense | settings))
+    if fault:
+        with pytest.raises(genloop.ModelError, match=fault):
+            all_logits(path)
+    else:
+        assert_close(all_logits(path), PlainModel(folder).logits(TOKENS))

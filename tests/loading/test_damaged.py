@@ -3,6 +3,7 @@
 import pytest
 
 import genloop
+from tests.support.architectures import write_architecture
 from tests.support.helpers import copy_of, edit_json
 
 DAMAGE = {
@@ -72,3 +73,20 @@ def test_things_that_are_no_model(checkpoint, tmp_path):
     for source in ("", None, 5):
         with pytest.raises(genloop.InputError, match="source"):
             genloop.load(source)
+
+
+def test_a_token_that_is_not_text_is_unknown_like_any_other(checkpoint, tmp_path):
+    def loaded(name, spelling):
+        copy = copy_of(checkpoint, tmp_path / name)
+        edit_json(copy / "tokenizer_config.json", lambda config: config.update(eos_token=spelling, bos_token=spelling))
+        model = genloop.load(copy, device="cpu")
+        return model.eos_ids, model.bos_id
+
+    assert loaded("surrogate", "\ud800") == loaded("unknown", "<unknown>")
+
+
+def test_a_huge_size_is_held_against_the_weights_before_anything_is_allocated(tmp_path):
+    path = write_architecture(tmp_path / "whisper", "whisper")
+    edit_json(path / "config.json", lambda config: config.update(num_mel_bins=10**30))
+    with pytest.raises(genloop.ModelError, match="conv1.weight"):
+        genloop.load(path, device="cpu")

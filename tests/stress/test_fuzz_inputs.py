@@ -38,7 +38,8 @@ def batch_files(path, home):
 
     def run(source, target):
         with open_results(target) as results:
-            results.skip_done(rows := read_rows(source))
+            results.skip_done(read_rows(source))
+            rows = results.unanswered(read_rows(source))
             for row, answer in RowRunner(model, image_folder=home, max_tokens=4).answers(rows):
                 results.write(row, answer)
         assert results.count == sum(1 for _ in read_rows(source))

@@ -63,8 +63,8 @@ if __name__ == "__main__":
     sys.modules["cupy"] = Cupy()
     CudaDevice.open_session = recording(CudaDevice.open_session)
     # No value is computed, so the self-check has nothing to compare. It takes the route that it would try first.
-    self_check._DecoderCheck.judge = lambda self, routes: self_check._Verdict(passed=routes[0].name)
-    self_check._judge_stage = lambda stage, *_: self_check._Verdict(passed=stage.device.name)
+    self_check._DecoderCheck.judge = lambda self, routes: self_check._Finding(passed=routes[0].name)
+    self_check._judge_stage = lambda stage, *_: self_check._Finding(passed=stage.device.name)
     ImageEncoder._check = lambda *_: None  # it refuses features that are all zero
     reports = {name: report(source, options) for name, source, options in json.load(sys.stdin)}
     print(json.dumps({"onnxruntime": ort.__version__, "reports": reports}))

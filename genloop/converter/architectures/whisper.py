@@ -98,11 +98,11 @@ class Whisper(Architecture):
     ) -> ir.Value:
         """A padded convolution of three frames, as a matmul on the three side by side, and its GELU."""
         width = self.dims.hidden
+        kernel = layers.read(f"{name}.weight", width, channels, 3).swapaxes(1, 2).reshape(width, -1)
         windows = layers.constant(f"{name}.windows", np.arange(0, 2 * self._frames, stride)[:, None] + np.arange(3))
         # Not Pad, which takes no bfloat16 in the wheels for CUDA 12.
         zeros = layers.floats(f"{name}.padding", np.zeros((1, 1, channels)))
         x = layers.op("Gather", layers.op("Concat", zeros, x, zeros, axis=1), windows, axis=1)
-        kernel = layers.read(f"{name}.weight", width, channels, 3).swapaxes(1, 2).reshape(width, -1)
         x = layers.multiply(layers.reshape(x, 0, 0, -1), layers.matrix(name, kernel, bits))
         x = layers.op("Add", x, layers.floats(f"{name}.bias", layers.read(f"{name}.bias", width)))
         return layers.activate("gelu", x)

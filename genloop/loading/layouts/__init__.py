@@ -10,6 +10,7 @@ from genloop.loading.layouts.genai import GENAI, MOBIUS
 from genloop.loading.layouts.layout import ExportQuery, Files, Graphs, Layout
 from genloop.loading.layouts.optimum import LONE_GRAPH, OPTIMUM, TRANSFORMERS_JS
 from genloop.loading.layouts.variants import model_name, no_variant, pick_variant, rivals
+from genloop.loading.omissions import refuse_omissions
 from genloop.loading.ropes import with_stated_ropes
 from genloop.loading.windows import with_stated_windows
 from genloop.manifest import Manifest
@@ -33,6 +34,7 @@ class Export:
         if manifest.decodes_frames:
             return manifest
         configs = configs.at(manifest.folder)
+        refuse_omissions(manifest, configs)
         manifest = with_stated_windows(manifest, configs)
         manifest = with_stated_ropes(manifest, configs)
         return _with_media_configs(manifest, configs)
