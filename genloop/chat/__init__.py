@@ -133,11 +133,11 @@ class Chat:
                 content = [*image_parts, {"type": "text", "text": text}]
         else:
             self._parts.refuse_images(images)
-        return self._streamed(self._start([*self.messages, {"role": "user", "content": content}], others))
+        return ReplyStream(self._start([*self.messages, {"role": "user", "content": content}], others))
 
     def reply(self, **options: Unpack[ReplyOptions]) -> Generation:
         """Answers the messages as they stand: after a tool's result, or to speak first."""
-        return self._streamed(start_reply(self, options)).finish()
+        return ReplyStream(self._start(list(self.messages), options)).finish()
 
     def regenerate(self, **options: Unpack[ReplyOptions]) -> Generation:
         """Replaces the last reply. If the last message is no reply, such as a tool's result, it is answered."""
@@ -150,7 +150,7 @@ class Chat:
             messages.pop()
         elif all(role_of(message) != "user" for message in messages):
             raise InputError("There is nothing to regenerate: the chat has no reply and no user message yet.")
-        return self._streamed(self._start(messages, options, replaces=True))
+        return ReplyStream(self._start(messages, options, replaces=True))
 
     @arguments.explains_options
     def rewind(self, n: int) -> None:
@@ -159,7 +159,7 @@ class Chat:
 
     def resume(self, **options: Unpack[GenerationOptions]) -> Generation:
         """Goes on with the last reply. The result holds only what is new."""
-        return self._streamed(self._conversation.resume(self._checked(options))).finish()
+        return ReplyStream(self._conversation.resume(self._checked(options))).finish()
 
     def undo(self) -> None:
         """Removes the last user message and all that follows it."""
@@ -175,7 +175,9 @@ class Chat:
     def _checked(self, options: Mapping[str, Any]) -> Options:
         return Options(**{"sampler": self._sampler, **options})
 
-    def _start(self, messages: list[Message], options: Mapping[str, Any], *, replaces: bool = False) -> LastReply:
+    def _start(
+        self, messages: list[Message], options: Mapping[str, Any], *, replaces: bool = False, is_request: bool = False
+    ) -> LastReply:
         arguments.refuse_unknown(options, list(ReplyOptions.__annotations__))
         others = dict(options)
         prefill = others.pop("prefill", "")
@@ -185,15 +187,15 @@ class Chat:
             raise InputError(
                 "There is nothing to reply to. To have the model speak first, give the chat a system message."
             )
-        return self._conversation.start(messages, prefill, self._checked(others), replaces=replaces)
-
-    def _streamed(self, reply: LastReply) -> Stream:
-        return ReplyStream(reply)
+        checked = self._checked(others)
+        if is_request:
+            checked = checked.for_request()
+        return self._conversation.start(messages, prefill, checked, replaces=replaces)
 
 
 def start_reply(chat: Chat, options: ReplyOptions) -> LastReply:
-    """For genloop's own modules: `chat.reply`, whose run the caller drives."""
-    return chat._start(list(chat.messages), options)  # noqa: SLF001
+    """For genloop's own modules: `chat.reply`, whose run the caller drives beside others."""
+    return chat._start(list(chat.messages), options, is_request=True)  # noqa: SLF001
 
 
 def _checked_budget(context_tokens: int | None, context_length: int) -> int:

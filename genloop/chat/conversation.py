@@ -18,10 +18,10 @@ from genloop.chat.last_reply import LastReply, text_of
 from genloop.chat.overflow import WHOLE, Excerpt
 from genloop.chat.prompts import NO_TOKENS, Prompt, PromptBuilder, Turn, contents_of, starts_with
 from genloop.chat.recovery import recover
-from genloop.chat.sampler_states import StatesByReply
+from genloop.chat.reply_states import StatesByReply
 from genloop.core.state import CheckedContent, OpenConstraint, SequenceState
 from genloop.decoding.options import Options
-from genloop.decoding.run import Run
+from genloop.decoding.run import Run, try_out
 from genloop.errors import GenloopError, InputError
 from genloop.parts import ModelParts
 from genloop.sequence import Sequence, state_of
@@ -41,7 +41,7 @@ class Conversation:
         self._budget = budget
         self._excerpt = WHOLE
         self._past: LastReply | list[Turn] = []  # just the turns, if the sequence does not end with a reply
-        self._sampler_states = StatesByReply()
+        self._reply_states = StatesByReply()
         self._is_sequence_foreign = False  # whether it was assigned, and the chat has not changed it since
 
     @property
@@ -72,11 +72,11 @@ class Conversation:
 
     def fork(self) -> Self:
         if self._follow():
-            self._note_sampler_states()
+            self._note_states()
         twin: Self = copy.copy(self)
         twin.sequence = self.sequence.fork()
         twin._messages = copied(self._messages)
-        twin._sampler_states = self._sampler_states.for_copies(self._messages, twin._messages)
+        twin._reply_states = self._reply_states.for_copies(self._messages, twin._messages)
         if isinstance(self._past, LastReply):
             index = self._past.place_in(self._messages)
             twin._past = self._past.turns() if index is None else self._past.settled(twin._messages[index])
@@ -105,21 +105,9 @@ class Conversation:
         self._require_reply("resume")
         self._try_out(options)
         last = self._last_reply()
-        if last is None:
-            return self._generate(self._reopen(self._messages, options), options)
-        kept, text, rest = last.open_end()
-        excerpt, (prompt, tokens) = self._fit(self._messages[:-1], last.prompt.answer, kept, rest, options)
-        self._leave_reply()
-        state = self._state
-        old_start = len(last.prompt.ids)
-        state.truncate(old_start + len(kept))
-        self._sampler_states.note(last.message, state)
-        opened = state.open_constraint
-        self._hold(excerpt, [*prompt.contents, CheckedContent(tokens)], self._messages)
-        if opened is not None:
-            state.open_constraint = OpenConstraint(opened.constraint, opened.start - old_start + len(prompt.ids))
-        last.write(text + rest)
-        reply = LastReply(self._parts, prompt, len(self._messages) - 1, last.message, tokens, last.text)
+        reply = self._reopen(self._messages, options) if last is None else self._open_end(last, options)
+        start = self._reply_states.value_start(reply, options.constraint)
+        self._state.open_constraint = None if start is None else OpenConstraint(options.constraint, start)
         return self._generate(reply, options)
 
     def rewind(self, count: int) -> None:
@@ -196,7 +184,7 @@ class Conversation:
             return
         last.refuse_changes()
         if is_followed:
-            self._note_sampler_states()
+            self._note_states()
         elif strict and last.place_in(self._messages) is not None:
             has_new_tokens = not starts_with(np.concatenate([last.prompt.ids, last.tokens]), self._state.history())
             if has_new_tokens or not last.is_edited:
@@ -206,9 +194,9 @@ class Conversation:
                     "chat.sequence. For work that the chat should not keep, use chat.sequence.fork()."
                 )
 
-    def _note_sampler_states(self) -> None:
+    def _note_states(self) -> None:
         if isinstance(self._past, LastReply):
-            self._sampler_states.note(self._past.message, self._state)
+            self._reply_states.note(self._past, self._state)
 
     def _recover(self) -> None:
         if not self._is_sequence_foreign or self._last_reply():
@@ -232,6 +220,18 @@ class Conversation:
     def _require_reply(self, action: str) -> None:
         if not self._messages or role_of(self._messages[-1]) != "assistant":
             raise InputError(f"There is nothing to {action}: the last message is no reply. Use chat.reply() for one.")
+
+    def _open_end(self, last: LastReply, options: Options) -> LastReply:
+        """Makes the sequence end with the last reply's text, in as many of its own tokens as spell that."""
+        kept, text, rest = last.open_end()
+        excerpt, (prompt, tokens) = self._fit(self._messages[:-1], last.prompt.answer, kept, rest, options)
+        self._leave_reply()
+        state = self._state
+        state.truncate(len(last.prompt.ids) + len(kept))
+        self._reply_states.note(last, state)
+        self._hold(excerpt, [*prompt.contents, CheckedContent(tokens)], self._messages)
+        last.write(text + rest)
+        return LastReply(self._parts, prompt, len(self._messages) - 1, last.message, tokens, last.text)
 
     def _reopen(self, messages: list[Message], options: Options | None = None) -> LastReply:
         """Makes the sequence end with the last message, a reply of which only the text is known."""
@@ -258,7 +258,7 @@ class Conversation:
         context = self._parts.context
         scratch = context.new_state(self.conditioning)
         scratch.append(0)
-        Run(context, scratch, options)
+        try_out(context, scratch, options)
 
     def _leave_reply(self) -> None:
         """From here on, a change to the sequence is the chat's own."""
@@ -300,4 +300,4 @@ class Conversation:
             self._excerpt = excerpt
         self._is_sequence_foreign = False
         self._state.become(wanted)
-        self._sampler_states.carry(messages, self._state)
+        self._reply_states.carry(messages, self._state)

@@ -36,6 +36,7 @@ class LastReply:
         self._beginning = (tokens, text)
         self._fields = parts.template.reply_fields(text)
         self._joined: tuple[int, Step | None, str] = (0, None, text)  # the run's steps so far, the last, and the text
+        self._shown_step: Step | None = None  # the run's last, when the message was last brought up to date
         self._followed: tuple[object, bool] = (None, True)  # what `follow` last looked at, and its answer
         self._lock = threading.RLock()  # an engine's thread may write while another reads the messages
 
@@ -59,13 +60,17 @@ class LastReply:
         return not has_fields(self.message, self._fields)
 
     def reply(self) -> Reply:
-        return Reply.of(self._parts.tokenizer, self.prompt.ids, self.tokens, self.text, self._parts.context.eos_ids)
+        parts = self._parts
+        gap = _decoded_gap(parts, self.prompt)
+        return Reply.of(parts.tokenizer, self.prompt.ids, self.tokens, self.text, parts.context.eos_ids, gap)
 
     def turns(self) -> list[Turn]:
         """The earlier turns, and this one as far as it has got."""
         prompt = self.prompt
         fields = {"role": "assistant", **self._fields}
-        turn = Turn(prompt.text, prompt.rest, prompt.answer, self.reply(), self.index, fields, len(self.tokens))
+        turn = Turn(
+            prompt.text, prompt.rest, prompt.answer, prompt.gap, self.reply(), self.index, fields, len(self.tokens)
+        )
         return [*prompt.earlier, turn]
 
     def open_end(self) -> tuple[Tokens, str, str]:
@@ -92,7 +97,15 @@ class LastReply:
         """Brings the message up to date with the run. It is safe to repeat after an interrupt."""
         with self._lock:
             if not self.is_superseded:
-                self.write(self._generated_text())
+                self._show(self._generated_text())
+
+    def _show(self, text: str) -> None:
+        """Only a further step, or a rewind of the stream, overwrites the user's edit. The end of a stream does not."""
+        steps = self.run.output.steps if self.run else []
+        step = steps[-1] if steps else None
+        if step is not self._shown_step or not self.is_edited:
+            self.write(text)
+        self._shown_step = step
 
     def follow(self, state: SequenceState) -> bool:
         """Brings the message up to date with the sequence. False if no reply explains how that has changed."""
@@ -122,7 +135,7 @@ class LastReply:
             elif not decoded.startswith(text):  # a rewind must not bring a stop string to light
                 text = decoded
         self.tokens = tokens
-        self.write(text)
+        self._show(text)
         return True
 
     def _goes_past_its_end(self, tokens: Tokens) -> bool:
@@ -161,7 +174,12 @@ def text_of(parts: ModelParts, prompt: Prompt, tokens: Tokens) -> tuple[str, str
     """The text that a stream gives for a reply's tokens, and what it adds at its end for an unfinished character."""
     detokenizer = Detokenizer(parts.tokenizer, prompt.ids)
     text = "".join(detokenizer.push(token) for token in tokens.tolist() if token not in parts.context.eos_ids)
-    return text, detokenizer.flush()
+    return text.removeprefix(_decoded_gap(parts, prompt)), detokenizer.flush()
+
+
+def _decoded_gap(parts: ModelParts, prompt: Prompt) -> str:
+    """The template's spaces that decoding puts before the reply's text. They are no part of its message."""
+    return prompt.gap[1:] if prompt.gap and parts.tokenizer.adds_space_after(prompt.ids) else prompt.gap
 
 
 class ReplyStream(Stream):

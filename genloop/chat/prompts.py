@@ -35,6 +35,7 @@ class Turn:
     text: str  # the rendered text between the previous reply and this one
     prompt: CheckedContent  # that text's tokens and images
     answer: Message | None  # as in `Prompt`
+    gap: str  # too
     reply: Reply
     index: int  # of the reply in the chat's messages
     fields: Message  # of its message, as it was generated
@@ -69,7 +70,8 @@ class Prompt:
     @classmethod
     def before_last(cls, turns: list[Turn]) -> "Prompt":
         """The prompt that the last of these turns answered."""
-        return cls(turns[:-1], turns[-1].text, turns[-1].prompt, turns[-1].answer)
+        last = turns[-1]
+        return cls(turns[:-1], last.text, last.prompt, last.answer, last.gap)
 
 
 def contents_of(turns: list[Turn]) -> list[CheckedContent]:

@@ -11,7 +11,17 @@ from genloop.core.state import SequenceState
 from genloop.errors import GenloopError, InputError
 from genloop.runtime.device import Device, Rows
 from genloop.sampling.bitmask import Bitmask
-from genloop.sampling.sampler import Chooser, Journal, checked_token, current_step, greedy, host_row, pick_on_host
+from genloop.sampling.sampler import (
+    Chooser,
+    Journal,
+    checked_token,
+    current_step,
+    greedy,
+    host_row,
+    leave_step,
+    pick_on_host,
+    undo_step,
+)
 from genloop.sampling.stateful import AnySampler, StatefulSampler, StatefulStep
 
 
@@ -38,6 +48,7 @@ def sample(context: Context, state: SequenceState, sampler: AnySampler | None, l
     chooser = StatefulStep(sampler, state) if isinstance(sampler, StatefulSampler) else sampler
     length = state.length
     version = state.version
+    opened = state.open_constraint
     outer_journal = current_step.journal
     journal: Journal = {}
     is_chosen = False
@@ -47,7 +58,7 @@ def sample(context: Context, state: SequenceState, sampler: AnySampler | None, l
             token, _ = picker_for(context.device)(chooser, state.history(), row, None)
         else:
             token = checked_token((greedy if chooser is None else chooser)(state.history(), row.copy()), len(row))
-        current_step.journal = outer_journal
+        leave_step(journal, outer_journal)
         context.require_open(state)
         if state.version != version:
             raise InputError("The sampler changed the sequence that it was choosing for. Have it work on seq.fork().")
@@ -57,11 +68,10 @@ def sample(context: Context, state: SequenceState, sampler: AnySampler | None, l
             chooser.keep_state()
         return token
     except BaseException as error:
-        current_step.journal = outer_journal
-        for source, position in journal.items():
-            source.rewind(position)
+        undo_step(journal, outer_journal)
         if is_chosen:
             state.truncate(length)
+            state.open_constraint = opened
         elif isinstance(error, Exception):
             note_failure(error, sampler, state)
         raise

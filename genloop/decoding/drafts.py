@@ -89,6 +89,9 @@ class DraftRequest:
     sampler: Sampler | None  # to draw each token with, giving `probs`. With None, the likeliest tokens are wanted
     # (the confidence of the chain so far, this request's share of a drafting step's seconds) -> whether one more pays
     wants_more: Callable[[Sequence[float], float], bool]
+    # Set where the draft decides tokens that are meant to repeat. Its random numbers then come from this and not from
+    # the sampler, and it must be the same alone, in a batch, and when it is asked for again.
+    seed: str | None = None
 
 
 class BatchDrafter(Drafter, Protocol):

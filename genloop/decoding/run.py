@@ -27,7 +27,7 @@ from genloop.decoding.speculation.speculator import Speculator
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.bitmask import is_allowed
-from genloop.sampling.sampler import Journal, current_step, top_logprobs
+from genloop.sampling.sampler import Journal, current_step, leave_step, top_logprobs, undo_step
 from genloop.sampling.stateful import StatefulSampler, StatefulStep
 
 _LEAST_SPARE = 16  # positions that a run is given in the cache beyond its sequence
@@ -52,7 +52,10 @@ class Run:
         self._is_stateful = isinstance(options.sampler, StatefulSampler)
         self._passes_before = state.passes
         self._version = state.version  # any other means that someone else has changed the sequence
+        self._opened_before = state.open_constraint  # for when all of its steps are taken back
         self._result: Generation | None = None
+        if self.speculator:
+            self.speculator.draw_seed()
 
     @property
     def finished(self) -> bool:
@@ -130,6 +133,10 @@ class Run:
     def take_logits(self, rows: Sequence[Rows], hidden: dict[str, NDArray[Any]], sequences: int) -> None:
         """`rows` is [1 + draft, vocab], and `hidden` has the drafter's outputs. The pass had that many `sequences`."""
         if self.speculator:
+            if self.speculator.keeps_rows and isinstance(rows, list):
+                # The sequence's own buffer, which is overwritten if a stop reads the next logits.
+                with self.context.device.scope():
+                    rows = [rows[0].copy()]
             first = len(self._forced)
             hidden = {name: array[first:] for name, array in hidden.items()}
             self.speculator.begin(rows[first:], hidden, sequences, self.stats)
@@ -146,18 +153,21 @@ class Run:
         output = self.output
         steps_before = len(output.steps)
         version_before = self._version
-        outer_journal = current_step.journal  # a sampler may itself generate, on another sequence
+        outer_journal = current_step.journal
         journal: Journal = {}
         is_chosen = False
+        rows = self._rows
+        row = self._row
+        assert rows is not None
+        speculator = self.speculator
+        checkpoint = speculator.checkpoint() if speculator and speculator.shapes_tokens else None
         try:
-            rows = self._rows
-            assert rows is not None
             self._rows = None
             current_step.journal = journal
-            logits = rows[self._row]
+            logits = rows[row]
             top = self._top_logprobs(logits) if self.options.top_logprobs else None
             token, logprob, stateful_step = self._choose(logits)
-            current_step.journal = outer_journal
+            leave_step(journal, outer_journal)
             is_chosen = True
             state.append(token)
             if stateful_step:
@@ -167,19 +177,21 @@ class Run:
             step = output.push(token, logprob, state.history(), top)
             if self.options.stops.callables:
                 self.require_unchanged()
-            if (self._forced or self.speculator) and self._follows_draft(token):
+            if (self._forced or speculator) and self._follows_draft(token):
                 self._rows = rows
             self._count_step(time.perf_counter() - started)
             return step
         except BaseException:
-            current_step.journal = outer_journal
             self._rows = None
-            for source, position in journal.items():
-                source.rewind(position)
+            undo_step(journal, outer_journal)
             # With more changes than this step's own, a callback has taken the sequence over, and the run is void.
             own_changes = 1 if is_chosen else 0
             if (is_chosen or output.matcher) and state.version <= version_before + own_changes:
                 self._roll_back(steps_before)
+            if speculator and checkpoint:  # another draft would give other tokens, so the retry goes on with this one
+                speculator.restore(checkpoint)
+                self._row = row
+                self._rows = rows
             raise
 
     def _top_logprobs(self, logits: Rows) -> dict[int, float]:
@@ -253,9 +265,18 @@ class Run:
         opened = self.output.open_constraint
         if opened is not None and opened.start < state.length:
             state.open_constraint = opened
+        elif not count:
+            state.open_constraint = self._opened_before
         self.stats.new_tokens = count
         self._result = None
         self._version = state.version
+
+
+def try_out(context: Context, state: SequenceState, options: Options) -> None:
+    """Raises what a `Run` would for an unsuitable constraint or drafter. It draws no random number."""
+    output = Output(context, state, options)
+    if options.drafter is not None:
+        Speculator(context, state, options, output)
 
 
 def compute(context: Context, runs: Sequence[Run], prefills: Sequence[Prefill] = ()) -> None:

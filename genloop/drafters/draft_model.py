@@ -25,7 +25,7 @@ from genloop.errors import InputError, NumericsError
 from genloop.executor.conditioning import UNCONDITIONED
 from genloop.model import Model, parts_of
 from genloop.runtime.device import Rows
-from genloop.sampling.sampler import Sampler, draw, next_draw, weights_of
+from genloop.sampling.sampler import Draws, Sampler, draw, draws_of, weights_of
 
 _IDLE_PROPOSALS = 64  # after which a sequence that no generation has gone on with is dropped
 _READ_AHEAD = 3  # repeated tokens in a pass of the draft model, at most
@@ -156,7 +156,7 @@ class DraftModel:
         for chain, rows, suggested in zip(chains, blocks, repeats, strict=True):
             for logits, repeat in zip(context.device.to_host(rows, copy=False), [*suggested, None], strict=False):
                 chain.add(logits, repeat)
-                if not chain.room or repeat is None or chain.tokens[-1] != repeat[0]:
+                if repeat is None or not chain.reads_on(repeat[0]):
                     break
         if is_decoding:
             self._shared.add_pass(time.perf_counter() - started)
@@ -203,12 +203,19 @@ class _Chain:
         self._probs: list[NDArray[np.float32]] = []
         self._eos_ids = model.eos_ids
         self._vocab_size = vocab_size  # the target's
+        self._draws = None if request.seed is None else Draws(request.seed)
 
     def draft(self) -> Draft:
         return Draft(self.tokens, probs=np.stack(self._probs) if self._probs else None, confidence=self.sureness)
 
     def repeats(self) -> list[Repeat]:
         return repeats_after(self.state.history(), min(_READ_AHEAD + 1, self.room))
+
+    def reads_on(self, read_ahead: int) -> bool:
+        """Whether to use the row after a token that was read ahead. A draft that must repeat ends as in a batch."""
+        if not self.room or self.tokens[-1] != read_ahead:
+            return False
+        return self.request.seed is None or self.request.wants_more(self.sureness, 0.0)
 
     def add(self, logits: Logits, repeat: Repeat | None) -> None:
         """Chooses a token from the draft model's logits [its vocab]."""
@@ -237,7 +244,8 @@ class _Chain:
             raise NumericsError("The draft model does not have that token.")
         self._probs.append(probs)
         base, slope = DRAWN_CONFIDENCE
-        return draw(probs, next_draw(sampler)), base + slope * float(probs.max())
+        draws = self._draws or draws_of(sampler)
+        return draw(probs, draws.next()), base + slope * float(probs.max())
 
 
 def repeats_after(tokens: Tokens, count: int) -> list[Repeat]:
@@ -269,6 +277,6 @@ def _likely_part(repeats: list[Repeat]) -> list[int]:
 
 def _with_own_draws(sampler: Sampler) -> Sampler:
     """The same settings with other random numbers, seeded by where the sampler's own have got to."""
-    twin = copy.deepcopy(sampler, {id(sampler.processors): sampler.processors})
-    twin.seed = int(next_draw(twin) * 2**53)
+    twin = copy.copy(sampler)
+    twin.seed = int(copy.deepcopy(draws_of(sampler)).next() * 2**53)
     return twin

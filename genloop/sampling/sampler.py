@@ -173,9 +173,27 @@ class _CurrentStep(threading.local):
 current_step = _CurrentStep()
 
 
-def next_draw(sampler: Sampler) -> float:
+def leave_step(journal: Journal, outer_journal: Journal | None) -> None:
+    """A sampler may itself generate, on another sequence. If its own step then fails, those draws go back too."""
+    current_step.journal = outer_journal
+    if outer_journal is not None:
+        for source, position in journal.items():
+            outer_journal.setdefault(source, position)
+
+
+def undo_step(journal: Journal, outer_journal: Journal | None) -> None:
+    current_step.journal = outer_journal
+    for source, position in journal.items():
+        source.rewind(position)
+
+
+def draws_of(sampler: Sampler) -> Draws:
     """For applying a `Sampler`'s settings elsewhere than in its `__call__`."""
-    return sampler._draws.next()  # noqa: SLF001
+    return sampler._draws  # noqa: SLF001
+
+
+def next_draw(sampler: Sampler) -> float:
+    return draws_of(sampler).next()
 
 
 def inverse_temperature(temperature: float) -> float:

@@ -21,23 +21,27 @@ class Reply:
     text: str  # as it was shown
     boundaries: list[tuple[int, int]]  # (characters, tokens) so far, after each token that ends a character of `text`
     lost_space: bool  # whether the first token has a space that the text leaves out
+    gap: str  # the template's own spaces, which its tokens spell before the text
 
     @classmethod
-    def of(cls, tokenizer: Tokenizer, prompt: History, tokens: Tokens, text: str, eos_ids: Collection[int]) -> "Reply":
+    def of(
+        cls, tokenizer: Tokenizer, prompt: History, tokens: Tokens, text: str, eos_ids: Collection[int], gap: str
+    ) -> "Reply":
         detokenizer = Detokenizer(tokenizer, prompt)
         boundaries = []
+        spelt = gap + text
         characters = 0
         for count, token in enumerate(tokens.tolist(), 1):
             piece = detokenizer.push(token)
-            if token in eos_ids or not text.startswith(piece, characters):
+            if token in eos_ids or not spelt.startswith(piece, characters):
                 break
             characters += len(piece)
-            if piece and detokenizer.settled:
-                boundaries.append((characters, count))
+            if piece and detokenizer.settled and characters > len(gap):
+                boundaries.append((characters - len(gap), count))
         first = tokens[:1].tolist()
         in_a_text = tokenizer.decode([*tokenizer.letter_ids, *first])
         lost_space = tokenizer.adds_space_after(prompt) and in_a_text.endswith(" " + tokenizer.decode(first))
-        return cls(tokens, text, boundaries, lost_space)
+        return cls(tokens, text, boundaries, lost_space, gap)
 
     def found_in(self, rendered: str, start: int) -> tuple[int, int]:
         """How many characters from `start` on are this reply, and how many of its tokens spell them.
@@ -45,13 +49,13 @@ class Reply:
         A template may trim a reply's end, and put its first space back. After any other change, no token counts.
         """
         is_space_restored = self.lost_space and rendered.startswith(" ", start) and not self.text.startswith(" ")
-        space = 1 if is_space_restored else 0
+        before = " " + self.gap if is_space_restored else self.gap
         for text in (self.text, self.text.rstrip()):
-            if rendered.startswith(text, start + space):
+            if rendered.startswith(before + text, start):
                 index = bisect.bisect_right(self.boundaries, len(text), key=lambda boundary: boundary[0])
                 if index:
                     characters, count = self.boundaries[index - 1]
-                    return space + characters, count
+                    return len(before) + characters, count
         return 0, 0
 
 

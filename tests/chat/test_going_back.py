@@ -6,7 +6,7 @@ import genloop
 from tests.support.chats import contents, letters, next_turn, say, spelt
 from tests.support.helpers import forcing, greedy_tokens
 from tests.support.templates import said
-from tests.support.tiny import EOS
+from tests.support.tiny import EOS, write_checkpoint
 
 
 @pytest.fixture
@@ -151,6 +151,56 @@ def test_resume_goes_on_inside_a_constraint(model, edits_the_prompt):
     assert len(contents(chat)[-1]) == 8
 
 
+@pytest.mark.parametrize("prefill", ["", "So "])
+@pytest.mark.parametrize("way", ["undo", "sequence", "free", "edit"])
+def test_resume_finds_its_constraint_again(model, way, prefill):
+    chat, digits = genloop.Chat(model), genloop.Regex("a[0-9]{6}z")
+    chat.send("Hi", constraint=digits, prefill=prefill, max_tokens=5)
+    length = len(chat.sequence)
+    if way == "free":
+        chat.resume(**forcing(letters(model, "!!")))
+        chat.rewind(3)
+    elif way == "edit":
+        chat.messages[-1]["content"] = contents(chat)[-1][:-2]
+    else:
+        chat.send("Again", constraint=digits)
+        chat.undo() if way == "undo" else chat.sequence.rewind(to=length - 1)
+    begun = contents(chat)[-1]
+    assert len(begun) > len(prefill)
+    for each in (chat.fork(), chat):
+        whole = prefill + each.resume(constraint=digits).parsed
+        assert contents(each) == ["Hi", whole]
+        assert whole.startswith(begun)
+
+
+def test_resume_starts_a_constraint_anew_after_other_text(model):
+    chat, digits = genloop.Chat(model), genloop.Regex("a[0-9]{6}z")
+    begun = chat.send("Hi", constraint=digits, max_tokens=4).text
+    chat.resume(**forcing(letters(model, "!")))
+    value = chat.resume(constraint=digits).parsed
+    assert contents(chat)[-1] == f"{begun}!{value}"
+
+
+def test_the_templates_space_before_a_reply_stays_out_of_its_message(tmp_path):
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    model = genloop.load(write_checkpoint(tmp_path, template=template), device="cpu", precision="fp32")
+    chat = genloop.Chat(model, messages=[said("user", "a"), said("assistant", "the end")])
+    chat.rewind(1)
+    chat.send("b", prefill="the", **forcing(letters(model, "Hello")))
+    held = chat.sequence.tokens
+    chat.send("c", prefill=" x", max_tokens=0)
+    assert contents(chat) == ["a", "the en", "b", "theHello", "c", " x"]
+    assert chat.sequence.tokens[: len(held)] == held
+    chat.undo()
+    chat.rewind(2)
+    chat.resume(**forcing(letters(model, "p")))
+    assert contents(chat) == ["a", "the en", "b", "theHelp"]
+    assert spelt(chat) == "user: a<|im_end|>assistant: the en<|im_end|>user: b<|im_end|>assistant: theHelp"
+
+
 def test_a_reply_that_the_user_wrote(model, plain):
     messages = [said("user", "Hi"), said("assistant", "Hello the")]
     prompt = model.prepare(messages, continue_final_message=True)["input_ids"][0].tolist()
@@ -193,6 +243,19 @@ def test_a_with_block_ends_the_reply(model):
         message = chat.messages[-1]
         next(stream), next(stream)
     assert message["content"] == "ab"
+
+
+@pytest.mark.parametrize("is_rewound", [False, True])
+def test_the_end_of_a_stream_does_not_overwrite_an_edit(model, plain, is_rewound):
+    chat = genloop.Chat(model)
+    with chat.stream("Hi", stop="bc", **say(model, "abc")) as stream:
+        next(stream), next(stream)
+        if is_rewound:
+            chat.sequence.rewind(2)
+        chat.messages[-1]["content"] = "Edited"
+    assert contents(chat)[-1] == "Edited"
+    next_turn(chat, plain)
+    assert contents(chat)[1] == "Edited"
 
 
 def test_a_finished_stream_does_not_undo_a_retry(model):

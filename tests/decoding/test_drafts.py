@@ -324,6 +324,25 @@ def test_an_engine_spawns_a_drafter_for_each_request(model, answer, tree):
     assert [len(each.verdicts) for each in spawned] == [1, 2]
 
 
+def test_an_engine_spawns_a_drafter_for_a_chat_too(model):
+    spawned = []
+    drafter = Watching(lambda tokens, limit: [])
+    drafter.spawn = lambda: spawned.append(Watching(drafter.propose)) or spawned[-1]
+    engine = genloop.Engine(model)
+    for count in (2, 3):
+        engine.submit(genloop.Chat(model, "S"), min_tokens=count, max_tokens=count, drafter=drafter)
+    list(engine.run())
+    genloop.Chat(model, "S").reply(max_tokens=1, drafter=drafter)
+    assert [len(each.verdicts) for each in (*spawned, drafter)] == [2, 3, 1]
+
+
+def test_a_verdict_has_its_own_logits_when_a_stop_reads_the_next(model, plain, answer):
+    sequence = model.sequence(PROMPT)
+    drafter = Watching(lambda tokens, limit: [])
+    sequence.generate(5, drafter=drafter, stop=lambda tokens: sequence.logits() is None)
+    assert_close([verdict.logits[0] for verdict in drafter.verdicts], plain.logits(PROMPT + answer[:4])[-5:])
+
+
 def test_a_drafter_can_use_anothers_draft_as_ids(model, answer):
     inner = genloop.DraftModel(model)
     draft = inner.propose(PROMPT, 3)

@@ -1,5 +1,6 @@
 """Ctrl-C anywhere, and callbacks that call back into the loop."""
 
+import itertools
 import random
 
 import numpy as np
@@ -14,6 +15,12 @@ from tests.support.worlds import GAIN, ROWS
 @pytest.fixture(scope="module")
 def exact(checkpoint):
     return genloop.load(checkpoint, device="cpu", precision="int8", kernels="native", threads=1)
+
+
+@pytest.fixture(scope="module")
+def small(checkpoint):
+    """Its drafts for `exact` are often right, and not always."""
+    return genloop.load(checkpoint, device="cpu", precision="int4", kernels="native", threads=1)
 
 
 def test_an_interrupted_engine_goes_on_as_if_undisturbed(exact):
@@ -36,12 +43,13 @@ def test_the_next_step_reports_what_an_interrupted_one_chose(exact):
     assert [each.request for each in engine.run()] == requests
 
 
-@pytest.mark.parametrize("kind", ["sampled", "drafted", "constrained"])
-def test_an_interrupted_stream_goes_on_as_if_undisturbed(exact, kind):
+@pytest.mark.parametrize("kind", ["sampled", "drafted", "rejection", "constrained"])
+def test_an_interrupted_stream_goes_on_as_if_undisturbed(exact, small, kind):
     def start():
         options = {
             "sampled": {"stop": ["ab", "é!"], "min_tokens": 3},
             "drafted": {"drafter": genloop.DraftModel(exact), "draft_tokens": 2},
+            "rejection": {"drafter": genloop.DraftModel(small), "accept": "rejection"},
             "constrained": {"constraint": genloop.Regex("[a-z]é, then [a-z]{2}")},
         }[kind]
         sequence = exact.sequence(some_tokens(20))
@@ -52,7 +60,7 @@ def test_an_interrupted_stream_goes_on_as_if_undisturbed(exact, kind):
     longest = traced(lambda: next(undisturbed))
     wanted = undisturbed.finish()
     interrupts = 0
-    while interrupts < 150:
+    while interrupts < (60 if kind == "rejection" else 150):
         sequence, stream = start()
         while stream.result is None:
             interrupts += traced(stream.__next__, rng.randrange(longest)) is None
@@ -87,6 +95,75 @@ def test_a_failed_step_gives_its_random_number_back(model):
     with pytest.raises(ValueError, match="mine"):
         stream.finish()
     assert stream.finish().tokens == wanted
+
+
+def failing_at(call):
+    """A stop that raises at that call."""
+    calls = itertools.count(1)
+
+    def stop(tokens):
+        if next(calls) == call:
+            raise ValueError("mine")
+
+    return stop
+
+
+def lenient(draft, probs, rng):
+    nodes = list(itertools.takewhile(lambda node: probs(node - 1)[draft[node]] > 0.05, range(len(draft))))
+    last = probs(len(nodes) - 1)
+    return nodes, rng.choice(len(last), p=last)
+
+
+@pytest.mark.parametrize("draft_tokens", [None, 0, 3])
+@pytest.mark.parametrize("accept", ["rejection", lenient])
+def test_a_step_that_fails_under_a_rule_goes_on_with_the_same_draft(exact, small, accept, draft_tokens):
+    def start(call):
+        sequence = exact.sequence(some_tokens(9))
+        stops = [lambda tokens: sequence.logits() is None, failing_at(call)]  # the first overwrites the step's row
+        options = {"drafter": genloop.DraftModel(small), "accept": accept, "draft_tokens": draft_tokens}
+        return sequence.stream(12, sampler=genloop.Sampler(seed=1), min_tokens=12, stop=stops, **options)
+
+    wanted = start(0).finish()
+    for call in range(1, 9):
+        stream = start(call)
+        with pytest.raises(ValueError, match="mine"):
+            stream.finish()
+        assert stream.finish() == wanted
+
+
+@pytest.mark.parametrize("inner", ["generate", "sample"])
+def test_a_failed_step_gives_back_what_its_sampler_drew_on_a_fork(model, inner):
+    def start(call):
+        sequence, sampler = model.sequence([5]), genloop.Sampler(2.0, seed=0)
+
+        def looks_ahead(tokens, logits):
+            fork = sequence.fork()
+            return fork.generate(2, sampler=sampler).tokens[0] if inner == "generate" else fork.sample(sampler)
+
+        return sequence.stream(8, sampler=looks_ahead, stop=failing_at(call))
+
+    stream = start(3)
+    with pytest.raises(ValueError, match="mine"):
+        stream.finish()
+    assert stream.finish() == start(0).finish()
+
+
+def test_steps_that_are_taken_back_leave_a_constraints_value_open(model):
+    digits = genloop.Regex("a[0-9]{6}z")
+    sequence = model.sequence("x")
+    sequence.generate(3, constraint=digits)
+    with pytest.raises(ValueError, match="mine"):
+        sequence.generate(stop=failing_at(1))
+    stream = sequence.stream(constraint=genloop.Regex("b+"))
+    next(stream)
+    stream.rewind(1)
+    sequence.logits()
+    for position in range(0, traced(sequence.fork().sample), 5):
+        twin = sequence.fork()
+        traced(twin.sample, position)
+        if len(twin) == len(sequence):
+            assert twin.generate(constraint=digits).parsed == twin.text[1:]
+    assert sequence.generate(constraint=digits).parsed == sequence.text[1:]
 
 
 def calling(action, role):

@@ -115,3 +115,41 @@ def test_processors_that_leave_it_no_token_end_the_draft(small):
     drafter = genloop.DraftModel(small)
     sampler = genloop.Sampler(processors=[lambda tokens, logits: logits - (np.inf if len(tokens) > 10 else 0)], seed=0)
     assert len(drafter.propose_batch([request(drafter, PROMPT, 5, sampler)])[0].tokens) == 2
+
+
+def test_a_seeded_request_under_rejection_gets_the_tokens_that_it_gets_alone(model, small):
+    """Alone, the draft model reads repeats ahead. That must not lengthen a draft."""
+    prompt = "the other one, " * 4
+    repetitive = genloop.LogitBias(dict.fromkeys(model.encode("the o"), 9))
+
+    def options(seed):
+        sampler = genloop.Sampler(seed=seed, processors=[repetitive])
+        return {"sampler": sampler, "drafter": genloop.DraftModel(small), "accept": "rejection", "max_tokens": 40}
+
+    engine = genloop.Engine(model)
+    requests = [engine.submit(prompt, **options(seed)) for seed in range(8)]
+    list(engine.run())
+    alone = [model.sequence(prompt).generate(**options(seed)).tokens for seed in range(8)]
+    assert [each.result.tokens for each in requests] == alone
+
+
+def test_one_seeded_sampler_gives_each_request_and_each_retry_other_drafts(model, small):
+    options = {"drafter": genloop.DraftModel(small), "accept": "rejection", "draft_tokens": 4, "max_tokens": 5}
+    sampler = genloop.Sampler(3.0, seed=0)
+    engine = genloop.Engine(model)
+    requests = [engine.submit(PROMPT, sampler=sampler, **options) for _ in range(4)]
+    list(engine.run())
+    drafts = {each.result.tokens[:4] for each in requests}
+    stream = model.sequence(PROMPT).stream(sampler=sampler, **options)
+    for _ in range(4):
+        tokens = stream.finish().tokens
+        drafts.add(tokens[:4])
+        stream.rewind(len(tokens))
+    assert len(drafts) == 8
+
+
+def test_a_sampler_may_hold_what_cannot_be_copied(model, small, plain):
+    sampler = genloop.Sampler(top_k=1, seed=0)
+    sampler.model = model
+    result = model.sequence(PROMPT).generate(3, sampler=sampler, drafter=genloop.DraftModel(small))
+    assert list(result.tokens) == greedy_tokens(plain, PROMPT, 3)

@@ -1,5 +1,6 @@
 """One generation's side of its drafter. Each pass goes through `request`, `take`, `begin`, `follow` and `observe`."""
 
+import copy
 import time
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from genloop.decoding.speculation.proposals import NOTHING, Proposal, checked_pr
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.bitmask import apply_bitmask, is_allowed
-from genloop.sampling.sampler import Chooser
+from genloop.sampling.sampler import Chooser, next_draw
 
 
 class Speculator:
@@ -32,7 +33,9 @@ class Speculator:
         accept = options.accept
         self._rule = accept if callable(accept) else None
         self._sampler = None if accept == "match" else sampler_for(accept, options.sampler)
-        must_repeat = self._drafts_must_repeat()
+        self.shapes_tokens = self._drafts_shape_repeatable_tokens()
+        # No clock or memory may have a say in a draft that can change such tokens, even by rounding.
+        must_repeat = self.shapes_tokens or context.chunking_can_change_tokens(state)
 
         drafter: Any = options.drafter
         if must_repeat and (without_memory := _method(drafter, "without_memory")):
@@ -44,6 +47,7 @@ class Speculator:
         self._layers = {layer: context.io.layer_output(layer) for layer in layers}
         self.outputs = tuple(dict.fromkeys(self._layers.values()))  # which each pass is to give
         self.needs_prompt = bool(self.outputs)  # whether the drafter has yet to see the prompt's hidden states
+        self.keeps_rows = self.shapes_tokens or self._observe is not None  # whether they outlive a token's choice
 
         if start_run := _method(drafter, "start_run"):
             start_run(context, state)
@@ -58,6 +62,9 @@ class Speculator:
         self._pacer = None
         if self._fixed_limit is None:
             self._pacer = Pacer(None if must_repeat else context.pass_cost, stops_early=self.batch_key is not None)
+        self._unjudged_pacer: Pacer | None = None  # as it was before a draft of which no token has been judged yet
+        self._seed: float | None = None  # of a built-in drafter's random numbers
+        self._judged = 0  # tokens so far. A rewind does not lower it, so that a retry gets other drafts
 
         self._seconds = 0.0  # in `observe` since the last draft
         self._room = 0  # how deep the next draft may be
@@ -73,14 +80,24 @@ class Speculator:
         self._ruling: tuple[list[int], int] | None = None  # the answer of a user's rule
         self._token: int | None = None  # the one that left the draft
 
-    def _drafts_must_repeat(self) -> bool:
-        """Whether a draft can change tokens that are meant to repeat. No clock or memory may then shape it."""
-        if self._context.chunking_can_change_tokens(self._state):
-            return True
+    def _drafts_shape_repeatable_tokens(self) -> bool:
+        """Whether the tokens depend on the drafts, by the acceptance rule, and are seeded or greedy."""
         sampler = self._sampler
         if sampler is None:
             return False
         return sampler.seed is not None if sampler.temperature else self._rule is not None
+
+    def draw_seed(self) -> None:
+        """Comes before the first pass. Drafting then takes none of the sampler's numbers, so it can be done again."""
+        if self._sampler and self.shapes_tokens and self.batch_key is not None:
+            self._seed = next_draw(self._sampler)
+
+    def checkpoint(self) -> dict[str, Any]:
+        """For `restore`, if the next step fails. Of its members, only the pacer is ever changed in place."""
+        return vars(self) | {"_pacer": copy.copy(self._pacer)}
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        vars(self).update(checkpoint)
 
     # Before a pass.
 
@@ -88,6 +105,9 @@ class Speculator:
         """What to ask the drafter for, to follow the grammar's forced tokens. `room` is how many tokens may."""
         self._proposal = self.draft = NOTHING
         self._guesses = ()
+        if self.shapes_tokens:  # a draft whose pass failed must leave no trace
+            self._unjudged_pacer = self._unjudged_pacer or self._pacer
+            self._pacer = copy.copy(self._unjudged_pacer)
         if room <= 0 or self.needs_prompt:
             return None
         self._room = room
@@ -103,7 +123,8 @@ class Speculator:
             history.flags.writeable = False
         sampler = self._sampler if self._sampler and self._sampler.temperature else None
         wants_more = self._pacer.wants_more if self._pacer else _always
-        return DraftRequest(self._drafter, history, limit, sampler, wants_more)
+        seed = None if self._seed is None else f"{self._seed}/{self._judged}"
+        return DraftRequest(self._drafter, history, limit, sampler, wants_more, seed)
 
     def propose(self, request: DraftRequest) -> Any:
         return self._propose(request.tokens, request.limit)
@@ -216,6 +237,8 @@ class Speculator:
 
     def follow(self, token: int, stats: Stats) -> int | None:
         """The node of `draft` that this token is, or None if it leaves the draft."""
+        self._unjudged_pacer = None
+        self._judged += 1
         proposal = self._proposal
         if not proposal.tokens:
             self._token = token
@@ -247,7 +270,6 @@ class Speculator:
             return
         started = time.perf_counter()
         device = self._context.device
-        # A lone row is the sequence's own buffer, which its next step overwrites.
         logits = device.to_host(rows[0], copy=True)[None] if len(rows) == 1 else device.to_host(rows, copy=False).view()
         logits.flags.writeable = False
         hidden = {layer: np.array(self._hidden[name]) for layer, name in self._layers.items()}
