@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NoReturn, Unpack, cast
 
 from genloop import arguments
+from genloop.batched import new_job
 from genloop.chat import Chat, ReplyOptions, start_reply
 from genloop.chat.last_reply import LastReply
 from genloop.core.content import Content
@@ -16,7 +17,7 @@ from genloop.decoding.options import GenerationOptions, Options
 from genloop.decoding.results import Generation, Step
 from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
 from genloop.errors import InputError
-from genloop.model import Model, new_job, parts_of
+from genloop.model import Model, parts_of, sequence_for_prompt
 from genloop.sequence import Sequence, state_of
 
 
@@ -138,7 +139,9 @@ class Engine:
             raise InputError("prefill is for a Chat. Put the words at the end of this prompt instead.")
         checked = Options(**cast(GenerationOptions, options))
         self._catch_up()
-        return self._queue(*new_job(self._model, prompt, checked))
+        self._context.require_running()
+        new_sequence = functools.partial(sequence_for_prompt, self._model)
+        return self._queue(*new_job(self._context, new_sequence, prompt, checked))
 
     def step(self) -> list[Progress]:
         """Runs one pass, and returns the tokens that came of it. There may be none, while prompts are being read."""

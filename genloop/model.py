@@ -1,30 +1,25 @@
 """The public `Model`. It checks arguments, and leaves the work to its `ModelParts`."""
 
 import gc
-import numbers
-import reprlib
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypedDict, Unpack
 
 import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from genloop import arguments
-from genloop.core.content import Content, Inputs, checked_content, token_ids
+from genloop import arguments, batched
+from genloop.core.content import Content, Inputs, token_ids
 from genloop.core.context import ModelStats
-from genloop.core.logits import batch_logits
-from genloop.decoding.options import BatchOptions, Options
+from genloop.decoding.options import BatchOptions
 from genloop.decoding.results import Generation
-from genloop.decoding.run import Run
-from genloop.decoding.scheduler import Job, Scheduler, default_cache_bytes
-from genloop.decoding.scoring import Continuation, Question, Score, score_questions
+from genloop.decoding.scoring import Score
 from genloop.errors import InputError, ModelError, model_is_closed
 from genloop.loading.sources import Source
 from genloop.parts import ModelParts, takes_audio
 from genloop.sampling.sampler import Processor, Sampler
-from genloop.sampling.stateful import AnySampler, StatefulSampler
-from genloop.sequence import Sequence, context_of, state_of
+from genloop.sampling.stateful import AnySampler
+from genloop.sequence import Sequence
 from genloop.storage.entries import Lease
 from genloop.text.messages import Messages
 from genloop.text.template import template_options
@@ -262,24 +257,7 @@ class Model:
         No template is applied. With a `Sampler` or a `StatefulSampler`, prompt i draws from `sampler.spawn(i)`. A list
         has a sampler for each prompt, and those are used as they are.
         """
-        context = parts_of(self).context
-        max_batch = arguments.integer("max_batch", max_batch, least=1)
-        members = _listed_prompts(prompts)
-        shared_sampler, own_samplers = _split_samplers(sampler, len(members))
-        checked = Options(sampler=shared_sampler, **options)
-        scheduler = Scheduler(context)
-        jobs = []
-        for index, prompt in enumerate(members):
-            try:
-                job, sequence = new_job(self, prompt, checked.for_prompt(index, own_samplers[index]))
-                scheduler.add(job, sequence)
-            except InputError as error:
-                raise type(error)(f"Prompt {index}: {error}") from None
-            jobs.append(job)
-        cache_bytes = default_cache_bytes(context)
-        while len(scheduler):
-            scheduler.step(max_batch, cache_bytes)
-        return _results(jobs)
+        return batched.generate(parts_of(self).context, self._sequence_for, prompts, max_batch, sampler, options)
 
     @arguments.explains_options
     def restore(
@@ -301,37 +279,17 @@ class Model:
 
         With `last`, it is `[len(sequences), last, vocab]`, with a row after each one's last tokens.
         """
-        context = parts_of(self).context
-        count = 1 if last is None else arguments.integer("last", last, least=1)
-        states = []
-        for index, member in enumerate(arguments.items("sequences", sequences, "Sequence objects")):
-            if not isinstance(member, Sequence):
-                raise InputError(
-                    f"Item {index} is a {type(member).__name__}. Make it a Sequence with model.sequence()."
-                )
-            if context_of(member) is not context:
-                raise InputError(f"Sequence {index} belongs to another model. Use model.sequence(seq.tokens).")
-            context.require_tokens(state_of(member))
-            if count > len(member):
-                raise InputError(f"last is {last}, and sequence {index} has only {len(member)} tokens.")
-            states.append(state_of(member))
-        shape = (self.vocab_size,) if last is None else (count, self.vocab_size)
-        if not states:
-            return np.empty((0, *shape), np.float32)
-        row_of = {state: row for row, state in enumerate(dict.fromkeys(states))}  # one may be listed twice
-        logits = batch_logits(context, list(row_of), count).reshape(len(row_of), *shape)
-        return logits if len(row_of) == len(states) else logits[[row_of[state] for state in states]]
+        return batched.logits(parts_of(self).context, sequences, last)
 
     def score(self, pairs: Iterable[tuple[Content | Sequence, Content]]) -> list[Score]:
         """For each (context, continuation), the continuation's log-probabilities. Equal contexts are computed once.
 
         No template is applied. A context that is a `Sequence` is left as it was.
         """
-        context = parts_of(self).context
-        listed = arguments.items("pairs", pairs, "(context, continuation) pairs")
-        continuations: dict[int, Continuation] = {}
-        score_questions(context, _questions(self, listed, continuations))
-        return [continuations[index].result() for index in range(len(listed))]
+        return batched.score(parts_of(self).context, self._sequence_for, pairs)
+
+    def _sequence_for(self, prompt: Any) -> Sequence:
+        return sequence_for_prompt(self, prompt)
 
 
 # The rest is for genloop's own modules.
@@ -356,80 +314,3 @@ def parts_of(model: Model) -> ModelParts:
 def sequence_for_prompt(model: Model, prompt: Any) -> Sequence:
     """To an encoder-decoder, a prompt is its source."""
     return model.sequence(source=prompt) if "encoder" in model.stages else model.sequence(prompt)
-
-
-def new_job(model: Model, prompt: Content | Sequence, options: Options) -> tuple[Job, Sequence]:
-    """A job that continues a sequence, or one for a prompt with a new sequence of its own."""
-    context = parts_of(model).context
-    sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
-    if context_of(sequence) is not context:
-        raise InputError("This sequence belongs to another model. Submit its tokens instead.")
-    run = Run(context, state_of(sequence), options.for_request())
-    return Job(run, owns_state=sequence is not prompt), sequence
-
-
-def _questions(model: Model, pairs: list[Any], continuations: dict[int, Continuation]) -> Iterator[Question]:
-    """One for each distinct context, made when it is asked for. Fills `continuations`, by the pairs' indices."""
-    context = parts_of(model).context
-    groups: dict[Hashable, list[int]] = {}
-    for index, pair in enumerate(pairs):
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise InputError(f"Item {index} must be a (context, continuation) pair, not {reprlib.repr(pair)}.")
-        groups.setdefault(_context_key(pair[0]), []).append(index)
-    for indices in groups.values():
-        index = indices[0]
-        prompt = pairs[index][0]
-        try:
-            sequence = prompt if isinstance(prompt, Sequence) else sequence_for_prompt(model, prompt)
-            if context_of(sequence) is not context:
-                raise InputError("Its context belongs to another model. Pass its tokens instead.")
-            state = state_of(sequence)
-            context.require_tokens(state)
-            for index in indices:
-                content = checked_content(context, state, pairs[index][1])
-                state.require_room(len(content.ids))
-                continuations[index] = Continuation(content)
-        except InputError as error:
-            raise type(error)(f"Pair {index}: {error}") from None
-        yield state, [continuations[index] for index in indices], sequence is not prompt
-
-
-def _context_key(prompt: Any) -> Hashable:
-    """Texts and ids are compared by value, and all else by identity."""
-    if isinstance(prompt, np.ndarray) and prompt.ndim == 1 and prompt.dtype.kind in "iu":
-        return tuple(prompt.tolist())
-    if isinstance(prompt, list | tuple) and all(type(member) is int for member in prompt):
-        return tuple(prompt)
-    return prompt if isinstance(prompt, str) else id(prompt)
-
-
-def _listed_prompts(prompts: Iterable[Content | Sequence]) -> list[Any]:
-    members = arguments.items("prompts", prompts, "prompts")
-    if any(isinstance(member, numbers.Integral) for member in members):
-        ids = [int(member) if isinstance(member, numbers.Integral) else member for member in members]
-        raise InputError(
-            f"prompts must be a list of prompts, and holds token ids. For one prompt, pass {reprlib.repr([ids])}; "
-            f"for prompts of one token each, {reprlib.repr([[each] for each in ids])}."
-        )
-    return members
-
-
-def _split_samplers(sampler: Any, count: int) -> tuple[Any, list[Any]]:
-    """The sampler that all the prompts share, and each prompt's own. One or the other is None."""
-    if callable(sampler) or isinstance(sampler, str | StatefulSampler) or not isinstance(sampler, Iterable):
-        return sampler, [None] * count
-    own = arguments.items("sampler", sampler, "samplers")
-    if len(own) != count:
-        raise InputError(f"There are {count} prompts and {len(own)} samplers. Pass one for each, or one for all.")
-    return None, own
-
-
-def _results(jobs: list[Job]) -> list[Generation]:
-    """If a job failed, its error is raised, with the others' Generations as `.results`."""
-    results = [job.outcome if isinstance(job.outcome, Generation) else None for job in jobs]
-    for index, job in enumerate(jobs):
-        if isinstance(job.outcome, Exception):
-            job.outcome.add_note(f"This is prompt {index}. What the others generated is in this error's .results.")
-            vars(job.outcome)["results"] = results
-            raise job.outcome
-    return [result for result in results if result is not None]

@@ -179,7 +179,10 @@ def text_of(parts: ModelParts, prompt: Prompt, tokens: Tokens) -> tuple[str, str
 
 def _decoded_gap(parts: ModelParts, prompt: Prompt) -> str:
     """The template's spaces that decoding puts before the reply's text. They are no part of its message."""
-    return prompt.gap[1:] if prompt.gap and parts.tokenizer.adds_space_after(prompt.ids) else prompt.gap
+    if not prompt.gap:
+        return ""
+    sample = parts.tokenizer.encode_after(prompt.ids, prompt.gap + "a")  # a tokenizer may add a space, or drop one
+    return "".join(map(Detokenizer(parts.tokenizer, prompt.ids).push, sample)).removesuffix("a")
 
 
 class ReplyStream(Stream):

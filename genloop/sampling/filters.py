@@ -14,6 +14,7 @@ from genloop.sampling.sampler import (
     TOP_P,
     greedy,
     inverse_temperature,
+    losing_ties,
     nucleus_edge,
     top_ids,
     weights_of,
@@ -78,9 +79,7 @@ class TopP:
             return logits
         weights = weights_of(logits, logits[greedy(tokens, logits)])
         count, least = nucleus_edge(weights, self.p)
-        surplus = np.count_nonzero(weights >= least) - count
-        if surplus:  # among equals, low ids win
-            logits[np.flatnonzero(weights == least)[-surplus:]] = -math.inf
+        logits[losing_ties(weights, count, least)] = -math.inf
         weights -= least
         ceilings = np.copysign(np.float32(math.inf), weights, out=weights)  # several times faster than a mask
         return np.minimum(logits, ceilings, out=logits)

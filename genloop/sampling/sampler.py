@@ -375,9 +375,14 @@ def nucleus_edge(weights: NDArray[np.float32], share: float) -> tuple[int, np.fl
 
 
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
-    """The indices of the `count` largest values, of which `least` is the smallest. Among equals, low indices win."""
+    """The indices of the `count` largest values, of which `least` is the smallest."""
     indices = np.flatnonzero(values >= least)
-    surplus = len(indices) - count
-    if surplus:
-        indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
+    if len(indices) > count:
+        indices = np.delete(indices, losing_ties(values[indices], count, least))
     return indices
+
+
+def losing_ties(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
+    """Where `least`, the smallest of the `count` largest values, occurs outside them. Among equals, low indices win."""
+    surplus = np.count_nonzero(values >= least) - count
+    return np.flatnonzero(values == least)[-surplus:] if surplus else np.empty(0, np.intp)

@@ -6,7 +6,7 @@ import genloop
 from tests.support.chats import contents, letters, next_turn, say, spelt
 from tests.support.helpers import forcing, greedy_tokens
 from tests.support.templates import said
-from tests.support.tiny import EOS, write_checkpoint
+from tests.support.tiny import EOS, sentencepiece_tokenizer, write_checkpoint
 
 
 @pytest.fixture
@@ -199,6 +199,17 @@ def test_the_templates_space_before_a_reply_stays_out_of_its_message(tmp_path):
     chat.resume(**forcing(letters(model, "p")))
     assert contents(chat) == ["a", "the en", "b", "theHelp"]
     assert spelt(chat) == "user: a<|im_end|>assistant: the en<|im_end|>user: b<|im_end|>assistant: theHelp"
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_nor_does_a_space_that_sentencepiece_adds_to_it(tmp_path, legacy):
+    template = "{% for m in messages %}<|im_start|> {{ m.content }}<|im_end|>{% endfor %}"
+    folder = write_checkpoint(tmp_path, template=template, tokenizer=sentencepiece_tokenizer(legacy))
+    chat = genloop.Chat(genloop.load(folder, device="cpu", precision="fp32"))
+    chat.send("a", prefill="the lo", max_tokens=0)
+    assert contents(chat) == ["a", "the lo"]
+    chat.rewind(1)
+    assert contents(chat) == ["a", "the"]
 
 
 def test_a_reply_that_the_user_wrote(model, plain):
