@@ -173,9 +173,27 @@ class _CurrentStep(threading.local):
 current_step = _CurrentStep()
 
 
-def next_draw(sampler: Sampler) -> float:
+def leave_step(journal: Journal, outer_journal: Journal | None) -> None:
+    """A sampler may itself generate, on another sequence. If its own step then fails, those draws go back too."""
+    current_step.journal = outer_journal
+    if outer_journal is not None:
+        for source, position in journal.items():
+            outer_journal.setdefault(source, position)
+
+
+def undo_step(journal: Journal, outer_journal: Journal | None) -> None:
+    current_step.journal = outer_journal
+    for source, position in journal.items():
+        source.rewind(position)
+
+
+def draws_of(sampler: Sampler) -> Draws:
     """For applying a `Sampler`'s settings elsewhere than in its `__call__`."""
-    return sampler._draws.next()  # noqa: SLF001
+    return sampler._draws  # noqa: SLF001
+
+
+def next_draw(sampler: Sampler) -> float:
+    return draws_of(sampler).next()
 
 
 def inverse_temperature(temperature: float) -> float:
@@ -357,9 +375,14 @@ def nucleus_edge(weights: NDArray[np.float32], share: float) -> tuple[int, np.fl
 
 
 def _largest(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
-    """The indices of the `count` largest values, of which `least` is the smallest. Among equals, low indices win."""
+    """The indices of the `count` largest values, of which `least` is the smallest."""
     indices = np.flatnonzero(values >= least)
-    surplus = len(indices) - count
-    if surplus:
-        indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
+    if len(indices) > count:
+        indices = np.delete(indices, losing_ties(values[indices], count, least))
     return indices
+
+
+def losing_ties(values: NDArray[Any], count: int, least: Any) -> NDArray[np.intp]:
+    """Where `least`, the smallest of the `count` largest values, occurs outside them. Among equals, low indices win."""
+    surplus = np.count_nonzero(values >= least) - count
+    return np.flatnonzero(values == least)[-surplus:] if surplus else np.empty(0, np.intp)
