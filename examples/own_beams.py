@@ -24,7 +24,7 @@ for _ in range(STEPS):
     parents, tokens = np.unravel_index(best, scores.shape)
     children = [beams[parent].fork() for parent in parents]
     for beam in beams:
-        beam.close()  # the next forks take over these rows, and copy only what differs
+        beam.close()  # frees the part of its cache that no child shares
     for child, token in zip(children, tokens, strict=True):
         child.append(token)
     beams = children
