@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from genloop.errors import ContextLengthError, DeviceError, GenloopError, InputError, ModelError, NumericsError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # onnxruntime reads this once, when it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

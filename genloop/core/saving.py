@@ -200,7 +200,9 @@ def _read(path: Path, fingerprint: Fingerprint) -> tuple[Tensors, dict[str, str]
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error.strerror or error}. Check that file.") from error
     except (SafetensorError, TypeError) as error:
-        raise _damaged(path, f"it is truncated, or not a safetensors file ({error})") from error
+        raise ModelError(
+            f"{path} is damaged, or is not a saved sequence ({error}). Pass a file that seq.save() wrote."
+        ) from error
     if "tokens" not in tensors or metadata.get("checksum") != _checksum(tensors):
         raise _damaged(path, "its content does not match its checksum")
     return tensors, metadata

@@ -237,3 +237,10 @@ def test_a_pipe_is_neither_replaced_nor_waited_for(model, tmp_path):
         with pytest.raises(genloop.ModelError, match="not a regular file"):
             call(tmp_path / "pipe")
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_another_kind_of_file_is_not_said_to_need_removing(model, tmp_path):
+    (tmp_path / "notes.txt").write_text("Not a sequence, but worth keeping.")
+    with pytest.raises(genloop.ModelError, match="is not a saved sequence") as caught:
+        model.restore(tmp_path / "notes.txt")
+    assert "Remove" not in str(caught.value)
