@@ -18,7 +18,7 @@ from genloop.chat.last_reply import LastReply, text_of
 from genloop.chat.overflow import WHOLE, Excerpt
 from genloop.chat.prompts import NO_TOKENS, Prompt, PromptBuilder, Turn, contents_of, starts_with
 from genloop.chat.recovery import recover
-from genloop.chat.reply_states import StatesByReply
+from genloop.chat.reply_states import StatesByReply, Value
 from genloop.core.state import CheckedContent, OpenConstraint, SequenceState
 from genloop.decoding.options import Options
 from genloop.decoding.run import Run, try_out
@@ -104,10 +104,12 @@ class Conversation:
         self._prepare_change()
         self._require_reply("resume")
         self._try_out(options)
-        last = self._last_reply()
-        reply = self._reopen(self._messages, options) if last is None else self._open_end(last, options)
-        start = self._reply_states.value_start(reply, options.constraint)
-        self._state.open_constraint = None if start is None else OpenConstraint(options.constraint, start)
+        last = self._last_reply() or self._reopen(self._messages)
+        value = self._reply_states.value_at_end(last, options.constraint)
+        reply = self._open_end(last, value, options)
+        self._state.open_constraint = None
+        if value and starts_with(reply.tokens, value.tokens[: value.start]):
+            self._state.open_constraint = OpenConstraint(options.constraint, len(reply.prompt.ids) + value.start)
         return self._generate(reply, options)
 
     def rewind(self, count: int) -> None:
@@ -221,26 +223,30 @@ class Conversation:
         if not self._messages or role_of(self._messages[-1]) != "assistant":
             raise InputError(f"There is nothing to {action}: the last message is no reply. Use chat.reply() for one.")
 
-    def _open_end(self, last: LastReply, options: Options) -> LastReply:
-        """Makes the sequence end with the last reply's text, in as many of its own tokens as spell that."""
-        kept, text, rest = last.open_end()
-        excerpt, (prompt, tokens) = self._fit(self._messages[:-1], last.prompt.answer, kept, rest, options)
+    def _open_end(self, last: LastReply, value: Value | None, options: Options) -> LastReply:
+        """Makes the sequence end with the last reply's text, in as many of the model's own tokens as spell that."""
+        spelling = last
+        if value and not starts_with(value.tokens, last.tokens):  # encoded anew, a token may straddle the value's start
+            spelling = LastReply(self._parts, value.prompt, last.index, last.message, value.tokens, last.text)
+        kept, text, rest = spelling.open_end()
+        answer = spelling.prompt.answer if len(kept) or rest else None  # an empty reply starts as any other
+        excerpt, (prompt, tokens) = self._fit(self._messages[:-1], answer, kept, rest, options)
         self._leave_reply()
-        state = self._state
-        state.truncate(len(last.prompt.ids) + len(kept))
-        self._reply_states.note(last, state)
+        if spelling is last:  # a sampler's states go back with the tokens that are dropped
+            self._state.truncate(len(last.prompt.ids) + len(kept))
+            self._reply_states.note(last, self._state)
         self._hold(excerpt, [*prompt.contents, CheckedContent(tokens)], self._messages)
         last.write(text + rest)
         return LastReply(self._parts, prompt, len(self._messages) - 1, last.message, tokens, last.text)
 
-    def _reopen(self, messages: list[Message], options: Options | None = None) -> LastReply:
+    def _reopen(self, messages: list[Message]) -> LastReply:
         """Makes the sequence end with the last message, a reply of which only the text is known."""
         message = messages[-1] if messages else None
         text = message.get("content") if isinstance(message, dict) and role_of(message) == "assistant" else None
         if message is None or not isinstance(text, str):
             raise InputError("Only a reply that is a dict with a str as its 'content' can be rewound or resumed.")
         answer = self._builder.answer_for(dict(message))
-        excerpt, (prompt, tokens) = self._fit(messages[:-1], answer, NO_TOKENS, text, options)
+        excerpt, (prompt, tokens) = self._fit(messages[:-1], answer, NO_TOKENS, text, None)
         self._hold(excerpt, [*prompt.contents, CheckedContent(tokens)], messages)
         message.update(self._parts.template.reply_fields(text))
         reply = LastReply(self._parts, prompt, len(messages) - 1, message, tokens, text)
@@ -249,7 +255,9 @@ class Conversation:
 
     def _generate(self, reply: LastReply, options: Options) -> LastReply:
         options.max_length = self._budget.tokens
-        reply.run = Run(self._parts.context, self._state, options)
+        decoded, unfinished = text_of(self._parts, reply.prompt, reply.tokens)
+        options.is_inside_character = bool(unfinished) and reply.text == decoded
+        reply.run = Run(self._parts.context, self._state, options, is_tried_out=True)
         self._past = reply
         return reply
 

@@ -35,7 +35,7 @@ class Turn:
     text: str  # the rendered text between the previous reply and this one
     prompt: CheckedContent  # that text's tokens and images
     answer: Message | None  # as in `Prompt`
-    gap: str  # too
+    gap: str  # as in `Prompt`
     reply: Reply
     index: int  # of the reply in the chat's messages
     fields: Message  # of its message, as it was generated

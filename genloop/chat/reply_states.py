@@ -9,23 +9,25 @@ from typing import NamedTuple
 
 from genloop.arrays import Tokens
 from genloop.chat.last_reply import LastReply
-from genloop.chat.prompts import starts_with
+from genloop.chat.prompts import Prompt
 from genloop.core.state import SamplerState, SequenceState
 from genloop.text.messages import Message
 
 
-class _Value(NamedTuple):
-    """What a reply has had of a constraint's output."""
+class Value(NamedTuple):
+    """A reply as it was when it last ended inside a constraint's output."""
 
     constraint: "weakref.ref[object]"
-    before: Tokens  # the reply's tokens before that output, such as a prefill's
-    text: str  # the reply's, up to the end of that output
+    prompt: Prompt
+    tokens: Tokens
+    text: str
+    start: int  # how many of the tokens come before that output, such as a prefill's
 
 
 class _Noted(NamedTuple):
     message: Message  # held, since its id is the key
     sampler_states: SamplerState | None
-    value: _Value | None
+    value: Value | None
 
 
 class StatesByReply:
@@ -38,18 +40,17 @@ class StatesByReply:
         opened = state.open_constraint
         start = len(reply.prompt.ids)
         if opened is not None and opened.start >= start:
-            value = _Value(weakref.ref(opened.constraint), state.history()[start : opened.start].copy(), reply.text)
+            value = Value(weakref.ref(opened.constraint), reply.prompt, reply.tokens, reply.text, opened.start - start)
         self._noted[id(reply.message)] = _Noted(reply.message, state.sampler_states, value)
 
-    def value_start(self, reply: LastReply, constraint: object) -> int | None:
-        """If the reply ends inside that constraint's output, the position at which that begins."""
+    def value_at_end(self, reply: LastReply, constraint: object) -> Value | None:
+        """What it had of that constraint's output, unless it has gained other text since."""
         value = self._value_of(reply)
         if value is None or constraint is None or value.constraint() is not constraint:
             return None
-        is_inside = value.text.startswith(reply.text) and starts_with(reply.tokens, value.before)
-        return len(reply.prompt.ids) + len(value.before) if is_inside else None
+        return value if value.text.startswith(reply.text) else None
 
-    def _value_of(self, reply: LastReply) -> _Value | None:
+    def _value_of(self, reply: LastReply) -> Value | None:
         noted = self._noted.get(id(reply.message))
         return noted.value if noted else None
 

@@ -64,7 +64,7 @@ class Drafter(Protocol):
     - `layers` names the layers for `Verdict.hidden`. The first verdict then has a row for each token of the prompt.
     - `spawn()` returns a drafter for one request of a batch or an engine. Without it, all share the one object.
     - `start(sampler)` is called before a generation.
-    - `start_run(context, state)` is called before that, and may refuse the generation. It is for built-in drafters.
+    - `start_run(context, state)` is called after that, and may refuse the generation. It is for built-in drafters.
     - `without_memory()` is too. It gives the drafter to use where a draft can change tokens that are meant to repeat.
     """
 

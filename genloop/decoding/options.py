@@ -83,6 +83,7 @@ class Options:
         self.accept = _checked_accept(accept, drafter)
         self.stops = Stops(stop)
         self.max_length: int | None = None  # of the whole sequence, where a chat has a smaller budget than the model
+        self.is_inside_character = False  # set by a chat whose reply holds the first bytes of one, and has not shown it
 
     def for_prompt(self, index: int, sampler: AnySampler | None = None) -> "Options":
         """For one prompt of a batch, which gets `sampler` or else its own random numbers."""

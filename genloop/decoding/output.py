@@ -44,7 +44,7 @@ class Output:
                 opened = OpenConstraint(options.constraint, self.start)
             self.open_constraint = opened
         self.finish_reason = self._limit_reached(0)
-        self._detokenizer = Detokenizer(self._tokenizer, history)
+        self._detokenizer = Detokenizer(self._tokenizer, history, is_held=options.is_inside_character)
         self._stops = options.stops.finder(self._tokenizer.control)
         self._held_at_cancel = ""  # text that no step has given out
         # The text's state after 0 steps and after every `_CHECKPOINT_STEPS` more, as far as `roll_back` has come by.

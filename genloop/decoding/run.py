@@ -23,7 +23,7 @@ from genloop.decoding.drafts import DraftRequest
 from genloop.decoding.options import Options
 from genloop.decoding.output import Output
 from genloop.decoding.results import Generation, Stats, Step
-from genloop.decoding.speculation.speculator import Speculator
+from genloop.decoding.speculation.speculator import Speculator, start_drafter
 from genloop.errors import InputError
 from genloop.runtime.device import Rows
 from genloop.sampling.bitmask import is_allowed
@@ -35,7 +35,8 @@ _MAX_FORCED = 64  # of a grammar's tokens in one pass
 
 
 class Run:
-    def __init__(self, context: Context, state: SequenceState, options: Options) -> None:
+    def __init__(self, context: Context, state: SequenceState, options: Options, *, is_tried_out: bool = False) -> None:
+        """With `is_tried_out`, `try_out` has started the drafter."""
         self.context = context
         self.state = state
         self.options = options
@@ -43,6 +44,8 @@ class Run:
         self.stats = Stats(prompt_tokens=state.uncached)
         self.draft: list[int] | Tree = []  # what follows the sequence in the next pass
         self.request: DraftRequest | None = None  # for a drafter that `compute` asks along with other runs'
+        if not is_tried_out:
+            start_drafter(options)
         self.speculator = None if options.drafter is None else Speculator(context, state, options, self.output)
         self._forced: list[int] = []  # the draft's first tokens, which are the grammar's
         self._rows: Sequence[Rows] | None = None  # the logits after the sequence, and after each node of the draft
@@ -160,7 +163,7 @@ class Run:
         row = self._row
         assert rows is not None
         speculator = self.speculator
-        checkpoint = speculator.checkpoint() if speculator and speculator.shapes_tokens else None
+        speculator_before = speculator.copy() if speculator and speculator.shapes_tokens else None
         try:
             self._rows = None
             current_step.journal = journal
@@ -188,8 +191,8 @@ class Run:
             own_changes = 1 if is_chosen else 0
             if (is_chosen or output.matcher) and state.version <= version_before + own_changes:
                 self._roll_back(steps_before)
-            if speculator and checkpoint:  # another draft would give other tokens, so the retry goes on with this one
-                speculator.restore(checkpoint)
+            if speculator_before:  # another draft would give other tokens, so the retry goes on with this one
+                self.speculator = speculator_before
                 self._row = row
                 self._rows = rows
             raise
@@ -273,8 +276,9 @@ class Run:
 
 
 def try_out(context: Context, state: SequenceState, options: Options) -> None:
-    """Raises what a `Run` would for an unsuitable constraint or drafter. It draws no random number."""
+    """Starts the drafter, and raises what a `Run` would for an unsuitable one or constraint. It draws no number."""
     output = Output(context, state, options)
+    start_drafter(options)
     if options.drafter is not None:
         Speculator(context, state, options, output)
 

@@ -16,11 +16,12 @@ class Detokenizer:
     That window may start inside a character, which spoils only text that has been given out already.
     """
 
-    def __init__(self, tokenizer: Tokenizer, history: History) -> None:
+    def __init__(self, tokenizer: Tokenizer, history: History, *, is_held: bool = False) -> None:
+        """With `is_held`, the unfinished character that ends the history has yet to be given out."""
         self._tokenizer = tokenizer
         self._window: list[int] = []  # replaced and never changed, so copies can share it
         self._shown = ""  # the window's text, as far as it has been given out
-        self._held = False  # whether the window ends in an unfinished character that is not in `_shown`
+        self._held = is_held  # whether the window ends in an unfinished character that is not in `_shown`
         if not tokenizer.adds_space_after(history):  # else the next text decodes like the start of one
             recent = map(int, history[-_SEARCHED_TOKENS:])
             visible = [token for token in recent if not tokenizer.is_silent(token)]

@@ -21,7 +21,7 @@ class Reply:
     text: str  # as it was shown
     boundaries: list[tuple[int, int]]  # (characters, tokens) so far, after each token that ends a character of `text`
     lost_space: bool  # whether the first token has a space that the text leaves out
-    gap: str  # the template's own spaces, which its tokens spell before the text
+    gap: str  # the template's spaces that its tokens decode to before the text
 
     @classmethod
     def of(

@@ -140,6 +140,15 @@ def test_half_a_character_is_completed(model, plain):
     next_turn(chat, plain)
 
 
+@pytest.mark.parametrize("count", [3, 4], ids=["broken", "whole"])
+def test_resume_keeps_a_replacement_character_that_nothing_completes(model, count):
+    chat = genloop.Chat(model)
+    chat.send("Hi", **forcing(model.encode("a\ufffd")[:count]))
+    chat.resume(**forcing(model.encode("b")))
+    assert contents(chat)[-1] == "a\ufffdb"
+    assert spelt(chat).endswith("assistant\na\ufffdb")
+
+
 @pytest.mark.parametrize("edits_the_prompt", [False, True])
 def test_resume_goes_on_inside_a_constraint(model, edits_the_prompt):
     chat, digits = genloop.Chat(model), genloop.Regex("a[0-9]{6}z")
@@ -181,12 +190,48 @@ def test_resume_starts_a_constraint_anew_after_other_text(model):
     assert contents(chat)[-1] == f"{begun}!{value}"
 
 
-def test_the_templates_space_before_a_reply_stays_out_of_its_message(tmp_path):
+@pytest.fixture(scope="module")
+def gapped(tmp_path_factory):
+    """Its template puts a space before a message's content, and none after the generation prompt."""
     template = (
         "{% for m in messages %}{{ m.role }}: {{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}assistant:{% endif %}"
     )
-    model = genloop.load(write_checkpoint(tmp_path, template=template), device="cpu", precision="fp32")
+    return genloop.load(write_checkpoint(tmp_path_factory.mktemp("gapped"), template=template), device="cpu")
+
+
+@pytest.mark.parametrize("rewinds", [0, 1])
+@pytest.mark.parametrize("prefill", ["", "So "])
+def test_resume_finds_a_value_whose_start_would_merge_with_what_precedes_it(gapped, prefill, rewinds):
+    chat, word = genloop.Chat(gapped), genloop.Regex("[a-z]{3}[0-9]{4}")
+    chat.send("Hi", constraint=word, prefill=prefill, **forcing(letters(gapped, "the123")))
+    chat.messages[-1]["content"] = f"{prefill}the12"  # encoded anew, that has the token " the"
+    if rewinds:
+        chat.rewind(rewinds)
+    value = chat.resume(constraint=word).parsed
+    assert value.startswith("the1")
+    assert contents(chat)[-1] == prefill + value
+
+
+def test_resume_starts_a_constraint_anew_inside_a_shortened_prefill(model):
+    chat, digits = genloop.Chat(model), genloop.Regex("[0-9]{4}")
+    chat.send("Hi", constraint=digits, prefill=" the", max_tokens=2)
+    chat.messages[-1]["content"] = " th"  # more tokens than the prefill had
+    value = chat.resume(constraint=digits).parsed
+    assert contents(chat)[-1] == f" th{value}"
+
+
+def test_a_reply_that_was_rewound_to_nothing_starts_as_any_other(gapped):
+    chat = genloop.Chat(gapped)
+    chat.send("Hi", prefill="the", max_tokens=0)
+    chat.rewind(1)
+    chat.resume(**forcing(letters(gapped, " ab")))
+    chat.resume(**forcing(letters(gapped, "c")))
+    assert spelt(chat) == "user: Hi<|im_end|>assistant: abc"
+
+
+def test_the_templates_space_before_a_reply_stays_out_of_its_message(gapped):
+    model = gapped
     chat = genloop.Chat(model, messages=[said("user", "a"), said("assistant", "the end")])
     chat.rewind(1)
     chat.send("b", prefill="the", **forcing(letters(model, "Hello")))

@@ -1,5 +1,6 @@
 """Trees, verdicts and the drafter's optional members."""
 
+import copy
 import itertools
 import re
 from types import SimpleNamespace
@@ -334,6 +335,20 @@ def test_an_engine_spawns_a_drafter_for_a_chat_too(model):
     list(engine.run())
     genloop.Chat(model, "S").reply(max_tokens=1, drafter=drafter)
     assert [len(each.verdicts) for each in (*spawned, drafter)] == [2, 3, 1]
+
+
+def test_a_chat_starts_its_drafter_once_and_before_anything_changes(model):
+    started = []
+    drafter = Watching(lambda tokens, limit: [])
+    drafter.start = lambda sampler: started.append(sampler.seed)
+    chat = genloop.Chat(model)
+    chat.send("Hi", max_tokens=2, drafter=drafter, sampler=genloop.Sampler(seed=1))
+    chat.resume(max_tokens=2, drafter=drafter, sampler=genloop.Sampler(seed=2))
+    assert started == [1, 2]
+    before = (copy.deepcopy(chat.messages), chat.sequence.tokens)
+    with pytest.raises(AttributeError, match="seed"):
+        chat.regenerate(drafter=drafter)
+    assert (chat.messages, chat.sequence.tokens) == before
 
 
 def test_a_verdict_has_its_own_logits_when_a_stop_reads_the_next(model, plain, answer):

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,8 +51,6 @@ class Speculator:
 
         if start_run := _method(drafter, "start_run"):
             start_run(context, state)
-        if start := _method(drafter, "start"):
-            start(options.sampler)
         self.batch_key: Hashable | None = drafter.batch_key if _drafts_in_batches(drafter) else None
 
         self._fixed_limit = options.draft_tokens
@@ -92,12 +90,11 @@ class Speculator:
         if self._sampler and self.shapes_tokens and self.batch_key is not None:
             self._seed = next_draw(self._sampler)
 
-    def checkpoint(self) -> dict[str, Any]:
-        """For `restore`, if the next step fails. Of its members, only the pacer is ever changed in place."""
-        return vars(self) | {"_pacer": copy.copy(self._pacer)}
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        vars(self).update(checkpoint)
+    def copy(self) -> Self:
+        """To go on with if the next step fails. Of its members, only the pacer is ever changed in place."""
+        twin: Self = copy.copy(self)
+        twin._pacer = copy.copy(self._pacer)
+        return twin
 
     # Before a pass.
 
@@ -280,6 +277,11 @@ class Speculator:
         stats.draft_seconds += seconds
         self._seconds = 0.0 if self.needs_prompt else seconds
         self.needs_prompt = False
+
+
+def start_drafter(options: Options) -> None:
+    if start := _method(options.drafter, "start"):
+        start(options.sampler)
 
 
 def _method(drafter: object, name: str) -> Any:
