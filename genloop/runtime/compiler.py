@@ -66,7 +66,8 @@ def find_compiler() -> list[str]:
         return [sys.executable, "-m", "ziglang", "cc", "-mcpu=baseline"]
     if chosen := os.environ.get("CC"):
         return shlex.split(chosen)
-    for name in ("clang", "cc", "gcc"):
+    # gcc for Windows spills AVX registers to a stack that it has not aligned for them, so its library would crash.
+    for name in ("clang",) if sys.platform == "win32" else ("clang", "cc", "gcc"):
         if found := shutil.which(name):
             return [found]
     raise CompileError("there is no C compiler (`python -m pip install ziglang` brings one)")

@@ -147,3 +147,15 @@ def test_a_wrong_build_gives_way(wrong_build, folder, with_vnni, new_process, tr
     with pytest.raises(genloop.DeviceError, match="compute wrongly.*delete .*checks.*kernels='stock'"):
         genloop.load(folder, kernels="native")
     assert trials == ["avxvnni"]
+
+
+def test_windows_does_not_fall_back_on_gcc(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("CC", raising=False)
+        patch.setattr(compiler.importlib.util, "find_spec", lambda name: None)
+        patch.setattr(compiler.shutil, "which", {"gcc": "gcc"}.get)
+        patch.setattr(compiler.sys, "platform", "linux")
+        assert compiler.find_compiler() == ["gcc"]
+        patch.setattr(compiler.sys, "platform", "win32")
+        with pytest.raises(compiler.CompileError, match="ziglang"):
+            compiler.find_compiler()
