@@ -3,6 +3,7 @@
 The model is tiny, so that the time is genloop's own.
 """
 
+import gc
 import random
 import statistics
 import string
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import genloop
 from genloop.bench.report import table
+from genloop.model import parts_of
 from tests.support.tiny import write_checkpoint
 
 COUNTS = (1000, 10_000)
@@ -56,6 +58,13 @@ CASES: dict[str, Callable[[genloop.Model, int], float]] = {
 }
 
 
+def afresh(case: Callable[[genloop.Model, int], float], model: genloop.Model, count: int) -> float:
+    """The case neither pays for freeing the sequences of the one before it, nor finds their prefixes."""
+    gc.collect()
+    parts_of(model).context.trim()
+    return case(model, count)
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         sizes = {"num_hidden_layers": 1, "num_attention_heads": 2, "hidden_size": 32, "max_position_embeddings": 16384}
@@ -63,7 +72,7 @@ def main() -> None:
         model = genloop.load(genloop.convert(checkpoint, Path(folder) / "model"), device="cpu", threads=1)
         rows = [["microseconds for", *(f"{count:,}" for count in COUNTS)]]
         for name, case in CASES.items():
-            rounds = [[case(model, count) for count in COUNTS] for _ in range(ROUNDS)]
+            rounds = [[afresh(case, model, count) for count in COUNTS] for _ in range(ROUNDS)]
             medians = [statistics.median(samples) for samples in zip(*rounds, strict=True)]
             rows.append([name, *(f"{1e6 * median:.0f}" for median in medians)])
     print(table(rows))

@@ -1,15 +1,16 @@
 """`python -m bench.phi3`: Phi-3-mini's real size with random weights, in int4, against onnxruntime-genai on one file.
 
-It needs about 13 GB of disk, under the folder of the reference environments.
+It needs about 13 GB of disk, under the folder of the reference environments. Converting is measured only when
+phi3-random-int4 is not there yet.
 """
 
 import json
+import os
 import random
-import resource
 import shutil
-import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import ml_dtypes
@@ -78,12 +79,14 @@ def converted() -> Path:
     checkpoint = environments.OUTSIDE / "phi3-random"
     folder = environments.OUTSIDE / "phi3-random-int4"
     if not folder.is_dir():
-        write_checkpoint(checkpoint)
+        with ProcessPoolExecutor(1) as pool:  # a child's peak starts at its parent's, so this process must stay small
+            pool.submit(write_checkpoint, checkpoint).result()
         began = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "genloop", "convert", checkpoint, folder, "--precision", "int4"], check=True
-        )
-        peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+        command = [sys.executable, "-m", "genloop", "convert", str(checkpoint), str(folder), "--precision", "int4"]
+        _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
+        if status:
+            sys.exit("genloop convert failed.")
+        peak = usage.ru_maxrss / 2**20
         print(f"Converting took {time.perf_counter() - began:.0f} s, and {peak:.2f} GiB at its peak.", flush=True)
         shutil.rmtree(checkpoint)
     return folder

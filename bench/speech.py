@@ -58,13 +58,13 @@ def speed(contenders: list[Peer], jobs: dict[str, list[tuple[Path, str]]], round
     for index, (job, clips) in enumerate(jobs.items()):
         runs = {name: own[index :: len(jobs)] for name, own in answers.items()}
         truths = [words for _, words in clips]
+        seconds = {name: statistics.median(run["seconds"] for run in own) for name, own in runs.items()}
         for name, own in runs.items():
-            ratios = [theirs["seconds"] / ours["seconds"] for theirs, ours in zip(own, runs["genloop"], strict=True)]
             row = {
                 "audio": job,
                 "runtime": name,
-                "median s": round(statistics.median(run["seconds"] for run in own), 3),
-                "genloop is faster by": round(statistics.median(ratios), 2),
+                "median s": round(seconds[name], 3),
+                "genloop is faster by": round(seconds[name] / seconds["genloop"], 2),
                 "word errors": sum(map(word_errors, own[0]["texts"], truths)),
             }
             rows.append(row)

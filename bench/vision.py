@@ -1,4 +1,7 @@
-"""`python -m bench.vision IMAGE...`: SmolVLM at its default precision against transformers in fp32, a round each."""
+"""`python -m bench.vision IMAGE...`: SmolVLM at its default precision against transformers in fp32.
+
+Each image is one round, and may be named several times.
+"""
 
 import sys
 
@@ -24,7 +27,7 @@ def main(images: list[str]) -> None:
             for name, [(first_token, step)] in answers.items():
                 first_tokens[name].append(first_token)
                 steps[name].append(step)
-            second_question, _ = workers["genloop"].ask("answer", image, "Which colours does it have?", 2)
+            second_question, _ = workers["genloop"].ask("answer_again", image, "Which colours does it have?", 2)
             shares.append(second_question / first_tokens["genloop"][-1])
     print_times({"first token": first_tokens, "decode step": steps})
     print("A new question about the same picture, as a share of the first:", *(f"{share:.1%}" for share in shares))

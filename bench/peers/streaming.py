@@ -7,11 +7,12 @@ from typing import Any
 
 import genloop
 from genloop.bench.backend import GenloopBackend
+from genloop.model import parts_of
 
 
 class StreamingBackend(GenloopBackend):
     def __init__(self, source: str, **options: Any) -> None:
-        """No prefill of text is timed here, and a second question about a picture is meant to reuse the first's."""
+        """A second question about a picture is meant to reuse the first's cache. `answer` first empties that."""
         super().__init__(source, prefix_reuse="auto", **options)
 
     def generated_step(self, tokens: list[int], count: int) -> float:
@@ -21,6 +22,14 @@ class StreamingBackend(GenloopBackend):
 
     def answer(self, image: str, question: str, count: int) -> tuple[float, float]:
         """Seconds from a picture's file to the first token, and for each step after it."""
+        self.sequence.close()
+        parts = parts_of(self.model)
+        parts.context.trim()
+        parts.vision.forget_images()
+        return self.answer_again(image, question, count)
+
+    def answer_again(self, image: str, question: str, count: int) -> tuple[float, float]:
+        """The same, with all that earlier questions have left."""
         started = time.perf_counter()
         sequence = self.model.sequence(self.model.prepare(question, images=[image]))
         first_token_at, step = _stream(sequence, count)

@@ -24,7 +24,8 @@ class Genloop(Transcriber):
     def __init__(self, source: str, threads: int, precision: str | None = None) -> None:
         import genloop
 
-        self.model = genloop.load(source, device="cpu", threads=threads, precision=precision)
+        # Each round has the same audio, so it would find its prompts in the cache.
+        self.model = genloop.load(source, device="cpu", threads=threads, precision=precision, prefix_reuse=False)
 
     def text(self, samples: NDArray) -> str:
         return self.model.transcribe(samples, 16000, fallback=()).text

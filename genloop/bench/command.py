@@ -13,7 +13,7 @@ from genloop.bench import drafting, drafting_report, strategies
 from genloop.bench.contender import GENLOOP_BACKEND, Contender
 from genloop.bench.report import render
 from genloop.bench.suite import STEPS, TEXT, Plan, Suite, decode_name, prefill_name
-from genloop.cli.generating import drafter_named
+from genloop.cli.generating import NO_DRAFTER, drafter_named
 from genloop.cli.main import Parser, add_bench_options, load_options
 from genloop.errors import ModelError
 from genloop.manifest import PACKED_WEIGHTS, Manifest
@@ -82,8 +82,10 @@ def execute(
     plan = Plan(model.encode(TEXT), contexts, prompts, args.rounds)
 
     suite = Suite([*_contenders(args, model, options), *more_contenders], plan)
+    drafter = None
     if args.strategies:
-        drafter = drafter_named(args.draft, device=model.device, threads=options["threads"])
+        if args.draft != NO_DRAFTER:
+            drafter = drafter_named(args.draft, device=model.device, threads=options["threads"], prefix_reuse=False)
         suite.beams()
     elif args.batches:
         suite.batches()

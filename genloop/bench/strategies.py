@@ -35,16 +35,16 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
 }
 
 
-def measure(model: genloop.Model, drafter: Drafter, rounds: int) -> list[dict[str, Any]]:
+def measure(model: genloop.Model, drafter: Drafter | None, rounds: int) -> list[dict[str, Any]]:
     """Rows of name, speed-up and acceptance. The prompts' prefill is left out."""
     schemas = {f"JSON, {name}": {"constraint": genloop.JsonSchema(schema)} for name, schema in _SCHEMAS.items()}
-    return [
-        *_against_plain(model, _EDIT, _drafting("editing", drafter, _DRAFT_LENGTHS), rounds),
-        *_against_plain(model, _EXPLAIN, _drafting("explaining", drafter, _DRAFT_LENGTHS), rounds),
-        *_against_plain(model, _INVENT, _drafting("unpredictable", drafter, [None]), rounds, unpredictable=True),
-        *_against_plain(model, _PERSON, schemas, rounds),
-        _restoring(model, rounds),
-    ]
+    rows = []
+    if drafter is not None:
+        rows += _against_plain(model, _EDIT, _drafting("editing", drafter, _DRAFT_LENGTHS), rounds)
+        rows += _against_plain(model, _EXPLAIN, _drafting("explaining", drafter, _DRAFT_LENGTHS), rounds)
+        rows += _against_plain(model, _INVENT, _drafting("unpredictable", drafter, [None]), rounds, unpredictable=True)
+    rows += _against_plain(model, _PERSON, schemas, rounds)
+    return [*rows, _restoring(model, rounds)]
 
 
 def _drafting(task: str, drafter: Drafter, lengths: Iterable[int | None]) -> dict[str, dict[str, Any]]:
@@ -73,6 +73,8 @@ def _against_plain(
     def generate(**options: Any) -> genloop.Stats:
         if unpredictable:
             options |= {"sampler": genloop.Sampler(temperature=5, seed=0), "min_tokens": _TOKENS}
+        if isinstance(drafter := options.get("drafter"), genloop.SuffixDrafter):
+            drafter.forget()  # or it would recite the answer of the run before
         with prompt.fork() as sequence:
             return sequence.generate(max_tokens=_TOKENS, **options).stats
 
@@ -100,16 +102,18 @@ def _seconds_per_token(stats: genloop.Stats) -> float:
 
 def _restoring(model: genloop.Model, rounds: int) -> dict[str, Any]:
     length = min(2000, model.context_length)
-    sequence = model.sequence((model.encode(TEXT) * length)[:length])
-    prefill = timed(sequence.logits)
+    tokens = (model.encode(TEXT) * length)[:length]
+    speed_ups = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "sequence.safetensors"
-        sequence.save(path)
-        sequence.close()
-        restore = statistics.median(timed(lambda: model.restore(path).logits()) for _ in range(rounds))
+        for _ in range(rounds):
+            with model.sequence(tokens) as sequence:
+                prefill = timed(sequence.logits)
+                sequence.save(path)
+            speed_ups.append(prefill / timed(lambda: model.restore(path).logits()))
     return {
         "name": f"restoring {length} tokens, against their prefill",
-        "speed_up": prefill / restore,
+        "speed_up": statistics.median(speed_ups),
         "drafted": 0,
         "accepted": 0,
     }

@@ -109,6 +109,20 @@ def test_strategies(folder, tmp_path):
     assert "step of 4 beams" in done.stdout
 
 
+def test_strategies_let_no_drafter_remember_an_answer(folder):
+    model = genloop.load(folder, device="cpu", prefix_reuse=False)
+    variants = command.strategies._drafting("", genloop.SuffixDrafter(), [4])
+    once, thrice = (command.strategies._against_plain(model, ("Hello", ""), variants, rounds)[0] for rounds in (1, 3))
+    assert (thrice["drafted"], thrice["accepted"]) == (3 * once["drafted"], 3 * once["accepted"])
+
+
+def test_strategies_without_a_drafter(folder, capsys):
+    command.execute(command.make_parser("", "").parse_args([str(folder), *SMALL, "--strategies", "--draft", "none"]))
+    table = capsys.readouterr().out
+    assert "JSON, many keys" in table
+    assert "draft of" not in table
+
+
 def test_batches(folder):
     table = bench(folder, *SMALL, "--batches").stdout
     assert "64 prompts, 8 at a time" in table
