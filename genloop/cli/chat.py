@@ -86,8 +86,8 @@ def _answer(
         chat.undo()
         print("[undone]", file=sys.stderr)
     elif command == "/retry":
-        if chat.sequence.tokens:
-            rejected.append(chat.sequence.tokens)
+        if tokens := chat.sequence.tokens:  # with another end token, it would be the same reply
+            rejected += [(*tokens[:-1], last) for last in (tokens[-1], *chat.model.eos_ids)]
         retrying: dict[str, Any] = options | {"sampler": _for_a_retry(options["sampler"], rejected)}
         print_stream(chat.restream(**retrying))
     elif command in ("/help", "/?"):

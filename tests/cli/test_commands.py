@@ -83,6 +83,14 @@ def test_retry_gives_another_reply(cli, folder, monkeypatch, flags):
     assert len(set(replies)) == 6
 
 
+def test_retry_does_not_end_the_same_reply_with_another_end_token(cli, folder, model, tmp_path):
+    likeliest = np.argsort(-model.sequence(model.prepare("One")).logits())[:2].tolist()
+    two_ends = copy_of(folder, tmp_path)
+    edit_json(two_ends / "genai_config.json", lambda config: config["model"].update(eos_token_id=likeliest))
+    first, second = cli("chat", two_ends, "--max-tokens", 8, "--top-k", 1, stdin=b"One\n/retry\n").out.split("\n", 1)
+    assert first == "" != second.removesuffix("\n")
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_ctrl_c_stops_the_reply_alone(tmp_path):
     endless = 60000

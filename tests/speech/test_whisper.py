@@ -95,6 +95,13 @@ def test_greedy_equals_a_loop_of_ones_own(whisper, encodings):
     assert result.tokens == tuple(token for token in sequence.tokens[4:] if token < 256) != ()
 
 
+def test_a_window_leaves_no_prefix_in_the_cache(source):
+    whisper = genloop.load(source, device="cpu", threads=1, precision="fp32", prefix_reuse=True)
+    for _ in range(2):
+        assert whisper.transcribe(CLIP, 16000, prompt="the cat", sampler=Script(whisper, " hi")).text == "hi"
+    assert whisper.stats.tokens_reused == 0
+
+
 def test_a_source_may_be_audio(whisper):
     features = whisper_features(CLIP, 80, 1000)[None]
     np.testing.assert_array_equal(

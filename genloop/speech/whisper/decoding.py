@@ -159,6 +159,7 @@ class WindowDecoder:
         try:
             return self._decode_with_fallback(state, samples, timed)
         finally:
+            state.truncate(0)  # no other window has this audio, so its prefix would only take up the cache's reserve
             self._context.close(state)
 
     def _decode_with_fallback(self, state: SequenceState, samples: Samples, timed: bool) -> Generation | None:
