@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 import genloop
+from genloop.kv import cache
 from genloop.vision import encoder, pipeline
 from tests.stress.support import SEED, Child, scaled
 from tests.support import parakeet
@@ -56,6 +57,7 @@ def assert_flat(work, count, *arguments):
 def steps(path, options, ways, has_images):
     """Loops, rewinds, forks, batches, the engine and saving, on sequences that come and go."""
     encoder.FEATURE_BYTES = pipeline.TILE_BYTES = 1 << 16  # so that the caches of images are full after warming up
+    cache._RESERVE_BYTES = 0  # likewise for the prefixes, whose reserve is then 2,560 tokens
     model, rng = genloop.load(path, device="cpu", threads=1, **options), np.random.default_rng(SEED)
     sampler, drafter = genloop.Sampler(seed=SEED, top_k=20), genloop.PromptLookup()
 

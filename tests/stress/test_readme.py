@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+from genloop.runtime import compiler
 from tests.support.helpers import ROOT, fresh_checkout, without_compilers
 
 
@@ -15,6 +16,6 @@ def test_the_first_command(tmp_path):
     assert done.returncode == 0, done.stderr
     assert re.search("scatter|light", done.stdout), done.stdout
     assert "stock operators" not in done.stderr
-    assert len(list(checkout.glob("genloop/_kernels/genloop_*"))) == 2
+    assert len(list(checkout.glob("genloop/_kernels/genloop_*"))) == len(compiler.builds())
     assert not (tmp_path / "cache/kernels").exists()
     shutil.rmtree(tmp_path)
