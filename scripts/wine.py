@@ -30,7 +30,8 @@ DISABLED = "mscoree,mshtml,winedbg.exe,winemenubuilder.exe"  # they would open d
 FIRST_COMMAND = "tests.support.first_command"  # Linux runs it first, for tests/windows/test_first_command.py
 SELECTION = [
     "tests/windows",
-    "tests/test_state_machine.py",
+    "tests/test_state_machine.py::test_fp32",
+    "tests/test_state_machine.py::test_quantized_models_give_the_same_bits",
     "tests/kernels/test_models.py",
     "tests/converter/test_convert.py",
     "tests/core/test_saving.py",

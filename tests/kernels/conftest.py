@@ -12,6 +12,14 @@ REAL = libraries.instruction_sets()
 EMULATES_VNNI = sys.platform == "linux" and "avx2" in REAL and "avxvnni" not in REAL
 
 
+def pytest_itemcollected(item):
+    """Integer attention takes minutes with a signal for each dot. test_builds.py has it in whole models."""
+    cases = item.callspec.params if hasattr(item, "callspec") else {}
+    is_emulated = EMULATES_VNNI and cases.get("library") == "avxvnni"
+    if is_emulated and item.path.name == "test_attention.py" and cases.get("bits") in (8, 16):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def vnni_emulator(tmp_path_factory):
     path = tmp_path_factory.mktemp("vnni") / "emulator.so"

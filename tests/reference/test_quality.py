@@ -53,6 +53,7 @@ def with_biased_keys(folder):
 
 
 @pytest.mark.parametrize(("has_outliers", "kl_with_float_attention"), [(False, 0.00382), (True, 0.00686)])
+@pytest.mark.slow
 def test_attention_in_integers(has_outliers, kl_with_float_attention, smol, shared_data, tmp_path, record_property):
     """The figures are those of int8 weights with a float16 cache and attention in float32, on AVX2."""
     source = with_biased_keys(tmp_path) if has_outliers else SMOL
@@ -66,6 +67,7 @@ def test_attention_in_integers(has_outliers, kl_with_float_attention, smol, shar
     assert small <= kl_with_float_attention + 0.005
 
 
+@pytest.mark.slow
 def test_native_kernels_lose_no_more_than_stock_operators(smol, shared_data, record_property):
     export = genai_export(SMOL, "int4")
     native, stock = (

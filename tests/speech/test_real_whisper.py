@@ -58,6 +58,7 @@ def test_a_phones_recording_and_opposite_phase_give_the_words(whisper, clips):
     assert word_errors(whisper.transcribe(np.stack([samples, -samples]), 16000).text, words) == 0
 
 
+@pytest.mark.slow
 def test_no_sentence_is_lost_where_speech_recurs(whisper, clips):
     both = np.concatenate([clips["jfk"][1], clips["1272-141231-0002"][1]])
     result = whisper.transcribe(np.tile(both, 40), 16000)
