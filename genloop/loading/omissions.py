@@ -10,7 +10,8 @@ _GRANITE_4 = "granitemoehybrid"
 def refuse_omissions(manifest: Manifest, configs: ModelConfigs) -> None:
     """Only config.json shows them, and the builder does not copy it."""
     config = configs.text
-    if manifest.layout != "onnxruntime-genai" or not manifest.family == config.get("model_type") == _GRANITE_4:
+    is_granite_4 = manifest.family == _GRANITE_4 and config.get("model_type") == _GRANITE_4
+    if manifest.layout != "onnxruntime-genai" or not is_granite_4:
         return
     if config.get("num_local_experts"):
         fault = "leaves out this model's experts"

@@ -18,7 +18,7 @@ Stop = str | int | StopCallable
 
 # A control token has no text. In a stop string it stands as one of these code points, which no decoded text holds.
 _SURROGATES = range(0xD800, 0xE000)
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Stops:
@@ -36,7 +36,7 @@ class Stops:
         ids = []
         callables = []
         for member in members:
-            if isinstance(member, str) and member and not _SURROGATE.search(member):
+            if isinstance(member, str) and member and not SURROGATE.search(member):
                 strings.append(member)
             elif isinstance(member, numbers.Integral):
                 ids.append(arguments.integer("A stop id", member, least=0))
@@ -140,4 +140,4 @@ class StopFinder:
         return self._visible(held)
 
     def _visible(self, text: str) -> str:
-        return _SURROGATE.sub("", text) if self._table.symbols else text
+        return SURROGATE.sub("", text) if self._table.symbols else text

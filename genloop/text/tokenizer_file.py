@@ -14,12 +14,12 @@ import tokenizers
 from genloop.errors import ModelError
 from genloop.storage import store
 from genloop.storage.files import damaged, read_json, read_text
+from genloop.text.stops import SURROGATE
 
 Entry = dict[str, Any]  # an added token, as tokenizer.json lists it
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
-_SURROGATE = re.compile("[\ud800-\udfff]")  # JSON can spell one, but no token has one
 _NAME = "tokenizer.json"
 _NEWER_FLAGS = ("fuse_unk", "byte_fallback", "ignore_merges")  # off unless stated, and older libraries leave them out
 
@@ -81,7 +81,8 @@ def _entry(spelling: str, token: int, special: bool) -> Entry:
 
 def _spelling(value: Any) -> str | None:
     spelling = value.get("content") if isinstance(value, dict) else value
-    return spelling if isinstance(spelling, str) and not _SURROGATE.search(spelling) else None
+    # JSON can spell half of a surrogate pair, but no token has one.
+    return spelling if isinstance(spelling, str) and not SURROGATE.search(spelling) else None
 
 
 def _spellings(values: Any) -> list[str]:
